@@ -1,0 +1,32 @@
+# Every target sets up .venv by itself. `make test TORCH=2.6.0` picks another torch.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+# A bare version or a whole requirement, such as "torch>=2.14".
+TORCH_REQUIREMENT := $(if $(filter torch%,$(TORCH)),$(TORCH),torch==$(TORCH))
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' | cksum))
+
+.PHONY: run test lint bench
+
+run: $(INSTALLED)
+	$(BIN)/subclass-lab check
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/reducers.py
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH_REQUIREMENT)' --editable '.[dev]'
+	rm -f $(VENV)/.installed-*
+	touch $@

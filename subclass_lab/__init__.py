@@ -1,0 +1,42 @@
+"""A test lab for ``torch.Tensor`` subclasses."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from subclass_lab.info import SubclassInfo
+    from subclass_lab.pytest_plugin import parametrize_with_checks
+    from subclass_lab.results import Report, Result
+    from subclass_lab.runner.api import check_subclass
+    from subclass_lab.zoo import register
+
+__all__ = [
+    "Report",
+    "Result",
+    "SubclassInfo",
+    "check_subclass",
+    "parametrize_with_checks",
+    "register",
+]
+
+# Loaded on first use: `--help` and the pytest plugin must not pay for importing torch.
+_HOMES = {
+    "Report": "results",
+    "Result": "results",
+    "SubclassInfo": "info",
+    "check_subclass": "runner.api",
+    "parametrize_with_checks": "pytest_plugin",
+    "register": "zoo",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("reducers", "zoo"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,7 @@
+"""Every private or version-dependent torch call, once, with its reason.
+
+``shell``     reading and making the C++ side of a tensor without running its class's code
+``files``     torch's serialization internals
+``dispatch``  what a ``__torch_dispatch__`` handler needs
+``modes``     global and thread-local state
+"""

@@ -1,0 +1,248 @@
+"""Read and make the C++ side of a tensor, its shell, without running its class's code."""
+
+import copyreg
+import ctypes
+import enum
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._mode_utils import no_dispatch
+
+T = TypeVar("T", bound=Tensor)
+Flags = Mapping[str, Any]
+
+no_torch_function = torch._C.DisableTorchFunction
+
+POLICY = "dispatch_sizes_strides_policy"
+# C++ hands out pointers to a Python-computed size or stride. The array lives in the instance's
+# __dict__, inside a PyCapsule.
+CAPSULES = ("_sym_sizes_capsule", "_sym_strides_capsule", "_sizes_capsule", "_strides_capsule")
+CAPSULE_KEYS = frozenset(CAPSULES) | {f"{name}_len" for name in CAPSULES}
+
+_DEVICES_WITHOUT_READABLE_STORAGE = frozenset({"xla", "lazy", "maia", "mtia", "ipu"})
+_SIZE = torch.ops.aten.sym_size.default
+_STRIDE = torch.ops.aten.sym_stride.default
+_DEVICE = torch.ops.prim.device.default
+_LAYOUT = torch.ops.prim.layout.default
+# The C base class has the accessors as torch wrote them, whatever a subclass overrides.
+_base: Any = torch._C.TensorBase
+_has_names = getattr(_base, "has_names", None)  # named tensors are gone from newer torch
+
+
+class Kind(enum.Enum):
+    STORAGE = "one strided storage holds the elements"
+    WRAPPER = "no memory of its own"
+    COMPOUND = "sparse, quantized, nested or device-side data that only torch can take apart"
+    INTERNAL = "a torch class with C++ state that Python cannot rebuild"
+
+
+class Shell(NamedTuple):
+    """What C++ holds, which under a dispatch flag need not be what the class reports."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    layout: torch.layout
+    requires_grad: bool
+    bits: Flags  # "conj" and "neg", when set
+    flags: Flags  # the dispatch_* arguments of _make_wrapper_subclass, when set
+
+
+def has_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def kind_of(tensor: Tensor) -> Kind:
+    with no_torch_function():
+        if _has_names is not None and _has_names(tensor):
+            return Kind.INTERNAL
+        nested = _base.is_nested.__get__(tensor)
+        dispatches = has_dispatch(type(tensor))
+        if dispatches and (nested or isinstance(tensor, FakeTensor | FunctionalTensor)):
+            return Kind.INTERNAL
+        if nested or not torch._C._has_storage(tensor):
+            return Kind.COMPOUND
+        storage = _base.untyped_storage(tensor)
+        if dispatches and _is_hollow(storage):
+            return Kind.WRAPPER
+        if (
+            _base.is_quantized.__get__(tensor)
+            or _base._is_zerotensor(tensor)
+            or storage.device.type in _DEVICES_WITHOUT_READABLE_STORAGE
+        ):
+            return Kind.COMPOUND
+        return Kind.STORAGE
+
+
+def _is_hollow(storage: torch.UntypedStorage) -> bool:
+    # A wrapper's storage has the meta allocator. Tensor.data_ptr() would miss a wrapper with an
+    # offset, and take an empty tensor for one.
+    return storage.resizable() and storage.new().device.type == "meta"
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    with no_torch_function():
+        return _base.untyped_storage(tensor)
+
+
+class _QueryRecorder(threading.local):
+    """A dispatch mode that notes which queries reach Python, and lets C++ answer them.
+
+    It goes straight onto the thread's mode stack: entering a TorchDispatchMode is slower, flips
+    process-wide flags, and imports dynamo on the first hit.
+    """
+
+    asked: list[Any]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.asked.append(func)
+        if func is _DEVICE:
+            return _base.untyped_storage(args[0]).device
+        return torch.strided if func is _LAYOUT else None
+
+
+_recorder = _QueryRecorder()  # outlives every pop: torch 2.6 frees a mode that it alone holds
+
+
+def shell_of(tensor: Tensor) -> Shell:
+    """Describe a STORAGE or WRAPPER tensor. It leaves no capsule and reaches no handler."""
+    with no_torch_function():
+        if not has_dispatch(type(tensor)):
+            return _read_shell(tensor, {})
+        flags: dict[str, Any] = {}
+        asked = _recorder.asked = []
+        torch._C._push_on_torch_dispatch_stack(_recorder)  # type: ignore[arg-type]
+        try:
+            shell = _read_shell(tensor, flags)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+    if _STRIDE in asked:
+        flags[POLICY] = "sizes" if _SIZE in asked else "strides"
+    if _DEVICE in asked:
+        flags["dispatch_device"] = True
+    if _LAYOUT in asked:
+        flags["dispatch_layout"] = True
+    return shell
+
+
+def _read_shell(tensor: Tensor, flags: Flags) -> Shell:
+    bits = {}
+    if _base.is_conj(tensor):
+        bits["conj"] = True
+    if _base.is_neg(tensor):
+        bits["neg"] = True
+    return Shell(
+        tuple(_base.size(tensor)),
+        _base.stride(tensor),
+        _base.storage_offset(tensor),
+        _base.dtype.__get__(tensor),
+        _base.device.__get__(tensor),
+        _base.layout.__get__(tensor),
+        _base.requires_grad.__get__(tensor),
+        bits,
+        flags,
+    )
+
+
+def set_bits(tensor: Tensor, bits: Flags) -> None:
+    if bits.get("conj"):
+        torch._C._set_conj(tensor, True)
+    if bits.get("neg"):
+        torch._C._set_neg(tensor, True)
+
+
+def make_wrapper(cls: type[T], shell: Shell) -> T:
+    """A bare instance: neither ``__new__`` nor ``__init__`` runs."""
+    wrapper = Tensor._make_wrapper_subclass(
+        cls,
+        shell.size,
+        strides=shell.stride,
+        storage_offset=shell.offset,
+        dtype=shell.dtype,
+        layout=shell.layout,
+        device=shell.device,
+        requires_grad=shell.requires_grad,
+        **shell.flags,
+    )
+    set_bits(wrapper, shell.bits)
+    return wrapper
+
+
+def make_plain(storage: torch.UntypedStorage, shell: Shell) -> Tensor:
+    """A plain tensor over ``storage`` that does not require grad."""
+    plain = torch.empty(0, dtype=shell.dtype, device=storage.device)
+    plain.set_(storage, shell.offset, shell.size, shell.stride)  # type: ignore[call-overload]
+    set_bits(plain, shell.bits)
+    return plain
+
+
+def make_subclass(cls: type[T], data: Tensor, requires_grad: bool, flags: Flags) -> T:
+    """A bare leaf instance on ``data``'s memory. ``as_subclass`` would give a non-leaf view."""
+    return Tensor._make_subclass(cls, data, requires_grad, **flags)
+
+
+def plain_alias(tensor: Tensor) -> Tensor:
+    """The memory of a STORAGE or COMPOUND tensor, as a plain tensor outside autograd."""
+    if has_dispatch(type(tensor)) and kind_of(tensor) is Kind.STORAGE:
+        return make_plain(storage_of(tensor), shell_of(tensor))  # detach() would keep its flags
+    with no_torch_function(), no_dispatch():
+        return _base.detach(tensor)
+
+
+def raw_property(tensor: Tensor, name: str) -> Any:
+    """A C-level property such as ``is_leaf`` or ``grad``, past any override."""
+    with no_torch_function():
+        return getattr(_base, name).__get__(tensor)
+
+
+def set_raw_property(tensor: Tensor, name: str, value: Any) -> None:
+    with no_torch_function():
+        getattr(_base, name).__set__(tensor, value)
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
+    """A writable view of CPU memory. ``numpy()`` would make the storage non-resizable for good."""
+    size = storage.nbytes()
+    if size == 0:
+        return memoryview(bytearray())
+    array: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr())
+    array.owner = storage
+    return memoryview(array).cast("B")
+
+
+def byte_tensor(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def slot_values(obj: object) -> dict[str, Any]:
+    """The ``__slots__`` that are set, by their mangled names."""
+    found = {}
+    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+        try:
+            found[name] = object.__getattribute__(obj, name)
+        except AttributeError:
+            continue
+    return found
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """A copy of ``__dict__`` without torch's capsules."""
+    return without_capsules(tensor.__dict__)
+
+
+def without_capsules(state: dict[str, Any]) -> dict[str, Any]:
+    state = state.copy()  # atomic, so another thread may be adding a capsule meanwhile
+    for key in CAPSULE_KEYS.intersection(state):
+        del state[key]
+    return state

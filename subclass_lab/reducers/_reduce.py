@@ -1,0 +1,146 @@
+"""Turn one tensor into a pickle reduction.
+
+Torch's own rebuild functions are used wherever they lose nothing, so that most files open without
+this package.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from subclass_lab._torch import files, shell
+from subclass_lab._torch.shell import Kind
+from subclass_lab.reducers import rebuild_v1
+from subclass_lab.reducers._state import get_state, overrides, split_state
+
+
+class Call(NamedTuple):
+    """A call that unpickling will make. It can be a reduction, or an argument of one."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.args
+
+
+class TensorReducer:
+    """Reduces the tensors of one pickle, which must agree on the type of a shared storage."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.TypedStorage] = {}
+
+    def reduce(self, tensor: Tensor, kind: Kind) -> tuple[Any, ...]:
+        files.warn_if_has_hooks(tensor)
+        cls = type(tensor)
+        state = get_state(tensor, kind)
+        own_setstate = overrides(cls, "__setstate__")
+        if kind is Kind.WRAPPER:
+            return _with_state(
+                _wrapper(tensor), cls, state if own_setstate else _portable(cls, state)
+            )
+
+        data, requires_grad, flags = self._data(tensor, kind)
+        if cls is Tensor and not state and not requires_grad:
+            return tuple(data)
+        if cls is Parameter:
+            if not state:
+                return files.rebuild_parameter, (data, requires_grad, None)
+            args = data, requires_grad, None, _portable(cls, state)
+            return files.rebuild_parameter_with_state, args
+        # Torch changes the type with as_subclass, which takes no flags, needs strides, and makes
+        # a non-leaf of data that requires grad. So requires_grad is set afterwards, as a slot.
+        if (
+            flags
+            or (kind is Kind.COMPOUND and cls is not Tensor)
+            or (own_setstate and requires_grad)
+        ):
+            data, requires_grad = (
+                Call(rebuild_v1.subclass, (cls, data, requires_grad, flags)),
+                False,
+            )
+        return _with_state(
+            data, cls, state if own_setstate else _portable(cls, state, requires_grad)
+        )
+
+    def reduce_cyclic(self, tensor: Tensor, kind: Kind) -> tuple[Any, ...]:
+        """Build first and set the state afterwards, so that the state can refer to the tensor.
+
+        ``weights_only`` rejects the opcodes of this form, so it is kept for cycles.
+        """
+        if kind is Kind.WRAPPER:
+            build = _wrapper(tensor)
+        else:
+            build = Call(rebuild_v1.subclass, (type(tensor), *self._data(tensor, kind)))
+        return *build, get_state(tensor, kind), None, None, rebuild_v1.state
+
+    def _data(self, tensor: Tensor, kind: Kind) -> tuple[Call, bool, shell.Flags]:
+        """The elements as a plain tensor outside autograd; requires_grad; the dispatch flags."""
+        if kind is Kind.COMPOUND:
+            data = Call(*shell.plain_alias(tensor).__reduce_ex__(2))
+            return data, shell.raw_property(tensor, "requires_grad"), {}
+        described = shell.shell_of(tensor)
+        return (
+            self._strided(shell.storage_of(tensor), described),
+            described.requires_grad,
+            described.flags,
+        )
+
+    def _strided(self, storage: torch.UntypedStorage, described: shell.Shell) -> Call:
+        size, stride, offset, dtype, device, _, _, bits, _ = described
+        if device.type == "meta":
+            if offset or bits:
+                return Call(rebuild_v1.meta_tensor, (dtype, size, stride, offset, False, bits))
+            return Call(files.rebuild_meta, (dtype, size, stride, False))
+        typed = self._typed(storage, dtype)
+        args = typed, offset, size, stride, False, None
+        extra = (bits,) if bits else ()
+        if typed.dtype is dtype:
+            return Call(files.rebuild_typed, args + extra)
+        return Call(files.rebuild_retyped, (*args, dtype, *extra))
+
+    def _typed(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+        # torch.save refuses one storage under two dtypes, so the first to come names it for all.
+        key = shell.storage_identity(storage)
+        if key not in self._storages:
+            fits = dtype in files.STORAGE_DTYPES and storage.nbytes() % dtype.itemsize == 0
+            self._storages[key] = files.typed_storage(storage, dtype if fits else torch.uint8)
+        return self._storages[key]
+
+
+def _wrapper(tensor: Tensor) -> Call:
+    size, stride, offset, dtype, device, layout, requires_grad, bits, flags = shell.shell_of(tensor)
+    args = type(tensor), dtype, size, stride, offset, layout, device, requires_grad
+    if bits or flags:
+        return Call(rebuild_v1.wrapper, (*args, bits, flags))
+    return Call(files.rebuild_wrapper, args)
+
+
+def _with_state(build: Call, cls: type[Tensor], state: Any) -> tuple[Any, ...]:
+    return files.rebuild_with_state, (build.function, cls, build.args, state)
+
+
+def _portable(cls: type[Tensor], state: Any, requires_grad: bool = False) -> Any:
+    """``state`` in a form that torch, which assigns each name with setattr, restores exactly."""
+    attributes, slots = split_state(state)
+    if not _data_descriptors(cls).isdisjoint(attributes):
+        attributes, slots = {}, {"__dict__": attributes, **slots}  # past a property of that name
+    if requires_grad:
+        slots = {**slots, "requires_grad": True}
+    return (attributes or None, slots) if slots else attributes or None
+
+
+@functools.lru_cache(maxsize=256)
+def _data_descriptors(cls: type) -> frozenset[str]:
+    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    return frozenset(
+        name
+        for name, value in members.items()
+        # A slot named in a flat state is meant to be assigned.
+        if inspect.isdatadescriptor(value) and not inspect.ismemberdescriptor(value)
+    )
