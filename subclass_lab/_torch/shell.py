@@ -3,6 +3,7 @@
 import copyreg
 import ctypes
 import enum
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T", bound=Tensor)
 Flags = Mapping[str, Any]
 
 no_torch_function = torch._C.DisableTorchFunction
+to_dlpack = torch._C._to_dlpack  # reads sizes and strides from C++, and needs no operator
 
 POLICY = "dispatch_sizes_strides_policy"
 # C++ hands out pointers to a Python-computed size or stride. The array lives in the instance's
@@ -246,3 +248,17 @@ def without_capsules(state: dict[str, Any]) -> dict[str, Any]:
     for key in CAPSULE_KEYS.intersection(state):
         del state[key]
     return state
+
+
+def answers_geometry_itself(tensor: Tensor) -> bool:
+    """False if the handler returns None to a stride query, which leaves the answer to C++."""
+    handler: Any = type(tensor).__torch_dispatch__
+    try:
+        return handler(_STRIDE, (type(tensor),), (tensor,), {}) is not None
+    except Exception:
+        return False
+
+
+def without_serials(text: str) -> str:
+    """Each ragged dimension of a nested tensor is named with a fresh number: j1, j2."""
+    return re.sub(r"\bj\d+", "j", text)

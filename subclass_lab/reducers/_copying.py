@@ -10,7 +10,13 @@ from subclass_lab._torch import shell
 from subclass_lab._torch.shell import Kind
 from subclass_lab.reducers._errors import naming_the_culprit
 from subclass_lab.reducers._graph import ATOMS, reachable_tensors
-from subclass_lab.reducers._state import bare_alias, get_state, overrides, set_state
+from subclass_lab.reducers._state import (
+    bare_alias,
+    get_state,
+    overrides,
+    set_default_state,
+    set_state,
+)
 
 T = TypeVar("T")
 
@@ -113,20 +119,29 @@ class _Memo(dict[Any, Any]):
         twin = self[key] = self._bare_copy(tensor, kind)
         self.setdefault(id(self), []).append(tensor)
 
-        # A __getstate__ written for the class's own __reduce_ex__ may need that to be read back.
-        cls = type(tensor)
-        readable = not overrides(cls, "__reduce_ex__") or overrides(cls, "__setstate__")
-        state = get_state(tensor, kind, own_getstate=readable)
-        if type(state) is dict and not overrides(cls, "__getstate__"):
-            state = {name: self.copy_of(value) for name, value in state.items()}
-        else:
-            state = self.copy_of(state)
-        set_state(twin, state)
-
+        self._copy_state(tensor, kind, twin)
         grad = shell.raw_property(tensor, "grad") if is_leaf else None
         if grad is not None:
             shell.set_raw_property(twin, "grad", self._copy_of_grad(grad))
         return twin
+
+    def _copy_state(self, tensor: Tensor, kind: Kind, twin: Tensor) -> None:
+        cls = type(tensor)
+        # A __getstate__ written for the class's own __reduce_ex__ may need that to be read back.
+        readable = overrides(cls, "__getstate__") and not overrides(cls, "__reduce_ex__")
+        if readable or overrides(cls, "__setstate__"):
+            try:
+                state = get_state(tensor, kind)
+            except RecursionError:
+                pass  # it makes a copy of its own, with no memo, of a state that has a cycle
+            else:
+                set_state(twin, self.copy_of(state))
+                return
+        state = get_state(tensor, kind, own_getstate=False)
+        if type(state) is dict:  # value by value, which spares a walk over each tensor
+            twin.__dict__.update({name: self.copy_of(value) for name, value in state.items()})
+        elif state:
+            set_default_state(twin, self.copy_of(state))
 
     def _copy_of_grad(self, grad: Tensor) -> Tensor:
         if overrides(type(grad), "__deepcopy__"):

@@ -1,0 +1,75 @@
+"""What a ``__torch_dispatch__`` handler needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    is_traceable_wrapper_subclass,
+    return_and_correct_aliasing,
+)
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "TorchDispatchMode",
+    "is_traceable_wrapper_subclass",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+# What a dispatch flag routes to Python. The overloads vary between versions; the names do not.
+_QUERIES = frozenset(
+    {"size", "stride", "dim", "numel", "storage_offset", "device", "layout"}
+    | {"is_contiguous", "is_strides_like_format", "is_non_overlapping_and_dense"}
+)
+# Batch norm updates these without saying so in its schema.
+_SILENTLY_WRITTEN = ("running_mean", "running_var")
+
+
+def _query_name(func: Any) -> str:
+    return func.overloadpacket.__name__.removeprefix("sym_")
+
+
+def is_query(func: Any) -> bool:
+    return _query_name(func) in _QUERIES
+
+
+def answer_query(func: Any, tensor: Tensor, *args: Any) -> Any:
+    """What ``tensor`` says to a size, stride, device or layout query."""
+    name = _query_name(func)
+    if name in ("device", "layout"):
+        return getattr(tensor, name)
+    if name == "is_contiguous":
+        return tensor.is_contiguous(memory_format=args[0] if args else torch.contiguous_format)
+    return getattr(tensor, name)(*args) if hasattr(Tensor, name) else func(tensor, *args)
+
+
+def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an ATen operator writes to."""
+    specs = func._schema.arguments
+    given = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
+    written = [
+        given.get(spec.name)
+        for spec in specs
+        if spec.name in _SILENTLY_WRITTEN or (spec.alias_info and spec.alias_info.is_write)
+    ]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator as its parts, or return NotImplemented if it is not one.
+
+    Autograd normally does this. Inference mode skips autograd, and then ``reshape`` or ``to``
+    arrives whole, with a schema that says "view" even when it copies.
+    """
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), composite):
+        return func._op_dk(composite, *args, **kwargs)
+    return NotImplemented

@@ -1,0 +1,118 @@
+"""How to build and read one subclass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["SubclassInfo"]
+
+_AUTOGRAD = ("leaf", "frozen", "none")
+
+
+@dataclass(frozen=True, eq=False)
+class SubclassInfo:
+    """What the lab must know about a subclass. Give exactly one of the two factories.
+
+    Attributes:
+        name: the subject's name in reports.
+        create_fn: builds an instance from a shape.
+        closed_under_ops: False if operations return plain tensors by design.
+        from_dense: builds an instance from a plain tensor.
+        to_dense: reads an instance as a plain tensor. By default the lab finds a way.
+        shapes: the factory inputs that the class accepts. By default the lab probes.
+        dtypes: likewise.
+        use: the class's own operation, compared before and after round trips and writes.
+        rtol: relative tolerance, for a class whose results are re-encoded lossily.
+        atol: absolute tolerance, likewise.
+        ignore: state paths, such as ``"_spec.mesh"``, that may differ between equal instances.
+        views: False for a format that cannot alias; view checks are skipped.
+        expected_failures: ``{id glob: reason}`` for known failures.
+        autograd: ``"leaf"``, ``"frozen"`` (gradients only flow past it) or ``"none"``.
+        setup: runs once per worker, outside the time limit.
+    """
+
+    name: str
+    create_fn: Callable[[tuple[int, ...]], torch.Tensor] | None = None
+    closed_under_ops: bool = True
+    _: KW_ONLY
+    from_dense: Callable[[torch.Tensor], torch.Tensor] | None = None
+    to_dense: Callable[[Any], torch.Tensor] | None = None
+    shapes: Sequence[Sequence[int]] | None = None
+    dtypes: Sequence[torch.dtype] | None = None
+    use: Callable[[Any], Any] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    ignore: Sequence[str] = ()
+    views: bool = True
+    expected_failures: Mapping[str, str] = field(default_factory=dict)
+    autograd: Literal["leaf", "frozen", "none"] | None = None
+    setup: Callable[[], object] | None = None
+
+    def __post_init__(self) -> None:
+        self._require("name", isinstance(self.name, str), "a string")
+        self._require("name", bool(self.name.strip()), "more than blanks", ValueError)
+        if (self.create_fn is None) == (self.from_dense is None):
+            raise ValueError(
+                f"SubclassInfo {self.name!r} needs exactly one of create_fn (shape to instance) "
+                "and from_dense (plain tensor to instance)"
+            )
+        for name in ("create_fn", "from_dense", "to_dense", "use", "setup"):
+            value = getattr(self, name)
+            self._require(name, value is None or callable(value), "callable")
+        for name in ("closed_under_ops", "views"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in ("rtol", "atol"):
+            if (value := getattr(self, name)) is not None:
+                self._require(name, isinstance(value, int | float), "a number")
+                self._require(name, 0 <= value < math.inf, "finite and at least 0", ValueError)
+        known = self.autograd is None or self.autograd in _AUTOGRAD
+        self._require("autograd", known, f"one of {_AUTOGRAD}", ValueError)
+
+        self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]", tuple)
+        self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
+        self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
+        reasons = self.expected_failures
+        valid = isinstance(reasons, Mapping) and all(map(_is_text, [*reasons, *reasons.values()]))
+        self._require("expected_failures", valid, "a dict of {id glob: reason}")
+        object.__setattr__(self, "expected_failures", dict(reasons))
+
+    def _require(
+        self, name: str, holds: bool, expected: str, error: type[Exception] = TypeError
+    ) -> None:
+        if not holds:
+            raise error(f"SubclassInfo: {name} must be {expected}, got {getattr(self, name)!r}")
+
+    def _freeze(
+        self,
+        name: str,
+        is_item: Callable[[Any], bool],
+        expected: str,
+        convert: Callable[[Any], Any] = lambda item: item,
+    ) -> None:
+        value = getattr(self, name)
+        optional = name != "ignore"
+        if value is None and optional:
+            return
+        self._require(name, isinstance(value, Iterable) and not isinstance(value, str), expected)
+        items = tuple(value)
+        self._require(name, all(map(is_item, items)), expected)
+        self._require(name, bool(items) or not optional, expected, ValueError)
+        object.__setattr__(self, name, tuple(map(convert, items)))
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple | list) and all(isinstance(n, int) and n >= 0 for n in value)
+
+
+def _is_dtype(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip(". "))

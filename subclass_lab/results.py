@@ -1,0 +1,170 @@
+"""Results and reports: plain data, with no torch."""
+
+import dataclasses
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+__all__ = ["Report", "Result"]
+
+SCHEMA = 1
+
+Status = Literal["pass", "fail", "warn", "upstream", "unsupported", "skip", "error"]
+Kind = Literal["wrong", "raised", "crash", "timeout"]
+
+STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
+_STATUS_ORDER = ("error", "fail", "warn", "upstream")
+_KIND_ORDER = ("wrong", "crash", "timeout", "raised", None)  # silent corruption first
+
+
+class LabError(ValueError):
+    """The run cannot be done. The message names the cause and needs no traceback."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one cell: one check, with one set of parameters, on one subject.
+
+    Attributes:
+        path: the part of the instance's state that differs, such as ``._meta.affine``.
+        location: the subject's own line in the traceback, as ``file:line: source``.
+        cause: equal for the cells of a subject that fail for one reason. Its text may change.
+        known: the reason given for this failure in ``expected_failures``.
+    """
+
+    subject: str
+    id: str
+    area: str
+    status: Status
+    kind: Kind | None = None
+    message: str = ""
+    path: str | None = None
+    location: str | None = None
+    rule: str | None = None
+    fix: str | None = None
+    cause: str | None = None
+    known: str | None = None
+    repro: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The results of one run. ``print(report)`` lists its findings.
+
+    Attributes:
+        notes: by subject, what the lab inferred and where it could not isolate.
+        stale: by subject, the ``expected_failures`` whose cells now pass.
+        complete: False if the run was interrupted.
+    """
+
+    environment: Mapping[str, str]
+    results: tuple[Result, ...]
+    notes: Mapping[str, list[str]] = field(default_factory=dict)
+    stale: Mapping[str, list[str]] = field(default_factory=dict)
+    strict: bool = False
+    complete: bool = True
+
+    @property
+    def failures(self) -> tuple[Result, ...]:
+        """The results that fail the run."""
+        failing = ("error", "fail", "warn", "upstream") if self.strict else ("error", "fail")
+        return tuple(r for r in self.results if r.status in failing and r.known is None)
+
+    @property
+    def exit_code(self) -> int:
+        """0: nothing failed. 1: findings. 2: the run could not be done."""
+        seen = {result.status for result in self.results}
+        if not self.complete or "error" in seen or seen <= {"skip", "unsupported"}:
+            return 2
+        return int(bool(self.failures or self.stale))
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def to_json(self) -> str:
+        document = {"schema": SCHEMA, **dataclasses.asdict(self)}
+        document["results"] = document.pop("results")  # last, so that the rest is easy to find
+        return json.dumps(document, indent=1) + "\n"
+
+    def __bool__(self) -> bool:
+        return self.ok  # or `assert check_subclass(...)` could never fail
+
+    def __repr__(self) -> str:
+        return f"<Report: {tally(self.results)}>"
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
+        for finding in findings(self.results):
+            first = finding[0]
+            lines += [
+                "",
+                f"{first.status} {first.subject} {first.id} ({plural(len(finding), 'cell')})",
+            ]
+            lines += [f"  {line}" for line in explain(first).splitlines()]
+        for name, globs in self.stale.items():
+            lines += ["", *(f"{name}: {stale_message(glob)}" for glob in globs)]
+        return "\n".join([*lines, "", tally(self.results)]).lstrip()
+
+
+def findings(results: Iterable[Result]) -> list[list[Result]]:
+    """The cells that did not hold, grouped by cause, most urgent first.
+
+    Torch's own faults are grouped across subjects, since they have one remedy.
+    """
+    groups: dict[tuple[object, ...], list[Result]] = {}
+    for result in results:
+        if result.status in _STATUS_ORDER:
+            owner = None if result.status == "upstream" else result.subject
+            key = owner, result.status, result.known, result.cause or result.message
+            groups.setdefault(key, []).append(result)
+    return sorted(groups.values(), key=lambda group: _urgency(group[0]))
+
+
+def _urgency(result: Result) -> tuple[bool, int, int]:
+    return bool(result.known), _STATUS_ORDER.index(result.status), _KIND_ORDER.index(result.kind)
+
+
+def details(result: Result) -> list[tuple[str, str]]:
+    """The labelled lines that tell an author what went wrong and what to do."""
+    remedy = "workaround" if result.status == "upstream" else "fix"
+    labelled = [
+        ("rule", result.rule),
+        ("seen", result.message),
+        ("path", result.path),
+        ("at", result.location),
+        (remedy, result.fix),
+        ("known", result.known),
+    ]
+    return [(label, text) for label, text in labelled if text]
+
+
+def explain(result: Result) -> str:
+    return "\n".join(f"{label}: {text}" for label, text in details(result))
+
+
+def stale_message(glob: str) -> str:
+    return f"expected failure {glob!r} now passes; remove it from expected_failures"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cells"
+
+
+def matches(glob: str, cell_id: str) -> bool:
+    """Only ``*`` and ``?`` are wild, since ids hold brackets. A check's name matches its cells."""
+    pattern = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.fullmatch(rf"{pattern}(\[.*\])?", cell_id) is not None
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that none can drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,116 @@
+"""Compare two snapshots, path by path."""
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from subclass_lab.snapshot.taking import Elements, Snapshot
+
+
+@dataclass(frozen=True)
+class Difference:
+    """``aspect`` is "missing", "added", "type", "value", "elements" or another tensor fact.
+
+    ``container`` is the path of the list or dict that gained an item, if one did.
+    """
+
+    path: str
+    aspect: str
+    expected: str
+    actual: str
+    container: str | None = None
+
+    def __str__(self) -> str:
+        owner = f"x{self.path}"
+        if self.aspect == "missing":
+            return f"{owner} is missing; it was {self.expected}"
+        if self.aspect == "added":
+            return f"{owner} is new, with {self.actual}"
+        what = owner if self.aspect == "value" else f"the {self.aspect} of {owner}"
+        return f"{what}: expected {self.expected}, got {self.actual}"
+
+
+def diff(expected: Snapshot, actual: Snapshot) -> list[Difference]:
+    """What differs, outermost first. An attribute that only ``actual`` has is "added"."""
+    found: list[Difference] = []
+    compared = set()
+    pending = collections.deque([("", expected, actual)])
+    while pending:
+        path, old, new = pending.popleft()
+        if (id(old), id(new)) in compared and (old.attributes or old.items):
+            continue
+        compared.add((id(old), id(new)))
+        if old.type != new.type:
+            both_tensors = "shape" in old.facts and "shape" in new.facts
+            if both_tensors:
+                found.append(Difference(path, "type", old.type, new.type))
+            else:
+                found.append(Difference(path, "value", _summary(old), _summary(new)))
+            continue
+        found += _differing_facts(path, old, new)
+        for step, old_part, new_part in _paired_parts(old, new):
+            if old_part and new_part:
+                pending.append((path + step, old_part, new_part))
+            elif old_part:
+                found.append(Difference(path + step, "missing", _summary(old_part), "nothing"))
+            elif new_part:
+                owner = path if step in new.items else None
+                found.append(Difference(path + step, "added", "nothing", _summary(new_part), owner))
+    return found
+
+
+def _paired_parts(
+    old: Snapshot, new: Snapshot
+) -> Iterator[tuple[str, Snapshot | None, Snapshot | None]]:
+    for step in old.attributes | new.attributes:
+        yield (
+            step,
+            old.attributes.get(step) or old.class_defaults.get(step),
+            new.attributes.get(step) or new.class_defaults.get(step),
+        )
+    for step in old.items | new.items:
+        yield step, old.items.get(step), new.items.get(step)
+
+
+def _differing_facts(path: str, old: Snapshot, new: Snapshot) -> Iterator[Difference]:
+    same_form = all(old.facts.get(name) == new.facts.get(name) for name in ("dtype", "shape"))
+    for name, was in old.facts.items():
+        now = new.facts.get(name)
+        if was == now or (name == "elements" and (not same_form or now is None)):
+            continue
+        if isinstance(was, Elements) and isinstance(now, Elements):
+            yield Difference(path, name, *_first_unequal(was, now))
+        else:
+            yield Difference(path, name, _shorten(was), _shorten(now))
+
+
+def _first_unequal(old: Elements, new: Elements) -> tuple[str, str]:
+    if old.is_digest:
+        return f"digest {old.data[:4].hex()}", f"digest {new.data[:4].hex()}"
+    width = old.dtype.itemsize
+    index = (
+        next(i for i, (a, b) in enumerate(zip(old.data, new.data, strict=True)) if a != b) // width
+    )
+    was, now = (_decode(e.data[index * width : (index + 1) * width], e.dtype) for e in (old, new))
+    return f"{was} at flat index {index}", now
+
+
+def _decode(element: bytes, dtype: torch.dtype) -> str:
+    try:
+        value = torch.frombuffer(bytearray(element), dtype=dtype).item()
+    except RuntimeError:  # a packed or bit dtype has no Python value
+        return f"0x{element.hex()}"
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def _summary(node: Snapshot) -> str:
+    if "value" in node.facts:
+        return _shorten(node.facts["value"])
+    return f"a {node.type.rpartition('.')[2]}"
+
+
+def _shorten(fact: object) -> str:
+    text = "data" if isinstance(fact, Elements) else str(fact)
+    return text if len(text) <= 100 else f"{text[:97]}..."

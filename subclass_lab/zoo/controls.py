@@ -1,0 +1,113 @@
+"""Controls: the smallest subclass of each family.
+
+Each does what torch's docs and error messages ask, and nothing more. A cell that a control fails
+is torch's doing, whoever else fails it.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.info import SubclassInfo
+
+FlagItems = tuple[tuple[str, Any], ...]
+
+
+class WrapperControl(Tensor):
+    __torch_function__ = dispatch.disabled_torch_function
+
+    def __new__(cls, inner: Tensor, flags: FlagItems = (), extras: Any = ()) -> Self:
+        return dispatch.make_wrapper_subclass(
+            cls,
+            inner.shape,
+            strides=inner.stride(),
+            storage_offset=inner.storage_offset(),
+            dtype=inner.dtype,
+            device=inner.device,
+            **dict(flags),
+        )
+
+    def __init__(self, inner: Tensor, flags: FlagItems = (), extras: Any = ()) -> None:
+        self.wrapped, self.flags, self.extras = inner, flags, extras
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__(tensor_contents=repr(self.wrapped))  # type: ignore[call-arg]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if dispatch.is_query(func):
+            return dispatch.answer_query(func, args[0].wrapped, *args[1:])
+        source = _first(cls, args, kwargs)
+        bare_args, bare_kwargs = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs))
+        result = dispatch.tree_map_only(
+            Tensor, lambda t: cls(t, source.flags, source.extras), func(*bare_args, **bare_kwargs)
+        )
+        return dispatch.return_and_correct_aliasing(func, args, kwargs, result)
+
+
+class TraceableControl(WrapperControl):
+    def __tensor_flatten__(self) -> tuple[list[str], FlagItems]:
+        return ["wrapped"], self.flags
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], flags: FlagItems, size: Any, stride: Any
+    ) -> Self:
+        return cls(parts["wrapped"], flags)
+
+
+class FunctionControl(Tensor):
+    """Keeps the default ``__torch_function__``."""
+
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:  # deepcopy's error asks for it
+        return super().new_empty(*args, **kwargs).as_subclass(type(self))
+
+
+class ParameterControl(torch.nn.Parameter):
+    pass
+
+
+def _first(cls: type, *trees: Any) -> Any:
+    return next(leaf for leaf in dispatch.tree_leaves(trees) if isinstance(leaf, cls))
+
+
+def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...]) -> SubclassInfo:
+    def build(dense: Tensor) -> Tensor:
+        # Torch mishandles some dtypes wherever they sit, so the control carries the subject's.
+        extras = tuple(
+            torch.zeros(16, dtype=torch.uint8, device=dense.device).view(getattr(torch, name))
+            for name in unusual_dtypes
+        )
+        cls: Any = _CLASSES[family]
+        if cls is Tensor:
+            return dense
+        if issubclass(cls, WrapperControl):
+            return cls(dense, flags, extras)
+        control = shell.make_subclass(cls, dense, False, {})
+        if extras or cls is ParameterControl:  # an attribute is what a Parameter subclass is for
+            control.extras = extras
+        return control
+
+    return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=build)
+
+
+_CLASSES = {
+    "plain": Tensor,
+    "wrapper": WrapperControl,
+    "traceable wrapper": TraceableControl,
+    "__torch_function__": FunctionControl,
+    "Parameter": ParameterControl,
+}
+
+
+def family_of(tensor: Tensor) -> str:
+    if type(tensor) is Tensor:
+        return "plain"
+    if shell.has_dispatch(type(tensor)) and shell.kind_of(tensor) is not shell.Kind.STORAGE:
+        return "traceable wrapper" if dispatch.is_traceable_wrapper_subclass(tensor) else "wrapper"
+    return "Parameter" if issubclass(type(tensor), torch.nn.Parameter) else "__torch_function__"

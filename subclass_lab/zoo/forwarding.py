@@ -1,0 +1,77 @@
+"""A wrapper that hands every operator to one inner tensor."""
+
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.zoo.wrapper import WrapperTensor, like_base
+
+
+class ForwardingTensor(WrapperTensor):
+    dispatch_flags: ClassVar[dict[str, Any]] = {}
+
+    @classmethod
+    def get_wrapper_properties(
+        cls, inner: Tensor, requires_grad: bool = False
+    ) -> tuple[Tensor, dict[str, Any]]:
+        return inner, {"requires_grad": requires_grad, **cls.dispatch_flags}
+
+    def __init__(self, inner: Tensor, requires_grad: bool = False) -> None:
+        # Autograd runs on the wrapper. An inner tensor that required grad would record it twice.
+        self.wrapped = inner.detach() if inner.requires_grad else inner  # Tensor has an inner()
+        shell.set_bits(self, {"conj": inner.is_conj(), "neg": inner.is_neg()})
+
+    @classmethod
+    def compute(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the operator on unwrapped arguments."""
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if dispatch.is_query(func):
+            return dispatch.answer_query(func, args[0].wrapped, *args[1:])
+        if (result := dispatch.decompose_if_skipped(func, args, kwargs)) is not NotImplemented:
+            return result
+
+        # Other subclasses stay wrapped, so the call below reaches their handlers in turn.
+        result = cls.compute(
+            func, *dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs))
+        )
+        if func.is_view:
+            with like_base(args[0]):
+                result = dispatch.tree_map_only(Tensor, cls, result)
+        else:
+            result = dispatch.tree_map_only(Tensor, cls, result)
+        result = dispatch.return_and_correct_aliasing(func, args, kwargs, result)
+        for written in dispatch.written_arguments(func, args, kwargs):
+            if isinstance(written, cls):
+                written._follow_inner()
+        return result
+
+    def _follow_inner(self) -> None:
+        """``out=`` may have resized the inner tensor."""
+        if shell.shell_of(self).size != tuple(self.wrapped.shape):
+            with like_base(self):
+                shell.set_raw_property(self, "data", type(self)(self.wrapped))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.requires_grad and not force:
+            raise RuntimeError("call detach() before numpy() on a tensor that requires grad")
+        return self.wrapped.numpy(force=force)
+
+
+class TraceableForwardingTensor(ForwardingTensor):
+    """Adds the protocol that lets ``torch.compile`` see through the wrapper."""
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["wrapped"], None
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], context: None, size: Any, stride: Any
+    ) -> Self:
+        return cls(parts["wrapped"])

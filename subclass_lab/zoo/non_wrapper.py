@@ -1,0 +1,28 @@
+"""A subclass with real storage and a ``__torch_function__``."""
+
+from typing import Any, Self
+
+from torch import Tensor
+
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.reducers import ReducibleMixin
+
+
+class NonWrapperTensor(ReducibleMixin, Tensor):
+    """``extra_state["last_func_called"]`` names the function that last returned this tensor."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
+        return shell.make_subclass(cls, data, requires_grad, {})
+
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        self.extra_state: dict[str, str | None] = {"last_func_called": None}
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        for tensor in dispatch.tree_leaves(result):
+            if isinstance(tensor, cls):
+                tensor.extra_state = {"last_func_called": func.__name__}
+        return result
