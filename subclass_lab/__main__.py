@@ -1,0 +1,3 @@
+from subclass_lab.cli import main
+
+main()

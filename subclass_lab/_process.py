@@ -1,0 +1,264 @@
+"""Child processes, for the runner and for cross-process checks.
+
+A worker hosts one object and answers calls to its methods. It leads its own process group, so
+killing it kills whatever it started, and it can say where it crashed or hangs.
+"""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
+# A clean fork server starts a child in milliseconds; spawn pays for importing torch each time.
+START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+
+_PRELOAD = ["subclass_lab.runner._preload"]
+_STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
+_SAMPLE_SECONDS = 0.25
+_CHILD_SECONDS = 600.0
+
+_start_lock = threading.Lock()
+_parent: Any = None  # in a worker, the connection to the process that started it
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]  # innermost first
+
+
+class Died(Exception):
+    def __init__(self, how: str, stack: Stack) -> None:
+        super().__init__(how, stack)
+        self.how, self.stack = how, stack
+
+
+class TimedOut(Exception):
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        self.stack = stack
+
+
+class RemoteError(Exception):
+    """The hosted object raised; the message is its traceback."""
+
+
+class Worker:
+    """Hosts ``factory(*args)``. With ``forked``, neither needs to be picklable."""
+
+    def __init__(self, factory: Callable[..., Any], *args: Any, forked: bool = False) -> None:
+        context: Any = multiprocessing.get_context("fork" if forked else START_METHOD)
+        self._scratch = tempfile.TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
+        self._stacks = Path(self._scratch.name, "stacks")
+        self._stacks.touch()
+        self._helper: Worker | None = None
+        self._closed = False
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, self._stacks, dict(os.environ), factory, args), daemon=True
+        )
+        about_threads = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+        with _start_lock, about_threads if forked else _main_hidden(context):
+            self._process.start()
+        theirs.close()
+
+    def call(
+        self,
+        method: str,
+        *args: Any,
+        timeout: float | None,
+        is_stuck: Callable[[Stack], bool] | None = None,
+        helper_allowance: float = 0,
+    ) -> Any:
+        """Raises Died, TimedOut or RemoteError. ``is_stuck`` can end the wait early.
+
+        A process that the call asks for gets ``helper_allowance`` more seconds, for its imports.
+        """
+        self._send((method, args))
+        while True:
+            self._wait(timeout, is_stuck)
+            try:
+                tag, value = pickle.loads(self._connection.recv_bytes())
+            except (EOFError, OSError):
+                raise self._death() from None
+            if tag == "returned":
+                return value
+            if tag == "raised":
+                raise RemoteError(value)
+            self._send(self._run_helper(value, timeout and timeout + helper_allowance))
+
+    def _send(self, message: Any) -> None:
+        try:
+            self._connection.send_bytes(pickle.dumps(message))
+        except OSError:
+            raise self._death() from None
+
+    def _run_helper(self, job: bytes, timeout: float | None) -> tuple[bytes | None, Any]:
+        self._helper = Worker(_Job, job)
+        try:
+            return self._helper.call("run", timeout=timeout), None
+        except (Died, TimedOut, RemoteError) as error:
+            return None, error
+        finally:
+            self._helper.close()
+
+    def _wait(self, timeout: float | None, is_stuck: Callable[[Stack], bool] | None) -> None:
+        deadline = time.monotonic() + (timeout or float("inf"))
+        stuck_samples = 0
+        while True:
+            left = deadline - time.monotonic()
+            watched = [self._connection, self._process.sentinel]
+            ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS)))
+            if self._connection in ready:
+                return
+            if ready:
+                raise self._death()
+            if left <= 0:
+                raise TimedOut(self._sample_stack())
+            if is_stuck:
+                stack = self._sample_stack()
+                stuck_samples = stuck_samples + 1 if is_stuck(stack) else 0
+                if stuck_samples == 2:
+                    raise TimedOut(stack)
+
+    def _sample_stack(self) -> Stack:
+        if _STACK_SIGNAL is None:
+            return ()
+        with contextlib.suppress(OSError):
+            self._stacks.write_bytes(b"")
+            os.kill(self._process.pid, _STACK_SIGNAL)
+        for _ in range(20):
+            time.sleep(0.02)
+            if stack := self._dumped_stack():
+                return stack
+        return ()
+
+    def _dumped_stack(self) -> Stack:
+        text = self._stacks.read_text(errors="replace").rpartition("Current thread")[2]
+        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', text.partition("\n\n")[0])
+        return tuple(Frame(file, int(line), function) for file, line, function in frames)
+
+    def _death(self) -> Died:
+        self._process.join(2)
+        code = self._process.exitcode
+        if code is not None and code < 0:
+            return Died(f"was killed by {signal.Signals(-code).name}", self._dumped_stack())
+        return Died(f"exited with status {code}", ())
+
+    def kill(self) -> None:
+        """Safe from any thread; a call in progress raises Died."""
+        if self._helper:
+            self._helper.kill()
+        if not self._closed:
+            if hasattr(os, "killpg"):
+                with contextlib.suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._closed = True
+        self._process.join()
+        self._connection.close()
+        self._scratch.cleanup()
+
+
+def call_in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function`` in a process that has not imported the subject."""
+    job = pickle.dumps((function, args))
+    if _parent is None:
+        with contextlib.closing(Worker(_Job, job)) as worker:
+            return pickle.loads(worker.call("run", timeout=_CHILD_SECONDS))
+    # A worker would need a fork server of its own, and a second import of torch.
+    _parent.send_bytes(pickle.dumps(("helper", job)))
+    result, error = pickle.loads(_parent.recv_bytes())
+    if error is not None:
+        raise error
+    return pickle.loads(result)
+
+
+class _Job:
+    """Carries a call and its result as bytes, so that a go-between need not import torch."""
+
+    def __init__(self, job: bytes) -> None:
+        self._job = job
+
+    def run(self) -> bytes:
+        function, args = pickle.loads(self._job)
+        return pickle.dumps(function(*args))
+
+
+@contextlib.contextmanager
+def _main_hidden(context: Any) -> Iterator[None]:
+    """Keep multiprocessing from running the user's script again in the child."""
+    if START_METHOD == "forkserver":
+        context.set_forkserver_preload(_PRELOAD)
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _serve(
+    connection: Any, stacks: Path, environ: dict[str, str], factory: Callable[..., Any], args: Any
+) -> None:
+    global _parent
+    _parent = connection
+    os.environ.update(environ)  # the fork server's is as old as the server
+    _isolate(stacks)
+    host = None
+    while True:
+        try:
+            method, call_args = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            return
+        try:
+            host = host or factory(*args)
+            reply = pickle.dumps(("returned", getattr(host, method)(*call_args)))
+        except BaseException:
+            reply = pickle.dumps(("raised", traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+def _isolate(stacks: Path) -> None:
+    multiprocessing.current_process().daemon = False  # or it could not start a DataLoader
+    tempfile.tempdir = str(stacks.parent)  # removed by the parent, even after a crash
+    silence = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(silence, descriptor)
+    dumps = os.open(stacks, os.O_WRONLY | os.O_APPEND)
+    faulthandler.enable(dumps, all_threads=False)
+    if sys.platform != "win32":
+        import resource
+
+        os.setsid()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.register(signal.SIGUSR1, dumps, all_threads=True)
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)

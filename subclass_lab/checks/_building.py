@@ -1,0 +1,140 @@
+"""Turn what the user gave into a Subject, or say once why that cannot be done."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._location import user_line
+from subclass_lab.checks import _inference as inference
+from subclass_lab.checks._signals import Raised
+from subclass_lab.checks._subject import Recipe, Subject
+from subclass_lab.info import SubclassInfo
+from subclass_lab.results import LabError
+
+Given = SubclassInfo | Callable[..., Any]
+
+
+class _Unusable(Exception):
+    """One attempt to build and read an instance did not work."""
+
+
+def name_of(given: Given) -> str:
+    return (
+        given.name if isinstance(given, SubclassInfo) else getattr(given, "__name__", repr(given))
+    )
+
+
+def build_subject(given: Given, device: str, seed: int) -> Subject:
+    """``given`` is an info, a class, or a ``from_dense`` function."""
+    reasons: list[str] = []
+    built = []
+    for label, info in _candidates(given):
+        try:
+            subject = _probe(info, given, torch.device(device), seed)
+        except _Unusable as problem:
+            reasons.append(f"{label} {problem}")
+            continue
+        if isinstance(given, type):
+            subject.notes.insert(0, f"built with {label}")
+        built.append(subject)
+        if subject.encoding_error < inference.LOSSY_LIMIT:
+            return _completed(subject, given)
+    if built:
+        return _completed(built[0], given)
+    advice = "" if isinstance(given, SubclassInfo) and given.to_dense else _template(given)
+    raise LabError("\n".join([f"cannot check {name_of(given)}:", *reasons]) + advice)
+
+
+def _candidates(given: Given) -> Iterator[tuple[str, SubclassInfo]]:
+    if isinstance(given, SubclassInfo):
+        yield "from_dense" if given.from_dense else "create_fn", given
+    elif isinstance(given, type):
+        for label, factory in inference.factories(given):
+            yield label, SubclassInfo(given.__name__, from_dense=factory)
+    else:
+        yield f"{name_of(given)}(dense)", SubclassInfo(name_of(given), from_dense=given)
+
+
+def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) -> Subject:
+    dtypes = info.dtypes or (inference.DTYPES if info.from_dense else inference.DTYPES[:1])
+    first_problem = None
+    for dtype, shape in itertools.product(dtypes, info.shapes or inference.SHAPES):
+        try:
+            return _attempt(Recipe(info, tuple(shape), dtype, device, seed), given)
+        except _Unusable as problem:
+            first_problem = first_problem or problem
+            if info.shapes and (info.dtypes or info.create_fn):
+                break  # the user says that this input works
+    raise first_problem or AssertionError("there is always a shape to try")
+
+
+def _attempt(recipe: Recipe, given: Given) -> Subject:
+    info = recipe.info
+    described = f"{recipe.dtype} {recipe.shape}" if info.from_dense else str(recipe.shape)
+    instance = _guarded(lambda: recipe.build(), f"raised on {described}")
+    wanted: type[Tensor] = given if isinstance(given, type) else Tensor
+    if not isinstance(instance, wanted):
+        raise _Unusable(f"returned a {type(instance).__name__}, not a {wanted.__name__}")
+    if type(instance) is Tensor and not isinstance(given, type | SubclassInfo):
+        raise _Unusable("returned a plain tensor, not an instance of a subclass")
+
+    dense = recipe.dense() if info.from_dense else None
+    notes = []
+    if info.to_dense:
+        reader = info.to_dense
+        _guarded(lambda: inference.read_with(reader, instance), "worked, but to_dense raised")
+    elif chosen := inference.choose_reader(instance, dense):
+        if not isinstance(given, SubclassInfo) or chosen[0] == inference.INNER_TENSOR:
+            notes.append(f"read with {chosen[0]}")
+        reader = chosen[1]
+    else:
+        raise _Unusable(f"returned a {type(instance).__name__}, but no way to read its value works")
+    if use := info.use:
+        _guarded(lambda: use(recipe.build()), "worked, but use raised")
+    return Subject(recipe, reader, notes)
+
+
+def _guarded(step: Callable[[], Any], problem: str) -> Any:
+    try:
+        return step()
+    except (Exception, SystemExit) as error:
+        raised = Raised.of(error)
+        line = user_line(raised.stack)
+        raise _Unusable(
+            f"{problem}: {raised.message}" + (f"\n  at {line}" if line else "")
+        ) from None
+
+
+def _completed(subject: Subject, given: Given) -> Subject:
+    """Fill in what a bare class or function does not say."""
+    if isinstance(given, SubclassInfo):
+        return subject
+    info = subject.info
+    if not isinstance(given, type):
+        info = dataclasses.replace(info, name=subject.cls.__name__)
+    try:
+        instance = subject.make()
+        closed = isinstance(instance + instance, subject.cls)
+    except Exception:
+        closed = True  # no evidence of the other design
+    subject.recipe = subject.recipe._replace(
+        info=dataclasses.replace(info, closed_under_ops=closed)
+    )
+    return subject
+
+
+def _template(given: Given) -> str:
+    return f"""
+
+Say how to build and read it, and name INFO as the target:
+
+    INFO = SubclassInfo(
+        {name_of(given)!r},
+        from_dense=lambda dense: ...,  # a plain tensor to an instance
+        to_dense=lambda x: ...,        # and back
+        shapes=[(32, 64)],             # if it accepts only some
+    )"""

@@ -1,0 +1,148 @@
+"""Find out how to build and read a subclass, from as little as its class."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab._torch import shell
+from subclass_lab._torch.shell import Kind
+
+Reader = Callable[[Any], Tensor]
+
+SHAPES = ((4, 6), (4,), (32, 64), (2, 6), (4, 4), (5, 4), (3, 4, 5), (1, 3, 4, 5), (256,))
+DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8, torch.bool)
+
+_FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
+_READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
+INNER_TENSOR = "its one inner tensor of the same shape"
+
+
+def dense_values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:
+    """Distinct values of both signs, and one zero, so that a mix-up or a dropped entry shows."""
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    noise = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    values = noise + noise.sign() / 4
+    if dtype.is_complex:
+        values = torch.complex(values, values.flip(list(range(values.dim()))))
+    elif dtype is torch.bool:
+        values = values > 0
+    elif not dtype.is_floating_point:
+        values = (values.abs() * 4).clamp(max=8)  # small and positive, to pass for indices
+    if values.numel() > 2:
+        values.view(-1)[1] = 0
+    return values.to(dtype)
+
+
+def factories(cls: type) -> Iterator[tuple[str, Callable[[Tensor], Any]]]:
+    """The ways in which ``cls`` may take a plain tensor."""
+    yield f"{cls.__name__}(dense)", cls
+    others = (name for name in dir(cls) if name.startswith("from_") and name not in _FACTORY_NAMES)
+    for name in (*_FACTORY_NAMES, *others):
+        member = inspect.getattr_static(cls, name, None)
+        if isinstance(member, classmethod | staticmethod) and not hasattr(Tensor, name):
+            method = getattr(cls, name)
+            if _takes_one_argument(method):
+                yield f"{cls.__name__}.{name}(dense)", method
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def readers(instance: Tensor) -> Iterator[tuple[str, Reader]]:
+    """The ways that may give the value of ``instance``, best first."""
+    cls = type(instance)
+    for name in _READER_NAMES:
+        # Every tensor inherits to_dense and dequantize, so only an override counts.
+        if getattr(cls, name, None) not in (None, getattr(Tensor, name, None)):
+            yield f".{name}()", lambda x, name=name: getattr(x, name)()  # type: ignore[misc]
+    if shell.kind_of(instance) in (Kind.STORAGE, Kind.COMPOUND):
+        yield "its own storage", _own_storage
+    yield "plain.copy_(x)", _copied_into_plain
+    yield "plain + x", lambda x: _plain_like(x, 0) + x
+    if shell.has_dispatch(cls):
+        yield INNER_TENSOR, _inner_tensor
+
+
+def _own_storage(instance: Tensor) -> Tensor:
+    return shell.plain_alias(instance).to_dense()
+
+
+def _plain_like(instance: Tensor, fill: int) -> Tensor:
+    return torch.full(instance.shape, fill, dtype=instance.dtype, device=instance.device)
+
+
+def _copied_into_plain(instance: Tensor) -> Tensor:
+    zeros, ones = _plain_like(instance, 0), _plain_like(instance, 1)
+    zeros.copy_(instance)
+    ones.copy_(instance)
+    if not identical(zeros, ones):
+        raise ValueError("copy_ left the plain tensor as it was")
+    return zeros
+
+
+def _inner_tensor(instance: Tensor) -> Tensor:
+    [inner] = [
+        tensor
+        for tensor in snapshot.tensors_with_memory(instance).values()
+        if tensor.shape == instance.shape and tensor.dtype == instance.dtype
+    ]
+    return shell.plain_alias(inner)
+
+
+def read_with(reader: Reader, instance: Tensor) -> Tensor:
+    """The value, in memory of its own and outside autograd."""
+    with torch.no_grad():
+        value = reader(instance)
+    if type(value) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"the reader returned a {type(value).__name__}, not a plain tensor")
+    return value.detach().to_dense().clone().resolve_conj().resolve_neg()
+
+
+def working_readers(instance: Tensor) -> Iterator[tuple[str, Reader, Tensor]]:
+    for name, reader in readers(instance):
+        try:
+            value = read_with(reader, instance)
+        except Exception:
+            continue
+        if not value.is_meta:
+            yield name, reader, value
+
+
+def choose_reader(instance: Tensor, dense: Tensor | None) -> tuple[str, Reader] | None:
+    """The first reader that works. Storage that does not hold the input is taken to be encoded."""
+    chosen: tuple[str, Reader] | None = None
+    for name, reader, value in working_readers(instance):
+        resembles = dense is None or relative_error(value, dense) < LOSSY_LIMIT
+        if chosen is None and (resembles or reader is not _own_storage):
+            return name, reader
+        if resembles:
+            return name, reader
+        chosen = chosen or (name, reader)
+    return chosen
+
+
+LOSSY_LIMIT = 0.35  # int4 and fp4 stay below it; unrelated values do not
+
+
+def relative_error(value: Tensor, dense: Tensor) -> float:
+    if value.shape != dense.shape or not dense.numel():
+        return float("inf")
+    value, dense = (t.cpu().to(torch.complex128) for t in (value, dense))
+    return ((value - dense).abs().max() / dense.abs().max().clamp(min=1e-30)).item()
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    """Equal in shape, dtype and every element; NaN equals NaN."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    second = second.to(first.device)
+    return bool(((first == second) | ((first != first) & (second != second))).all())

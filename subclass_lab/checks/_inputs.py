@@ -1,0 +1,73 @@
+"""Instances beyond the default one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from subclass_lab.checks._params import Reducer
+from subclass_lab.checks._registry import Param
+from subclass_lab.checks._signals import Skip, refusable
+from subclass_lab.checks._subject import Subject
+
+Form = Callable[[Subject], Any]
+
+
+def _transposed(subject: Subject) -> Any:
+    dense = subject.recipe.dense()
+    if dense.dim() < 2:
+        raise Skip("its input has no two dimensions to swap")
+    return subject.wrap(dense.mT.contiguous().mT)
+
+
+def _strided(subject: Subject) -> Any:
+    dense = subject.recipe.dense()
+    return subject.wrap(torch.stack([dense, dense], -1)[..., 0])
+
+
+def _sliced(subject: Subject) -> Any:
+    with refusable():
+        view = subject.make()[1:]
+    if type(view) is not subject.cls:
+        raise Skip(f"a slice of it is a {type(view).__name__}")
+    return view
+
+
+def _other_shape(subject: Subject) -> Any:
+    shapes = subject.info.shapes or [(*subject.recipe.shape[:-1], 2 * subject.recipe.shape[-1])]
+    if tuple(shapes[-1]) == subject.recipe.shape:
+        raise Skip("its info lists one shape")
+    return subject.make_shaped(tuple(shapes[-1]))
+
+
+def _of_dtype(dtype: torch.dtype) -> Form:
+    return lambda subject: subject.wrap(subject.recipe._replace(dtype=dtype).dense())
+
+
+FORM = Param(
+    "form",
+    {
+        "transposed": _transposed,
+        "strided": _strided,
+        "sliced": _sliced,
+        "resized": _other_shape,
+        "scalar": lambda subject: subject.make_shaped(()),
+        "empty": lambda subject: subject.make_shaped((0, *subject.recipe.shape[1:])),
+        "float64": _of_dtype(torch.float64),
+        "bfloat16": _of_dtype(torch.bfloat16),
+        "int64": _of_dtype(torch.int64),
+    },
+)
+
+
+def fresh_then_copied(reducer: Reducer, make: Callable[[], Any]) -> Iterator[Any]:
+    """An instance, then a deep copy of one, which was built without ``__init__``.
+
+    The copy is left out if it cannot be made: the deepcopy checks report that.
+    """
+    yield make()
+    copies = []
+    with contextlib.suppress(Exception):
+        copies.append(reducer.deepcopy(make()))
+    yield from copies

@@ -1,0 +1,99 @@
+"""The ``@check`` decorator."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+F = TypeVar("F", bound=Callable[..., None])
+Level = Literal["required", "optional", "advisory"]
+
+
+@dataclass(frozen=True)
+class Param:
+    """One argument of a check, and its values by the label that cell ids show."""
+
+    name: str
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, *values: Any) -> "Param":
+        return cls(name, {str(value): value for value in values})
+
+    def only(self, *labels: str) -> "Param":
+        return Param(self.name, {label: self.values[label] for label in labels})
+
+
+@dataclass(frozen=True)
+class Check:
+    """A property of plain tensors, and what its docstring says about it.
+
+    Attributes:
+        level: an exception is a failure of a required check, and a refusal in the others.
+            An advisory check only warns.
+        of_torch: it involves no subject, so it runs on plain tensors alone, with no control.
+        crashes: globs of the cells where torch itself segfaults. Those never run in the
+            caller's process.
+    """
+
+    area: str
+    id: str
+    function: Callable[..., None]
+    params: tuple[Param, ...]
+    level: Level
+    of_torch: bool
+    crashes: tuple[str, ...]
+    rule: str
+    why: str
+    fix: str
+    workaround: str | None
+
+    def cells(self) -> Iterator[tuple[tuple[str, str], ...]]:
+        """Each combination of parameters, as (name, label) pairs."""
+        return itertools.product(*([(p.name, label) for label in p.values] for p in self.params))
+
+    def arguments(self, labels: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+        return {p.name: p.values[dict(labels)[p.name]] for p in self.params}
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def check(
+    *,
+    params: tuple[Param, ...] = (),
+    level: Level = "required",
+    of_torch: bool = False,
+    crashes: tuple[str, ...] = (),
+) -> Callable[[F], F]:
+    """Register a check. Its docstring is the rule, then "Why:", "Fix:" and maybe "Workaround:"."""
+
+    def register(function: F) -> F:
+        area = function.__module__.rpartition(".")[2]
+        name = f"{area}.{function.__name__.replace('_', '-')}"
+        rule, *rest = re.split(
+            r"^(Why|Fix|Workaround):", inspect.getdoc(function) or "", flags=re.M
+        )
+        sections = {key: _one_line(text) for key, text in zip(rest[::2], rest[1::2], strict=True)}
+        CHECKS[name] = Check(
+            area,
+            name,
+            function,
+            tuple(sorted(params, key=lambda param: param.name)),
+            level,
+            of_torch,
+            crashes,
+            _one_line(rule),
+            sections.get("Why", ""),
+            sections.get("Fix", ""),
+            sections.get("Workaround"),
+        )
+        return function
+
+    return register
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.replace("``", "`").split())

@@ -1,0 +1,92 @@
+"""The ways to write to a tensor."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import shell
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._registry import Param
+from subclass_lab.checks._signals import Raised, Refused, Skip
+from subclass_lab.checks._subject import Subject
+
+# Writes to its first argument. The second is another tensor of the same type and shape.
+Write = Callable[[Any, Any], object]
+
+
+def holder(**tensors: Tensor) -> torch.nn.Module:
+    """A module with these parameters and buffers."""
+    module = torch.nn.Module()
+    for name, tensor in tensors.items():
+        if isinstance(tensor, torch.nn.Parameter):
+            module.register_parameter(name, tensor)
+        else:
+            module.register_buffer(name, tensor)
+    return module
+
+
+def _set_item(x: Any, other: Any) -> None:
+    x[0] = 0
+
+
+def _assign_data(x: Any, other: Any) -> None:
+    x.data = other
+
+
+def _step(x: Any, other: Any) -> None:
+    x.grad = other.detach()
+    torch.optim.SGD([x], lr=0.5).step()
+    x.grad = None
+
+
+WRITES: dict[str, Write] = {
+    "copy_": lambda x, other: x.copy_(other),
+    "mul_": lambda x, other: x.mul_(2),
+    "add_": lambda x, other: x.add_(other),
+    "zero_": lambda x, other: x.zero_(),
+    "setitem": _set_item,
+    "out": lambda x, other: torch.add(other, other, out=x),
+    "foreach": lambda x, other: torch._foreach_mul_([x], 2),
+    "view": lambda x, other: x[:1].mul_(2),
+    "detached": lambda x, other: x.detach().mul_(2),
+    "data": lambda x, other: x.data.mul_(2),
+    "assign_data": _assign_data,
+    "load_state_dict": lambda x, other: holder(w=x).load_state_dict({"w": other}),
+    "optimizer": _step,
+}
+WRITE = Param.of("write", *WRITES)
+THROUGH_A_VIEW = ("setitem", "view", "detached", "data")
+
+
+def require_views(subject: Subject) -> None:
+    if not subject.info.views:
+        raise Skip("its format cannot alias (views=False)")
+
+
+def overwrite(subject: Subject, instance: Tensor) -> None:
+    """Change the value of ``instance`` through the class's own operations."""
+    before = subject.read(instance)
+    refusals: list[Raised] = []
+    for name in ("mul_", "copy_", "zero_"):
+        try:
+            with torch.no_grad():
+                WRITES[name](instance, subject.make(variant=2))
+        except Exception as error:
+            refusals.append(Refused.of(error))
+        if not identical(subject.read(instance), before):
+            return
+    raise refusals[0] if refusals else Skip("no write to it lands")
+
+
+@contextlib.contextmanager
+def scribbled(tensor: Tensor) -> Iterator[None]:
+    """Flip the bytes under a tensor for a while. It needs no help from the class."""
+    memory = shell.byte_tensor(shell.storage_of(tensor))
+    memory.bitwise_not_()
+    try:
+        yield
+    finally:
+        memory.bitwise_not_()

@@ -1,0 +1,268 @@
+"""Torch's size and stride capsules, dispatch flags, and a class's own caches."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from subclass_lab import snapshot
+from subclass_lab._torch import shell
+from subclass_lab.checks._compare import expect_close, expect_preserved, mismatch, tolerance
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._inputs import fresh_then_copied
+from subclass_lab.checks._params import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Skip, Violation, expect, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
+
+Primer = Callable[[Tensor], object]
+
+
+def _ask_from_cpp(tensor: Tensor) -> None:
+    # Both call sizes() in C++; either may then fail for want of an operator or of real memory.
+    for call in (shell.to_dlpack, lambda t: torch.kron(t, t)):
+        with contextlib.suppress(Exception), torch.no_grad():
+            call(tensor)
+
+
+PRIMED_FROM = Param(
+    "primed_from", {"python": lambda t: (t.size(), t.stride()), "cpp": _ask_from_cpp}
+)
+_CAPSULES_BY_PRIMER: dict[Primer, set[str]] = {
+    _ask_from_cpp: {"_sizes_capsule", "_strides_capsule"}
+}
+
+
+def _flags(subject: Subject, instance: Tensor) -> dict[str, tuple[Tensor, shell.Flags]]:
+    """By path, the tensors in an instance that have dispatch flags."""
+    return {
+        path: (part, flags)
+        for path, part in snapshot.walk(instance, subject.info.ignore)
+        if isinstance(part, Tensor)
+        and shell.kind_of(part) is not shell.Kind.COMPOUND
+        and (flags := shell.shell_of(part).flags)
+    }
+
+
+def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> list[str]:
+    """Make torch cache its capsules. Returns the paths of the tensors that should have some."""
+    with_policy = {
+        path: tensor
+        for path, (tensor, flags) in _flags(subject, instance).items()
+        if shell.POLICY in flags and shell.answers_geometry_itself(tensor)
+    }
+    if not with_policy:
+        raise Skip("it does not compute its sizes or strides in Python, so torch caches none")
+    wanted = _CAPSULES_BY_PRIMER.get(primed_from, {"_sym_sizes_capsule", "_sym_strides_capsule"})
+    missing = []
+    for path, tensor in with_policy.items():
+        primed_from(tensor)
+        if wanted.isdisjoint(vars(tensor)):
+            if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.Kind.INTERNAL:
+                raise Skip("C++ cannot read its symbolic sizes")
+            missing.append(path)
+    return missing
+
+
+@check(params=(PRIMED_FROM, REDUCER))
+def capsules_are_cached(subject: Subject, primed_from: Primer, reducer: Reducer) -> None:
+    """Asking for a size or stride that Python computes leaves a PyCapsule in ``__dict__``.
+
+    Why: C++ keeps a pointer into that capsule, so removing it frees memory that is in use. It
+    also shows that the round-trip check really has capsules to cope with.
+    Fix: do not clear or replace ``__dict__`` on a live instance; filter a copy of it.
+    """
+    for instance in fresh_then_copied(reducer, subject.make):
+        if not _flags(subject, instance) and _flags(subject, subject.make()):
+            continue  # a copy that lost its policy: cache.dispatch-flags-survive reports that
+        for path in _prime(subject, instance, primed_from):
+            raise Violation(
+                f"x{path} has no capsule after a size and stride query", None, path or None
+            )
+
+
+@check(params=(AS_PARAM, PRIMED_FROM, REDUCER, TRANSPORT))
+def capsules_round_trip(
+    subject: Subject, as_param: bool, primed_from: Primer, reducer: Reducer, transport: Transport
+) -> None:
+    """Cached sizes and strides never block a round trip, and both tensors still report theirs.
+
+    Why: a capsule cannot be pickled, so a model saves before its first forward pass and not after.
+    Fix: leave the ``_*_capsule`` and ``_*_capsule_len`` keys out of ``__getstate__`` and
+    ``__deepcopy__``.
+    """
+    twin, original = subject.make(as_param=as_param), subject.make(as_param=as_param)
+    if _prime(subject, original, primed_from):
+        raise Skip("it keeps no capsule; see cache.capsules-are-cached")
+    copy = expect_preserved(subject, original, lambda x: transport(reducer, x))
+    for name, tensor in (("copy", copy), ("original", original)):
+        got, wanted = (shell.without_serials(f"{t.size()}, {t.stride()}") for t in (tensor, twin))
+        expect(got == wanted, f"the {name}'s size and stride: expected {wanted}, got {got}")
+
+
+@check(params=(AS_PARAM, REDUCER, TRANSPORT))
+def dispatch_flags_survive(
+    subject: Subject, as_param: bool, reducer: Reducer, transport: Transport
+) -> None:
+    """A copy still answers size, stride, device and layout queries in Python.
+
+    Why: without its flags the copy reports, for ever, the geometry it had when it was saved.
+    Fix: rebuild through the constructor, which passes the flags to ``_make_wrapper_subclass``.
+    """
+    original = subject.make(as_param=as_param)
+    before = _flags(subject, original)
+    if not before:
+        raise Skip("it has no dispatch flags")
+    after = _flags(subject, transport(reducer, original))
+    for path, (_, flags) in before.items():
+        got = after[path][1] if path in after else {}
+        if got != flags:
+            raise Violation(
+                f"the flags of x{path}: expected {flags}, got {got}", None, path or None
+            )
+
+
+def _uses(subject: Subject) -> dict[str, Callable[[Any], Any]]:
+    """Reads whose results a class is tempted to keep."""
+    columns = subject.shape[-1] if subject.shape else 1
+    rows = subject.shape[0] if subject.shape else 1
+    uses: dict[str, Callable[[Any], Any]] = {
+        "the value": lambda x: x,
+        "x * 1": lambda x: x * 1,
+        "x.sum()": lambda x: x.sum(),
+        "x.mean()": lambda x: x.mean(),
+        "x.abs().max()": lambda x: x.abs().max(),
+        "x.norm()": lambda x: x.norm(),
+        "x @ m": lambda x: x @ subject.plain((columns, 3)),
+        "m @ x": lambda x: subject.plain((3, rows)) @ x,
+        "F.linear(m, x)": lambda x: F.linear(subject.plain((3, columns)), x),
+        "x.t().contiguous()": lambda x: x.t().contiguous(),
+        "x[0]": lambda x: x[0],
+        "x.double()": lambda x: x.double(),
+        "x.tolist()": lambda x: x.tolist(),
+    }
+    return uses | ({"use(x)": subject.info.use} if subject.info.use else {})
+
+
+def _results(subject: Subject, tensor: Tensor) -> dict[str, Any]:
+    results = {}
+    for name, use in _uses(subject).items():
+        with contextlib.suppress(Exception), torch.no_grad():
+            results[name] = subject.read_all(use(tensor))
+    return results
+
+
+def _expected_results(subject: Subject, value: Tensor) -> dict[str, Any]:
+    """What a tensor with this value and no past gives."""
+    results = _results(subject, value)
+    if subject.info.use and "use(x)" not in results:
+        with contextlib.suppress(Skip):
+            rebuilt = subject.wrap(value.clone())
+            if identical(subject.read(rebuilt), value):
+                results = _results(subject, rebuilt) | results
+    return results
+
+
+@check(params=(REDUCER, WRITE))
+def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
+    """After any kind of write, every operation sees the new value.
+
+    Why: a packed or decoded copy that outlives a write makes training use the old weights.
+    Fix: drop the cache in every operation that writes, through views and ``.data`` too. The
+    version counter misses some of them.
+    """
+    if write in THROUGH_A_VIEW:
+        require_views(subject)
+    old_value = subject.read(subject.make())
+    old, old_expected = _results(subject, subject.make()), _expected_results(subject, old_value)
+    # Only where the class agreed with a plain tensor before the write can it be held to one after.
+    comparable = [
+        name
+        for name in old_expected
+        if name in old
+        and not mismatch(old[name], old_expected[name], **tolerance(subject, old[name]))
+    ]
+
+    def used() -> Any:
+        instance = subject.make()
+        _results(subject, instance)
+        return instance
+
+    pairs = zip(
+        fresh_then_copied(reducer, used), fresh_then_copied(reducer, subject.make), strict=False
+    )
+    for warm, cold in pairs:
+        with refusable(), torch.no_grad():
+            for instance in (cold, warm):
+                WRITES[write](instance, subject.make(variant=1))
+        value = subject.read(cold)
+        if identical(value, old_value):
+            raise Skip("this kind of write does not change it")
+        got, unused, expected = (
+            _results(subject, warm),
+            _results(subject, cold),
+            _expected_results(subject, value),
+        )
+        for name in (name for name in got if name in unused):
+            what = f"{name} after {write}"
+            expect_close(got[name], unused[name], f"{what}, if it was computed before too", "stale")
+            if name in comparable and name in expected:
+                limits = tolerance(subject, expected[name])
+                expect_close(got[name], expected[name], what, "stale", **limits)
+
+
+def _dropped(subject: Subject, as_param: bool, reducer: Reducer) -> dict[str, weakref.ref[Any]]:
+    """Use an instance, then let go of it."""
+    instance = subject.make(as_param=as_param)
+    references = {"the instance": weakref.ref(instance)}
+    with contextlib.suppress(Exception):
+        references["a deep copy of it"] = weakref.ref(reducer.deepcopy(instance))
+    constants = snapshot.shared_memory(subject.make(variant=1), instance)
+    for path, tensor in snapshot.tensors_with_memory(instance, subject.info.ignore).items():
+        if path and path not in constants:
+            references[f"x{path}"] = weakref.ref(tensor)
+    _results(subject, instance)
+    return references
+
+
+@check(params=(AS_PARAM, REDUCER))
+def freed_when_dropped(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """An instance that was used and dropped is freed, with its inner tensors.
+
+    Why: a cache keyed by the instance keeps every activation alive until memory runs out.
+    Fix: keep caches on the instance or behind weak references; ``lru_cache`` on a method is strong.
+    """
+    references = _dropped(subject, as_param, reducer)
+    if any(reference() is not None for reference in references.values()):
+        gc.collect()
+    for name, reference in references.items():
+        expect(reference() is None, f"{name} is still alive after a full collection", "leak")
+
+
+@check(params=(REDUCER,), level="advisory")
+def freed_at_once(subject: Subject, reducer: Reducer) -> None:
+    """Freeing an instance does not wait for the garbage collector.
+
+    Why: the collector does not see device memory, so such tensors pile up on a GPU.
+    Fix: break the reference cycle: look for views or bound methods kept on ``self``, and for
+    recursive closures that capture it.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        references = _dropped(subject, False, reducer)
+        waiting = [name for name, reference in references.items() if reference() is not None]
+    finally:
+        if was_enabled:
+            gc.enable()
+    if waiting:
+        gc.collect()
+        if references[waiting[0]]() is not None:
+            raise Skip("it is never freed; see cache.freed-when-dropped")
+        raise Violation(f"{waiting[0]} is freed only by a collection")

@@ -1,0 +1,276 @@
+"""``copy``, ``deepcopy``, ``clone`` and ``detach``."""
+
+from typing import Any
+
+import torch
+
+from subclass_lab._torch import shell
+from subclass_lab.checks import _round_trips as round_trips
+from subclass_lab.checks._compare import expect_close, expect_derived, expect_preserved, unchanged
+from subclass_lab.checks._inputs import FORM, Form, fresh_then_copied
+from subclass_lab.checks._params import AS_PARAM, COPIES, REDUCER, Reducer, Transport
+from subclass_lab.checks._registry import check
+from subclass_lab.checks._signals import Skip, expect, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._writes import holder, overwrite, require_views
+
+
+@check(params=(AS_PARAM, REDUCER))
+def deepcopy_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """A deep copy has the original's type, value, geometry, attributes and Parameter status.
+
+    Why: ``copy.deepcopy(model)`` is how EMA, teacher and target networks are made.
+    Fix: give a wrapper a ``clone`` that keeps its type, and any other subclass such a
+    ``new_empty``. A ``__deepcopy__`` of your own must copy all of ``__dict__``.
+    """
+    original = subject.make(as_param=as_param)
+    copy = expect_preserved(subject, original, reducer.deepcopy)
+    expect(copy is not original, "deepcopy returned the original itself", "deepcopy is original")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def deepcopy_independent(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """Writing to a deep copy leaves the original unchanged.
+
+    Why: EMA and best-checkpoint copies of a model otherwise follow the live weights.
+    Fix: copy inner tensors and mutable metadata in ``__deepcopy__``.
+    """
+    original = subject.make(as_param=as_param)
+    copy = reducer.deepcopy(original)
+    expect(copy is not original, "deepcopy returned the original itself", "deepcopy is original")
+    round_trips.expect_no_shared_memory(subject, original, copy)
+    round_trips.expect_no_shared_metadata(subject, original, copy)
+    # The data may also live outside the state, where only the class's own writes reach it.
+    value = subject.read(original)
+    try:
+        overwrite(subject, copy)
+    except round_trips.NOT_WRITABLE:
+        return
+    expect_close(subject.read(original), value, "the original, after a write to the copy")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def shallow_copy_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """``copy.copy`` gives a new instance with the same type, value and attributes.
+
+    Why: libraries use it to tag or re-wrap a tensor without moving its data.
+    Fix: ``copy.copy`` goes through ``__reduce_ex__`` and ``__getstate__``; keep all of the state
+    there, or write ``__copy__``.
+    """
+    original = subject.make(as_param=as_param)
+    copy = expect_preserved(subject, original, reducer.copy)
+    expect(copy is not original, "copy.copy returned the original itself")
+    expect(vars(copy) is not vars(original), "the copy and the original have one __dict__")
+
+
+@check(params=(AS_PARAM, COPIES, REDUCER))
+def source_untouched(
+    subject: Subject, as_param: bool, reducer: Reducer, transport: Transport
+) -> None:
+    """Copying an instance does not change it.
+
+    Why: the original stays in the live model.
+    Fix: in ``__deepcopy__`` and ``__getstate__``, edit a copy of ``__dict__``, never the instance.
+    """
+    original = subject.make(as_param=as_param)
+    with unchanged(subject, original):
+        transport(reducer, original)
+
+
+@check(params=(COPIES, FORM, REDUCER))
+def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Transport) -> None:
+    """Transposed, sliced, empty and 0-d instances, and other dtypes, are copied faithfully too.
+
+    Why: code written for one contiguous float matrix loses strides, offsets or precision.
+    Fix: copy the inner tensors as they are, and rebuild the outer geometry from them.
+    """
+    expect_preserved(subject, form(subject), lambda x: transport(reducer, x))
+
+
+@check(params=(AS_PARAM, COPIES, REDUCER))
+def stays_leaf(subject: Subject, as_param: bool, reducer: Reducer, transport: Transport) -> None:
+    """The copy of a leaf is a leaf, and ``requires_grad`` keeps its value, True or False.
+
+    Why: a non-leaf gets no ``.grad``, and its gradients flow into the original.
+    Fix: copy under ``torch.no_grad()``, then set ``requires_grad`` from the original.
+    """
+    if as_param:
+        frozen = subject.parameter(subject.make(), False)
+        round_trips.expect_trainable_leaf(frozen, lambda x: transport(reducer, x))
+    leaf = subject.make(as_param=as_param, requires_grad=True)
+    round_trips.expect_trainable_leaf(leaf, lambda x: transport(reducer, x))
+
+
+@check(params=(AS_PARAM, COPIES, REDUCER), level="advisory")
+def added_attribute(
+    subject: Subject, as_param: bool, reducer: Reducer, transport: Transport
+) -> None:
+    """An attribute that the user sets on an instance is copied, as it is on a plain tensor.
+
+    Why: training frameworks tag tensors with learning-rate scales and sharding marks.
+    Fix: copy all of ``__dict__``, not only the attributes that you know.
+    """
+    round_trips.expect_note_survives(
+        subject.make(as_param=as_param), lambda x: transport(reducer, x)
+    )
+
+
+@check(params=(AS_PARAM, REDUCER))
+def deepcopy_memo(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """An instance that occurs twice is copied once, and two instances stay two.
+
+    Why: an optimizer copied along with its model must point at the copied weights.
+    Fix: pass ``memo`` on to every nested ``deepcopy``, and key it by ``id(self)`` alone.
+    """
+    first, second = subject.make(as_param=as_param), subject.make(as_param=as_param, variant=1)
+    copies = reducer.deepcopy([first, second, {"again": first}])
+    expect(copies[2]["again"] is copies[0], "one instance became two", "identity lost")
+    expect(copies[1] is not copies[0], "two instances became one")
+    expect_close(subject.read(copies[1]), subject.read(second), "the second copy", "lost the value")
+
+
+@check(params=(REDUCER,))
+def deepcopy_cycle(subject: Subject, reducer: Reducer) -> None:
+    """An instance that refers to its owner is copied along with that owner.
+
+    Why: otherwise the copy points at the old model, or at a third one, or recursion never ends.
+    Fix: pass ``memo`` on to every nested ``deepcopy``.
+    """
+    owner: list[Any] = [subject.make()]
+    with refusable():
+        owner[0].lab_owner = owner
+    copy = reducer.deepcopy(owner)
+    if not hasattr(copy[0], "lab_owner"):
+        raise Skip("its deep copies drop added attributes; see copy.added-attribute")
+    expect(copy[0].lab_owner is copy, "the copy's owner is not the copied owner")
+
+
+@check(params=(REDUCER,))
+def deepcopy_self_reference(subject: Subject, reducer: Reducer) -> None:
+    """An instance that refers to itself has a copy that refers to itself.
+
+    Why: bound methods and views kept as attributes make such cycles.
+    Fix: enter the new instance into ``memo`` before copying its attributes.
+    """
+    original = subject.make()
+    with refusable():
+        original.lab_self = original
+    copy = reducer.deepcopy(original)
+    if not hasattr(copy, "lab_self"):
+        raise Skip("its deep copies drop added attributes; see copy.added-attribute")
+    expect(copy.lab_self is copy, "x.lab_self in the copy is another object")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """A deep copy has its own copy of ``.grad``.
+
+    Why: a snapshot taken between ``backward`` and ``step`` must be able to take that step.
+    Fix: deep-copy ``self.grad`` in ``__deepcopy__``.
+    """
+    original = subject.make(as_param=as_param, requires_grad=True)
+    if not subject.trains:
+        raise Skip(f"it is no autograd leaf (autograd={subject.autograd!r})")
+    with refusable():
+        original.grad = subject.plain()
+    grad = shell.raw_property(reducer.deepcopy(original), "grad")
+    expect(grad is not None, "the copy has no .grad")
+    shell.raw_property(original, "grad").zero_()
+    expect_close(
+        subject.read(grad), subject.plain(), "the copy's .grad, once the original's is zeroed"
+    )
+
+
+@check(params=(REDUCER,), level="advisory")
+def deepcopy_keeps_views(subject: Subject, reducer: Reducer) -> None:
+    """A tensor and its view, deep-copied together, still share memory.
+
+    Why: flat parameter buffers and fused weights rely on it.
+    Fix: copy inner tensors with ``copy.deepcopy(inner, memo)``, not with ``clone``.
+    """
+    round_trips.expect_views_stay_shared(subject, reducer.deepcopy)
+
+
+@check(params=(REDUCER,))
+def module_keeps_tied_weights(subject: Subject, reducer: Reducer) -> None:
+    """In a copy of a module, tied weights are still one Parameter, and no longer the original.
+
+    Why: an embedding untied from its output layer trains into another model, with no error.
+    Fix: return a new instance from ``__deepcopy__``, with the ``_is_param`` attribute intact.
+    """
+    weight = subject.make(as_param=True)
+    model = torch.nn.Sequential(holder(weight=weight), holder(weight=weight))
+    copy = reducer.deepcopy(model)
+    tied = copy[0].weight
+    expect(tied is copy[1].weight, "the tied weights became two tensors", "identity lost")
+    expect(tied is not weight, "deepcopy returned the original itself", "deepcopy is original")
+    expect(
+        isinstance(tied, torch.nn.Parameter), "the weight is no Parameter", "lost  Parameter status"
+    )
+    expect_close(subject.read(tied), subject.read(weight), "the copied weight", "lost the value")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def clone_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """``clone()`` has the same value and metadata.
+
+    Why: autograd, optimizers and ``deepcopy`` all clone, and assume an exact copy.
+    Fix: clone the inner tensors and pass the metadata on; do not encode the value again.
+    """
+    for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
+        expect_derived(subject, original, lambda x: x.clone(), "the clone")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def clone_independent(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """Writing to a clone leaves the original unchanged, and the other way round.
+
+    Why: ``clone()`` is the usual way to keep a value from before an update.
+    Fix: clone every inner tensor that a write can change.
+    """
+    for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
+        clone, value = original.clone(), subject.read(original)
+        overwrite(subject, clone)
+        expect_close(subject.read(original), value, "the original, after a write to its clone")
+        clone = original.clone()
+        value = subject.read(clone)
+        overwrite(subject, original)
+        expect_close(subject.read(clone), value, "the clone, after a write to the original")
+
+
+@check(params=(REDUCER,), level="advisory")
+def clone_owns_metadata(subject: Subject, reducer: Reducer) -> None:
+    """Editing a clone's metadata leaves the original's unchanged.
+
+    Why: a transform that clones an image and edits its metadata would corrupt the dataset.
+    Fix: copy lists, dicts and other mutable metadata into the clone.
+    """
+    for original in fresh_then_copied(reducer, subject.make):
+        round_trips.expect_no_shared_metadata(subject, original, original.clone())
+
+
+@check(params=(AS_PARAM, REDUCER))
+def detach_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """``detach()`` has the same value and metadata, and does not require grad.
+
+    Why: ``nn.Parameter`` and ``state_dict`` are both built on it.
+    Fix: handle ``aten.detach`` by wrapping the same inner tensors, with the same metadata.
+    """
+    for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
+        detached = expect_derived(subject, original, lambda x: x.detach(), "the detached tensor")
+        expect(not detached.requires_grad, "the detached tensor requires grad")
+
+
+@check(params=(AS_PARAM, REDUCER))
+def detach_shares_data(subject: Subject, as_param: bool, reducer: Reducer) -> None:
+    """A write to ``x.detach()`` lands in ``x``.
+
+    Why: initializers and ``state_dict()`` users write to weights this way.
+    Fix: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
+    """
+    require_views(subject)
+    for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
+        detached = original.detach()
+        overwrite(subject, detached)
+        what = "the original, after a write to x.detach()"
+        expect_close(subject.read(original), subject.read(detached), what)

@@ -1,0 +1,54 @@
+"""The Python entry point."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from subclass_lab.checks._building import name_of
+from subclass_lab.results import LabError, Report
+from subclass_lab.runner import targets
+from subclass_lab.runner.bench import Surveyor
+from subclass_lab.runner.cells import Settings, select, split_selectors
+from subclass_lab.runner.executors import unwrapped
+from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.session import Entry, Session
+
+
+def entries_for(subjects: Any) -> list[Entry]:
+    """The subjects in what a caller passed, each with its address if it has one."""
+    if isinstance(subjects, Iterable) and not hasattr(subjects, "__getitem__"):
+        subjects = list(subjects)  # dict views and generators
+    entries = []
+    for _, obj in targets.flatten(subjects, "the subject"):
+        given = targets.as_given(obj, "the subject")
+        entries.append(Entry(targets.locate(obj), given, name_of(given)))
+    if not entries:
+        raise LabError("there is no subject to check")
+    return entries
+
+
+def check_subclass(
+    subject: Any,
+    *,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    strict: bool = False,
+    timeout: float = Settings.timeout,
+    jobs: int | None = None,
+    device: str = Settings.device,
+    seed: int = Settings.seed,
+) -> Report:
+    """Run the checks, each subject in a worker of its own.
+
+    ``subject`` is a class, a ``from_dense`` function, a ``SubclassInfo``, or a list or dict of
+    them. The options are those of ``subclass-lab check``. Findings go into the report; a subject
+    or an option of the wrong kind raises ``ValueError``.
+    """
+    if not timeout > 0 or (jobs is not None and jobs < 1):
+        raise LabError(f"timeout and jobs must be positive, got {timeout} and {jobs}")
+    settings = Settings(str(device), seed, timeout)
+    cells = select(all_cells(), split_selectors(only), split_selectors(skip))
+    environment = unwrapped(Surveyor().environment(settings.device))
+    report = Session(entries_for(subject), cells, settings).run(environment, jobs, strict)
+    if not report.complete:
+        raise KeyboardInterrupt
+    return report

@@ -1,0 +1,217 @@
+"""Runs the cells of one subject, in whichever process hosts it."""
+
+import contextlib
+import functools
+import inspect
+import platform
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import _process, snapshot
+from subclass_lab._location import user_line
+from subclass_lab._torch import files, modes, shell
+from subclass_lab.checks import CHECKS
+from subclass_lab.checks._building import Given, build_subject, name_of
+from subclass_lab.checks._signals import Raised, Refused, Skip, Violation
+from subclass_lab.checks._subject import Subject, seed_everything
+from subclass_lab.reducers import ReducibleMixin
+from subclass_lab.results import LabError, matches
+from subclass_lab.runner import targets
+from subclass_lab.runner.cells import (
+    Address,
+    Cell,
+    Family,
+    Labels,
+    Outcome,
+    Profile,
+    Settings,
+    unknown_selector,
+)
+from subclass_lab.runner.plan import all_cells
+from subclass_lab.zoo import controls
+
+Source = Address | Family | Given
+
+
+class Bench:
+    """Methods return a LabError rather than raise it, so that it reaches the runner as it is."""
+
+    def __init__(self, source: Source, settings: Settings, address: Address | None = None) -> None:
+        self._source, self._settings = source, settings
+        self._address = source if isinstance(source, Address) else address
+        self._given: Given
+        self._subject: Subject
+
+    def load(self) -> str | LabError:
+        """Import the subject and run its ``setup``. Returns its name."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._given = _import(self._source)
+        except LabError as error:
+            return error
+        return name_of(self._given)
+
+    def set_up(self) -> LabError | None:
+        try:
+            _set_up(self._given)
+        except LabError as error:
+            return error
+        return None
+
+    def build(self) -> Profile | LabError:
+        with self._clean_slate():
+            try:
+                subject = build_subject(self._given, self._settings.device, self._settings.seed)
+                family = _family(subject)
+            except (LabError, snapshot.TooLarge) as error:
+                return LabError(str(error))
+        origin = self._source if isinstance(self._source, Family) else self._address
+        if origin is not None:
+            subject.importer = functools.partial(_reimport, origin, self._settings)
+        self._subject = subject
+        expected = dict(subject.info.expected_failures)
+        cells = all_cells() if expected else []
+        counts = {glob: sum(matches(glob, cell.id) for cell in cells) for glob in expected}
+        for glob in (glob for glob, count in counts.items() if not count):
+            return LabError(
+                f"in the expected_failures of {subject.info.name}, {unknown_selector(glob, cells)}"
+            )
+        class_files = _class_files(subject.cls)
+        return Profile(subject.info.name, family, subject.notes, expected, counts, class_files)
+
+    def run(self, check_id: str, labels: Labels, with_mixin: bool = False) -> Outcome:
+        check, subject = CHECKS[check_id], self._subject
+        if check.of_torch and subject.cls is not Tensor:
+            return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
+        try:
+            with self._clean_slate(), _mixed_in(subject.cls, with_mixin):
+                check.function(subject, **check.arguments(labels))
+        except (Skip, snapshot.TooLarge) as reason:
+            return Outcome("skip", str(reason))
+        except Violation as violation:
+            return Outcome("wrong", violation.message, violation.cause, violation.path)
+        except Raised as raised:
+            ending: Any = "refused" if isinstance(raised, Refused) else "raised"
+            return Outcome(ending, raised.message, stack=raised.stack)
+        except _process.Died as death:
+            return Outcome("crash", f"the other process {death.how}", stack=death.stack)
+        except _process.TimedOut as hang:
+            return Outcome("timeout", "the other process did not finish", stack=hang.stack)
+        except _process.RemoteError as error:
+            return Outcome("error", str(error))
+        except (Exception, SystemExit) as error:
+            described = Raised.of(error)
+            return Outcome("raised", described.message, stack=described.stack)
+        return Outcome("pass")
+
+    @contextlib.contextmanager
+    def _clean_slate(self) -> Iterator[None]:
+        with (
+            modes.restoring_global_state(),
+            modes.filling_empty_tensors(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            torch.set_grad_enabled(True)
+            seed_everything(self._settings.seed)
+            yield
+
+
+def _import(source: Source) -> Given:
+    if isinstance(source, Address):
+        return targets.load(source)
+    return controls.control_info(*source) if isinstance(source, Family) else source
+
+
+def _set_up(given: Given) -> None:
+    if setup := getattr(given, "setup", None):
+        try:
+            setup()
+        except (Exception, SystemExit) as error:
+            raised = Raised.of(error)
+            line = user_line(raised.stack)
+            where = f"\n  at {line}" if line else ""
+            raise LabError(
+                f"the setup of {name_of(given)} raised {raised.message}{where}"
+            ) from None
+
+
+def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:
+    torch.set_num_threads(1)
+    given = _import(source)
+    _set_up(given)
+    return lambda: build_subject(given, settings.device, settings.seed)
+
+
+def _family(subject: Subject) -> Family:
+    instance = subject.make()
+    tensors = [
+        part
+        for _, part in snapshot.walk(instance, subject.info.ignore)
+        if isinstance(part, Tensor) and shell.kind_of(part) is not shell.Kind.COMPOUND
+    ]
+    shells = [shell.shell_of(tensor) for tensor in tensors]
+    # An inner tensor's flags count too: torch treats them as it would the outer one's.
+    flags = {name: value for one in reversed(shells) for name, value in one.flags.items()}
+    unusual = {str(one.dtype) for one in shells if one.dtype not in files.STORAGE_DTYPES}
+    return Family(
+        controls.family_of(instance),
+        tuple(sorted(flags.items())),
+        tuple(sorted(name.removeprefix("torch.") for name in unusual)),
+    )
+
+
+def _class_files(cls: type) -> frozenset[str]:
+    found = set()
+    for base in cls.__mro__:
+        if base not in (*torch.nn.Parameter.__mro__, ReducibleMixin):
+            with contextlib.suppress(TypeError, OSError):
+                found.add(inspect.getfile(base))
+    return frozenset(found)
+
+
+@contextlib.contextmanager
+def _mixed_in(cls: type, wanted: bool) -> Iterator[None]:
+    """Give the class the mixin for a while, as its author would: first among its bases."""
+    if not wanted:
+        yield
+        return
+    if issubclass(cls, ReducibleMixin) or cls in torch.nn.Parameter.__mro__:
+        raise Skip("the mixin cannot be added")
+    bases = cls.__bases__
+    cls.__bases__ = (ReducibleMixin, *bases)
+    try:
+        yield
+    finally:
+        cls.__bases__ = bases
+
+
+class Surveyor:
+    """Answers what the runner must know before it starts, so that it need not import torch."""
+
+    def cells(self) -> list[Cell]:
+        return all_cells()
+
+    def environment(self, device: str) -> dict[str, str] | LabError:
+        try:
+            if torch.ones(1, device=device).is_meta:
+                return LabError("the meta device holds no values to check")
+        except Exception as error:
+            return LabError(f"the device {device!r} cannot be used: {Raised.of(error).message}")
+        return {
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+            "device": device,
+        }
+
+    def resolve(self, names: Sequence[str]) -> list[Address] | LabError:
+        try:
+            found = [
+                address for name in names or [targets.ZOO] for address in targets.resolve(name)
+            ]
+        except LabError as error:
+            return error
+        return list(dict.fromkeys(found))

@@ -1,0 +1,179 @@
+"""Where cells run: in a worker, or in this process."""
+
+import contextlib
+import time
+from collections import Counter
+from typing import Any, TypeVar
+
+from subclass_lab import _process
+from subclass_lab._location import user_frame, user_line
+from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
+from subclass_lab.results import LabError
+from subclass_lab.runner.cells import Address, Cell, Outcome, Profile, Settings
+
+T = TypeVar("T")
+
+IMPORT_SECONDS = 600.0
+_HANGS_PER_AREA = 3
+
+
+class Cancelled(Exception):
+    pass
+
+
+class CannotImport(LabError):
+    pass
+
+
+def unwrapped(answer: T | LabError) -> T:
+    if isinstance(answer, LabError):
+        raise answer
+    return answer
+
+
+def host(name: str, *args: Any) -> Any:
+    """Runs in a worker. Naming the class keeps torch out of the process that starts one."""
+    import torch
+
+    from subclass_lab.runner import bench
+
+    torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
+    return getattr(bench, name)(*args)
+
+
+def _with_one_thread(bench: Any) -> Any:
+    import torch
+
+    torch.set_num_threads(1)
+    return bench
+
+
+def _ask(worker: Worker, cell: Cell, with_mixin: bool, timeout: float, **options: Any) -> Outcome:
+    try:
+        return worker.call("run", cell.check, cell.labels, with_mixin, timeout=timeout, **options)
+    except Died as death:
+        return Outcome("crash", f"the process {death.how}", stack=death.stack)
+    except TimedOut as hang:
+        return Outcome("timeout", f"it did not finish within {timeout:g} s", stack=hang.stack)
+    except RemoteError as error:
+        return Outcome("error", str(error))
+
+
+def setup_call(worker: Worker, doing: str, method: str, *args: Any, timeout: float | None) -> Any:
+    """A call that prepares a run, and so has no cell to fail."""
+    try:
+        return unwrapped(worker.call(method, *args, timeout=timeout))
+    except (Died, TimedOut) as error:
+        problem = f"the process {error.how}" if isinstance(error, Died) else f"{timeout:g} s passed"
+        line = user_line(error.stack)
+        raise LabError(f"{problem} while {doing}" + (f"\n  at {line}" if line else "")) from None
+    except RemoteError as error:
+        raise LabError(f"the lab broke while {doing}; please report this:\n{error}") from None
+
+
+class WorkerExecutor:
+    """A crash or a hang costs one cell; the next cell gets a new worker."""
+
+    def __init__(self, source: Any, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self.name = source.attribute if isinstance(source, Address) else source.name
+        self._worker: Worker | None = None
+        self._class_files: frozenset[str] = frozenset()
+        self._startup_seconds = 0.0
+        self._hangs: set[Any] = set()
+        self._new_hangs: Counter[str] = Counter()
+        self._cancelled = False
+
+    def open(self) -> Profile:
+        worker = self._worker = Worker(host, "Bench", self._source, self._settings)
+        if self._cancelled:
+            raise Cancelled
+        start = time.monotonic()
+        try:
+            self.name = setup_call(worker, f"importing {self.name}", "load", timeout=IMPORT_SECONDS)
+        except LabError as error:
+            raise CannotImport(*error.args) from None
+        setup_call(worker, f"running the setup of {self.name}", "set_up", timeout=None)
+        # The first use of an operator may import or compile, so building gets extra time.
+        limit = self._settings.timeout + 10
+        profile = setup_call(worker, f"building {self.name}", "build", timeout=limit)
+        self._startup_seconds = time.monotonic() - start
+        self._class_files = profile.class_files
+        return profile
+
+    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
+        if self._new_hangs[cell.area] >= _HANGS_PER_AREA:
+            return Outcome("skip", f"not run: {_HANGS_PER_AREA} cells of this area timed out")
+        if self._worker is None:
+            self.open()
+        assert self._worker
+        outcome = _ask(
+            self._worker,
+            cell,
+            with_mixin,
+            self._settings.timeout,
+            is_stuck=self._is_known_hang if self._hangs else None,
+            helper_allowance=3 * self._startup_seconds + 5,
+        )
+        if self._cancelled:
+            raise Cancelled
+        if outcome.ending == "timeout" and not self._is_known_hang(outcome.stack):
+            self._new_hangs[cell.area] += 1
+            if outcome.stack:
+                self._hangs.add(self._site(outcome.stack))
+        if outcome.ending in ("crash", "timeout"):
+            self.close()
+        return outcome
+
+    def _site(self, stack: Stack) -> Any:
+        innermost = stack[0].file, stack[0].function
+        frame = user_frame(stack, self._class_files)
+        return innermost, frame if frame != stack[0] or frame.function.startswith(
+            "__torch_"
+        ) else None
+
+    def _is_known_hang(self, stack: Stack) -> bool:
+        """A cell that sits where an earlier one hung need not use up the time limit too."""
+        return bool(stack) and self._site(stack) in self._hangs
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+class LocalExecutor:
+    """No time limit and no protection, except from the crashes that torch is known for."""
+
+    def __init__(self, source: Any, settings: Settings, address: Address | None = None) -> None:
+        from subclass_lab.runner.bench import Bench
+
+        self._bench, self._settings = Bench(source, settings, address), settings
+        self.name = ""
+
+    def open(self) -> Profile:
+        self.name = unwrapped(self._bench.load())
+        unwrapped(self._bench.set_up())
+        return unwrapped(self._bench.build())
+
+    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
+        if not cell.can_crash_torch or self._settings.device != "cpu":
+            return self._bench.run(cell.check, cell.labels, with_mixin)
+        if not _process.CAN_FORK:
+            return Outcome("skip", "it can crash the process, and this platform cannot fork")
+        with contextlib.closing(Worker(_with_one_thread, self._bench, forked=True)) as worker:
+            return _ask(worker, cell, with_mixin, self._settings.timeout)
+
+    def cancel(self) -> None:
+        """Only the calling thread runs these, and an interrupt has stopped it already."""
+
+    def close(self) -> None:
+        """It holds no process between cells."""
+
+
+Executor = WorkerExecutor | LocalExecutor
