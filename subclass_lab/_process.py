@@ -247,13 +247,13 @@ def _isolate(stacks: Path) -> None:
     for descriptor in (1, 2):
         os.dup2(silence, descriptor)
     dumps = os.open(stacks, os.O_WRONLY | os.O_APPEND)
-    faulthandler.enable(dumps, all_threads=False)
+    faulthandler.enable(dumps)
     if sys.platform != "win32":
         import resource
 
         os.setsid()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        faulthandler.register(signal.SIGUSR1, dumps, all_threads=True)
+        faulthandler.register(signal.SIGUSR1, dumps)
         threading.Thread(target=_die_with_parent, daemon=True).start()
 
 

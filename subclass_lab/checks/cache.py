@@ -231,6 +231,13 @@ def _dropped(subject: Subject, as_param: bool, reducer: Reducer) -> dict[str, we
     return references
 
 
+def _collect(references: dict[str, weakref.ref[Any]]) -> None:
+    # A view holds its base in C++, out of the collector's sight, so each pass frees one layer.
+    for _ in range(8):
+        if all(reference() is None for reference in references.values()) or not gc.collect():
+            return
+
+
 @check(params=(AS_PARAM, REDUCER))
 def freed_when_dropped(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """An instance that was used and dropped is freed, with its inner tensors.
@@ -239,8 +246,7 @@ def freed_when_dropped(subject: Subject, as_param: bool, reducer: Reducer) -> No
     Fix: keep caches on the instance or behind weak references; ``lru_cache`` on a method is strong.
     """
     references = _dropped(subject, as_param, reducer)
-    if any(reference() is not None for reference in references.values()):
-        gc.collect()
+    _collect(references)
     for name, reference in references.items():
         expect(reference() is None, f"{name} is still alive after a full collection", "leak")
 
@@ -262,7 +268,7 @@ def freed_at_once(subject: Subject, reducer: Reducer) -> None:
         if was_enabled:
             gc.enable()
     if waiting:
-        gc.collect()
+        _collect(references)
         if references[waiting[0]]() is not None:
             raise Skip("it is never freed; see cache.freed-when-dropped")
         raise Violation(f"{waiting[0]} is freed only by a collection")

@@ -115,7 +115,7 @@ def backward_receives_the_subclass(subject: Subject) -> None:
             return grad, None
 
     x = subject.make()
-    with saved_tensors_hooks(_same, _same):
+    with saved_tensors_hooks(lambda tensor: tensor.detach(), _same):
         loss = Keep.apply(torch.ones((), requires_grad=True), x)
     loss.backward()
     [got] = received

@@ -1,0 +1,43 @@
+"""Helpers that run the lab."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from subclass_lab.runner.api import entries_for
+from subclass_lab.runner.cells import select
+from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.single import shared
+
+TESTS = Path(__file__).parent
+COMMAND = Path(sys.executable).with_name("subclass-lab")
+
+
+@functools.cache
+def _entry(subject):
+    [entry] = entries_for(subject)
+    return entry
+
+
+def judged(subject, *selectors):
+    """The results of some cells, one at a time, in this process."""
+    for cell in select(all_cells(), selectors, ()):
+        yield shared().run(_entry(subject), cell)[0]
+
+
+def statuses(subject, *selectors):
+    return {result.status for result in judged(subject, *selectors)}
+
+
+def run_command(*args, cwd, **env):
+    env = {**os.environ, "PYTHONPATH": str(TESTS), "COLUMNS": "120", **env}
+    return subprocess.run(
+        [COMMAND, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=300
+    )
+
+
+def read_results(path):
+    return json.loads(Path(path).read_text())["results"]

@@ -1,0 +1,114 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import hazards
+from broken.serialization import ForgetsTags
+from lab import COMMAND, TESTS
+from sound import Measured
+from subclass_lab import SubclassInfo, check_subclass, register, zoo
+
+CELLS = ["copy.shallow-copy-equal", "copy.clone-equal"]
+
+
+@pytest.mark.parametrize(
+    ("cls", "kind", "message", "line"),
+    [
+        (hazards.Segfaults, "crash", "killed by SIGSEGV", "ctypes.string_at(0)"),
+        (hazards.Exits, "crash", "exited with status 3", ""),
+        (hazards.Hangs, "timeout", "did not finish within 3 s", "time.sleep(600)"),
+    ],
+)
+def test_a_disaster_costs_only_its_own_cells(cls, kind, message, line, capfd):
+    report = check_subclass(cls, only=CELLS, timeout=3)
+    verdicts = [(result.status, result.kind) for result in report.results]
+    assert verdicts == [("fail", kind)] * 4 + [("pass", None)] * 4
+    assert message in report.results[0].message
+    assert line in (report.results[0].location or "")
+    assert report.exit_code == 1
+    assert not report
+    assert "noise" not in capfd.readouterr().out
+
+
+def test_setup_is_outside_the_time_limit_and_lambdas_cross():
+    report = check_subclass(hazards.SLOW_SETUP, only="copy.clone-equal", timeout=2)
+    assert report.ok
+    assert report.notes == {"slow_setup": []}
+
+
+def test_a_subject_with_no_address_runs_here_and_says_so():
+    class Local(Measured):
+        pass
+
+    report = check_subclass(Local, only=["copy.clone-equal", "another-process", "share-memory"])
+    assert "ran in this process" in report.notes["Local"][-1]
+    assert {result.status for result in report.results} == {"pass", "skip"}
+    assert all("no import address" in r.message for r in report.results if r.status == "skip")
+
+
+def test_an_info_registered_at_run_time_is_used(monkeypatch):
+    monkeypatch.setitem(zoo.subclass_db, ForgetsTags, None)
+    del zoo.subclass_db[ForgetsTags]
+    register(
+        ForgetsTags, SubclassInfo("mine", from_dense=lambda d: ForgetsTags(d), ignore=["tags"])
+    )
+    report = check_subclass(ForgetsTags, only="weights-only")
+    assert {(result.subject, result.status) for result in report.results} == {("mine", "pass")}
+
+
+def test_results_do_not_depend_on_jobs_or_on_other_cells():
+    subjects = [ForgetsTags, zoo.SparseTensor, ForgetsTags]
+    together = check_subclass(subjects, only="copy", jobs=2).results
+    alone = check_subclass(subjects, only="copy.shallow-copy-equal", jobs=1).results
+    assert alone == tuple(result for result in together if "shallow-copy-equal" in result.id)
+    assert {result.subject for result in alone} == {
+        "ForgetsTags",
+        "ForgetsTags (2)",
+        "sparse_tensor",
+    }
+
+
+def test_a_stale_expected_failure_fails_the_run():
+    info = SubclassInfo("x", from_dense=Measured, expected_failures={"copy.clone-equal": "fixed"})
+    assert check_subclass(info, only="copy.clone-equal[as_param=True*").ok
+    report = check_subclass(info, only="copy.clone-equal")
+    assert report.exit_code == 1
+    assert "'copy.clone-equal' now passes" in str(report)
+
+
+@pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+def test_a_script_needs_no_main_guard(tmp_path, start_method):
+    script = tmp_path / "my script.py"
+    script.write_text(
+        "from subclass_lab import check_subclass, zoo, _process\n"
+        f"_process.START_METHOD = {start_method!r}\n"
+        "print(repr(check_subclass(zoo.LoggingTensor, only='copy.clone-equal')))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
+    assert done.stdout == "<Report: 4 pass>\n"
+
+
+def test_ctrl_c_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_factory):
+    marker, report, scratch = tmp_path / "pid", tmp_path / "r.json", tmp_path_factory.mktemp("t")
+    env = {**os.environ, "PYTHONPATH": TESTS, "HANGING_MARKER": marker, "TMPDIR": scratch}
+    command = [COMMAND, "check", f"{hazards.__file__}:Hangs", "--only", "copy", "--json", report]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as lab:
+        while not (marker.exists() and marker.read_text()) and lab.poll() is None:
+            time.sleep(0.1)
+        lab.send_signal(signal.SIGINT)
+        _, errors = lab.communicate(timeout=30)
+    assert lab.returncode == 2
+    assert b"interrupted" in errors
+    assert b"Traceback" not in errors
+    written = json.loads(report.read_text())
+    assert not written["complete"]
+    assert {result["status"] for result in written["results"]} == {"pass"}
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(marker.read_text()), 0)
+    assert [path for path in Path(scratch).iterdir() if "torchinductor" not in path.name] == []
