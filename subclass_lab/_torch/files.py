@@ -36,9 +36,19 @@ def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 
 
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def copied_storages(memo: dict[Any, Any]) -> dict[int, torch.UntypedStorage]:
+    """Where torch's deepcopy keeps them, by ``storage_identity``."""
+    return memo.setdefault("torch", {})
+
+
 def warn_if_has_hooks(tensor: Tensor) -> None:
     with torch._C.DisableTorchFunction():
-        torch.utils.hooks.warn_if_has_hooks(tensor)
+        if tensor._backward_hooks:
+            torch.utils.hooks.warn_if_has_hooks(tensor)
 
 
 def set_wrapper_locations(map_location: Any) -> None:

@@ -27,6 +27,8 @@ CAPSULES = ("_sym_sizes_capsule", "_sym_strides_capsule", "_sizes_capsule", "_st
 CAPSULE_KEYS = frozenset(CAPSULES) | {f"{name}_len" for name in CAPSULES}
 
 _DEVICES_WITHOUT_READABLE_STORAGE = frozenset({"xla", "lazy", "maia", "mtia", "ipu"})
+_INTERNAL_CLASSES = (FakeTensor, FunctionalTensor)
+_CPU = torch.device("cpu")  # one object, which a pickle then writes once
 _SIZE = torch.ops.aten.sym_size.default
 _STRIDE = torch.ops.aten.sym_stride.default
 _DEVICE = torch.ops.prim.device.default
@@ -34,6 +36,9 @@ _LAYOUT = torch.ops.prim.layout.default
 # The C base class has the accessors as torch wrote them, whatever a subclass overrides.
 _base: Any = torch._C.TensorBase
 _has_names = getattr(_base, "has_names", None)  # named tensors are gone from newer torch
+# Any other layout, device or bit shows in the dispatch keys.
+with torch.inference_mode(False), no_dispatch():
+    _ORDINARY_KEYS = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
 
 
 class Kind(enum.Enum):
@@ -67,7 +72,7 @@ def kind_of(tensor: Tensor) -> Kind:
             return Kind.INTERNAL
         nested = _base.is_nested.__get__(tensor)
         dispatches = has_dispatch(type(tensor))
-        if dispatches and (nested or isinstance(tensor, FakeTensor | FunctionalTensor)):
+        if dispatches and (nested or isinstance(tensor, _INTERNAL_CLASSES)):
             return Kind.INTERNAL
         if nested or not torch._C._has_storage(tensor):
             return Kind.COMPOUND
@@ -140,17 +145,32 @@ def _read_shell(tensor: Tensor, flags: Flags) -> Shell:
         bits["conj"] = True
     if _base.is_neg(tensor):
         bits["neg"] = True
+    device = _base.device.__get__(tensor)
     return Shell(
         tuple(_base.size(tensor)),
         _base.stride(tensor),
         _base.storage_offset(tensor),
         _base.dtype.__get__(tensor),
-        _base.device.__get__(tensor),
+        _CPU if device == _CPU else device,
         _base.layout.__get__(tensor),
         _base.requires_grad.__get__(tensor),
         bits,
         flags,
     )
+
+
+def ordinary_parts(tensor: Tensor) -> tuple[torch.UntypedStorage, Shell] | None:
+    """A short cut for nearly every tensor in a checkpoint: plain, dense, on the CPU, and bare."""
+    if type(tensor) is not Tensor or tensor.__dict__:
+        return None
+    if torch._C._dispatch_keys(tensor) != _ORDINARY_KEYS:
+        return None
+    with no_torch_function():
+        if tensor.requires_grad or (_has_names is not None and _has_names(tensor)):
+            return None
+        geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        described = Shell(*geometry, tensor.dtype, _CPU, torch.strided, False, {}, {})  # type: ignore[arg-type]
+        return tensor.untyped_storage(), described
 
 
 def set_bits(tensor: Tensor, bits: Flags) -> None:
@@ -207,10 +227,6 @@ def raw_property(tensor: Tensor, name: str) -> Any:
 def set_raw_property(tensor: Tensor, name: str, value: Any) -> None:
     with no_torch_function():
         getattr(_base, name).__set__(tensor, value)
-
-
-def storage_identity(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> memoryview:

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from subclass_lab._torch import shell
+from subclass_lab._torch import files, shell
 from subclass_lab._torch.shell import Kind
+from subclass_lab.reducers import _memory
 from subclass_lab.reducers._errors import naming_the_culprit
 from subclass_lab.reducers._graph import ATOMS, reachable_tensors
 from subclass_lab.reducers._state import (
@@ -70,7 +71,7 @@ class _Memo(dict[Any, Any]):
         self._outer = {} if outer is None else outer
         self._indexed: dict[int, Any] = {}
         self._ours: dict[int, Tensor] = {}
-        self["torch"] = self._outer.setdefault("torch", {})  # where torch keeps copied storages
+        self["torch"] = files.copied_storages(self._outer)
 
     def __enter__(self) -> "_Memo":
         return self
@@ -157,7 +158,7 @@ class _Memo(dict[Any, Any]):
             data = stock.deepcopy(alias, self) if alias.is_quantized else alias.clone()
             return shell.make_subclass(cls, data, shell.raw_property(tensor, "requires_grad"), {})
         described = shell.shell_of(tensor)
-        data = shell.make_plain(shell.storage_of(tensor).__deepcopy__(self), described)
+        data = shell.make_plain(_memory.deep_copy(shell.storage_of(tensor), self), described)
         if cls is Tensor and not described.requires_grad:
             return data
         return shell.make_subclass(cls, data, described.requires_grad, described.flags)

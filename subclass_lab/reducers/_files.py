@@ -17,8 +17,17 @@ import torch
 
 from subclass_lab._torch import files
 from subclass_lab.reducers._errors import TruncatedError
+from subclass_lab.reducers._graph import ATOMS
 from subclass_lab.reducers._pickling import ReducesTensors
 
+_NEVER_PERSISTENT = ATOMS | {
+    tuple,
+    dict,
+    list,
+    types.FunctionType,
+    torch.Tensor,
+    type(torch.Tensor),
+}
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
@@ -44,9 +53,21 @@ def save(
         )
 
 
+class _ForTorchSave(ReducesTensors):
+    def __init_subclass__(cls) -> None:
+        # torch.save derives a class from ours, whose persistent_id is asked about every number
+        # and tuple, three calls deep. That would be a third of the time.
+        if torchs := vars(cls).get("persistent_id"):
+
+            def persistent_id(self: Any, obj: Any) -> Any:
+                return None if type(obj) in _NEVER_PERSISTENT else torchs(self, obj)
+
+            cls.persistent_id = persistent_id  # type: ignore[attr-defined]
+
+
 @functools.cache
 def _with_layer(pickle_module: Any) -> Any:
-    pickler = type("Pickler", (ReducesTensors, pickle_module.Pickler), {})
+    pickler = type("Pickler", (_ForTorchSave, pickle_module.Pickler), {})
     return types.SimpleNamespace(__name__=__name__, Pickler=pickler, dump=pickle_module.dump)
 
 

@@ -4,7 +4,7 @@ import copyreg
 import io
 import operator
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import reduction
 from typing import Any
 
@@ -14,25 +14,29 @@ from torch import Tensor
 from subclass_lab._torch import files, shell
 from subclass_lab.reducers import rebuild_v1
 from subclass_lab.reducers._errors import TruncatedError, naming_the_culprit
-from subclass_lab.reducers._reduce import Call, TensorReducer
+from subclass_lab.reducers._reduce import Call, PickleReducer, TensorReducer
 from subclass_lab.reducers._state import overrides
 
 
 class ReducesTensors:
     """Mixed into a pickler class. It leaves storages to that class."""
 
+    _reducer_class = TensorReducer
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._tensors = TensorReducer()
+        self._tensors = self._reducer_class()
         self._reduced: dict[int, Tensor] = {}
+        self._registered: Mapping[type, Any] = copyreg.dispatch_table
 
     def dump(self, obj: Any) -> None:
+        self._registered = getattr(self, "dispatch_table", copyreg.dispatch_table)
         with naming_the_culprit(obj, "pickled", _try_pickling):
             super().dump(obj)  # type: ignore[misc]
 
     def clear_memo(self) -> None:
         super().clear_memo()  # type: ignore[misc]
-        self._tensors = TensorReducer()
+        self._tensors = self._reducer_class()
         self._reduced.clear()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -40,9 +44,10 @@ class ReducesTensors:
         if not issubclass(cls, Tensor):
             inherited = getattr(super(), "reducer_override", None)
             return inherited(obj) if inherited else NotImplemented
-        registered = getattr(self, "dispatch_table", copyreg.dispatch_table).get(cls)
-        if registered not in (None, files.reduce_for_other_process):
+        if self._registered.get(cls) not in (None, files.reduce_for_other_process):
             return NotImplemented
+        if ordinary := shell.ordinary_parts(obj):
+            return tuple(self._tensors.over_storage(*ordinary))
         if overrides(cls, "__reduce_ex__") or (kind := shell.kind_of(obj)) is shell.Kind.INTERNAL:
             return NotImplemented
         # Pickle asks about an object twice only when it meets it inside its own reduction.
@@ -54,6 +59,8 @@ class ReducesTensors:
 
 class Pickler(ReducesTensors, pickle.Pickler):
     """Like ``pickle.Pickler``. Views stay shared, and protocol 5 can send memory out of band."""
+
+    _reducer_class = PickleReducer
 
     def __init__(
         self,

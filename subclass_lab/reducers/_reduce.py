@@ -97,6 +97,10 @@ class TensorReducer:
             if offset or bits:
                 return Call(rebuild_v1.meta_tensor, (dtype, size, stride, offset, False, bits))
             return Call(files.rebuild_meta, (dtype, size, stride, False))
+        return self.over_storage(storage, described)
+
+    def over_storage(self, storage: torch.UntypedStorage, described: shell.Shell) -> Call:
+        size, stride, offset, dtype, _, _, _, bits, _ = described
         typed = self._typed(storage, dtype)
         args = typed, offset, size, stride, False, None
         extra = (bits,) if bits else ()
@@ -106,11 +110,19 @@ class TensorReducer:
 
     def _typed(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
         # torch.save refuses one storage under two dtypes, so the first to come names it for all.
-        key = shell.storage_identity(storage)
+        key = files.storage_identity(storage)
         if key not in self._storages:
             fits = dtype in files.STORAGE_DTYPES and storage.nbytes() % dtype.itemsize == 0
             self._storages[key] = files.typed_storage(storage, dtype if fits else torch.uint8)
         return self._storages[key]
+
+
+class PickleReducer(TensorReducer):
+    """For a pickle that holds the memory itself, and so needs this package in any case."""
+
+    def over_storage(self, storage: torch.UntypedStorage, described: shell.Shell) -> Call:
+        size, stride, offset, dtype, _, _, _, bits, _ = described
+        return Call(rebuild_v1.strided, (storage, dtype, size, stride, offset, bits or None))
 
 
 def _wrapper(tensor: Tensor) -> Call:

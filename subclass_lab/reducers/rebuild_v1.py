@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import files, shell
+from subclass_lab.reducers import _memory
 from subclass_lab.reducers._state import set_state
 
 __all__: list[str] = []
@@ -80,11 +81,26 @@ def storage(data: Any, device: str) -> torch.UntypedStorage:
     if not isinstance(data, bytes | bytearray) and len(view) and not view.readonly:
         rebuilt = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
     if rebuilt is None or rebuilt.data_ptr() % _ALIGNMENT:
-        rebuilt = torch.UntypedStorage(len(view), device="cpu")
+        rebuilt = _memory.allocate(len(view))
         shell.storage_bytes(rebuilt)[:] = view
     if device == "cpu":
         return rebuilt
     return torch.serialization.default_restore_location(rebuilt, device)
+
+
+def strided(
+    memory: torch.UntypedStorage,
+    dtype: torch.dtype,
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    offset: int,
+    bits: shell.Flags | None,
+) -> Tensor:
+    """A plain tensor in a pickle. Torch's function spends most of its time seeking a fake mode."""
+    described = shell.Shell(
+        size, stride, offset, dtype, memory.device, torch.strided, False, bits or {}, {}
+    )
+    return shell.make_plain(memory, described)
 
 
 def state(tensor: Tensor, saved: Any) -> None:
