@@ -27,7 +27,7 @@ CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 # A clean fork server starts a child in milliseconds; spawn pays for importing torch each time.
 START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 
-_PRELOAD = ["subclass_lab.runner._preload"]
+PRELOAD = ["subclass_lab.runner._preload"]
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
 _SAMPLE_SECONDS = 0.25
 _CHILD_SECONDS = 600.0
@@ -210,7 +210,7 @@ class _Job:
 def _main_hidden(context: Any) -> Iterator[None]:
     """Keep multiprocessing from running the user's script again in the child."""
     if START_METHOD == "forkserver":
-        context.set_forkserver_preload(_PRELOAD)
+        context.set_forkserver_preload(PRELOAD)
     main = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:

@@ -36,6 +36,9 @@ def main() -> None:
 @click.option("--only", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Run only these.")
 @click.option("--skip", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Leave these out.")
 @click.option("--json", "json_path", type=Path, metavar="FILE", help="Write every result here.")
+@click.option(
+    "--thorough", is_flag=True, help="Try every OpInfo sample and dtype, and the inductor backend."
+)
 @click.option("--strict", is_flag=True, help="Also fail on warn and upstream.")
 @click.option(
     "--timeout",
@@ -53,6 +56,7 @@ def check(
     only: tuple[str, ...],
     skip: tuple[str, ...],
     json_path: Path | None,
+    thorough: bool,
     strict: bool,
     timeout: float,
     jobs: int | None,
@@ -70,7 +74,7 @@ def check(
     from subclass_lab.runner.cells import Settings, split_selectors
     from subclass_lab.runner.session import Session, survey
 
-    settings = Settings(device, seed, timeout)
+    settings = Settings(device, seed, timeout, thorough)
     with _without_traceback():
         if json_path:
             files.require_writable(json_path)
@@ -106,9 +110,8 @@ def explain(name: str) -> None:
     """Say what a check requires, why, and how to meet it. A cell id or an area works too."""
     from subclass_lab.checks import CHECKS
     from subclass_lab.reports import catalogue
-    from subclass_lab.runner.cells import select
-    from subclass_lab.runner.plan import all_cells
+    from subclass_lab.runner.plan import plan
 
     with _without_traceback():
-        cells = select(all_cells(), [name.strip()], [])
+        cells = plan([name.strip()])
     catalogue.show_explanations([CHECKS[name] for name in dict.fromkeys(c.check for c in cells)])

@@ -88,9 +88,9 @@ def parametrize_with_checks(
 ) -> pytest.MarkDecorator:
     """Give a test's ``case`` argument each cell of each subject; the test calls ``case.run()``."""
     from subclass_lab.runner.api import entries_for
-    from subclass_lab.runner.cells import select, split_selectors
-    from subclass_lab.runner.plan import all_cells
+    from subclass_lab.runner.cells import split_selectors
+    from subclass_lab.runner.plan import plan
 
-    cells = select(all_cells(), split_selectors(only), split_selectors(skip))
+    cells = plan(split_selectors(only), split_selectors(skip))
     cases = [Case(entry, cell) for entry in entries_for(subjects) for cell in cells]
     return pytest.mark.parametrize("case", cases, ids=repr)

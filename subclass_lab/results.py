@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 __all__ = ["Report", "Result"]
 
@@ -16,6 +16,14 @@ Status = Literal["pass", "fail", "warn", "upstream", "unsupported", "skip", "err
 Kind = Literal["wrong", "raised", "crash", "timeout"]
 
 STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
+_SWEEP = "ops.opinfo["
+_COVERAGE_OF = {
+    "pass": "right",
+    "unsupported": "unsupported",
+    "upstream": "upstream",
+    "skip": "not_tried",
+}
+COVERAGE_COUNTS = ("right", "wrong", "unsupported", "upstream", "not_tried")
 _STATUS_ORDER = ("error", "fail", "warn", "upstream")
 _KIND_ORDER = ("wrong", "crash", "timeout", "raised", None)  # silent corruption first
 
@@ -32,6 +40,7 @@ class Result:
         path: the part of the instance's state that differs, such as ``._meta.affine``.
         location: the subject's own line in the traceback, as ``file:line: source``.
         cause: equal for the cells of a subject that fail for one reason. Its text may change.
+        operator: for an unsupported cell of the OpInfo sweep, the ATen operator that raised.
         known: the reason given for this failure in ``expected_failures``.
     """
 
@@ -46,6 +55,7 @@ class Result:
     rule: str | None = None
     fix: str | None = None
     cause: str | None = None
+    operator: str | None = None
     known: str | None = None
     repro: str | None = None
 
@@ -87,6 +97,7 @@ class Report:
 
     def to_json(self) -> str:
         document = {"schema": SCHEMA, **dataclasses.asdict(self)}
+        document["coverage"] = operator_coverage(self.results)
         document["results"] = document.pop("results")  # last, so that the rest is easy to find
         return json.dumps(document, indent=1) + "\n"
 
@@ -128,6 +139,23 @@ def _urgency(result: Result) -> tuple[bool, int, int]:
     return bool(result.known), _STATUS_ORDER.index(result.status), _KIND_ORDER.index(result.kind)
 
 
+def operator_coverage(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
+    """By subject, the tally of the OpInfo sweep, and the ATen operators that block most of it."""
+    by_subject: dict[str, list[Result]] = {}
+    for result in results:
+        if result.id.startswith(_SWEEP):
+            by_subject.setdefault(result.subject, []).append(result)
+    coverage = {}
+    for subject, sweep in by_subject.items():
+        counts = Counter(_COVERAGE_OF.get(result.status, "wrong") for result in sweep)
+        missing = Counter(r.operator for r in sweep if r.operator and r.status == "unsupported")
+        coverage[subject] = {
+            **{key: counts[key] for key in COVERAGE_COUNTS},
+            "implement_next": dict(missing.most_common(5)),
+        }
+    return coverage
+
+
 def details(result: Result) -> list[tuple[str, str]]:
     """The labelled lines that tell an author what went wrong and what to do."""
     remedy = "workaround" if result.status == "upstream" else "fix"
@@ -144,6 +172,16 @@ def details(result: Result) -> list[tuple[str, str]]:
 
 def explain(result: Result) -> str:
     return "\n".join(f"{label}: {text}" for label, text in details(result))
+
+
+def is_deliberate(message: str) -> bool:
+    """Whether an exception's text says that the operation is not implemented."""
+    return bool(
+        re.search(
+            r"NotImplemented|no implementation found|(does not|not|not yet) (implement|support)",
+            message,
+        )
+    )
 
 
 def stale_message(glob: str) -> str:

@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 
 from subclass_lab.runner.api import entries_for
-from subclass_lab.runner.cells import select
-from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.plan import plan
 from subclass_lab.runner.single import shared
 
 TESTS = Path(__file__).parent
@@ -24,7 +23,7 @@ def _entry(subject):
 
 def judged(subject, *selectors):
     """The results of some cells, one at a time, in this process."""
-    for cell in select(all_cells(), selectors, ()):
+    for cell in plan(selectors):
         yield shared().run(_entry(subject), cell)[0]
 
 

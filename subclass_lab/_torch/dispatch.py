@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from subclass_lab._torch.shell import has_dispatch
+
 __all__ = [
     "TorchDispatchMode",
     "is_traceable_wrapper_subclass",
@@ -73,3 +75,37 @@ def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), composite):
         return func._op_dk(composite, *args, **kwargs)
     return NotImplemented
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the ATen operators that run, and the first that raises."""
+
+    def __init__(self, keep_results: bool = False) -> None:
+        super().__init__()
+        self.operators: list[Any] = []
+        self.results: list[tuple[Any, Any]] = []
+        self.raised_in: Any = None
+        self._keep_results = keep_results
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under it, and the guard is slow
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators.append(func)
+        try:
+            if is_query(func) and isinstance(args[0], Tensor) and has_dispatch(type(args[0])):
+                return type(args[0]).__torch_dispatch__(func, types, args, kwargs or {})
+            result = func(*args, **(kwargs or {}))
+        except Exception:
+            self.raised_in = self.raised_in or func
+            raise
+        if self._keep_results:
+            self.results.append((func, result))
+        return result
+
+
+def share_storage(first: Tensor, second: Tensor) -> bool:
+    """What autograd and the compiler take for aliasing; a wrapper's storage holds no data."""
+    with torch._C.DisableTorchFunction():
+        return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]

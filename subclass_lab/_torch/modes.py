@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -31,7 +32,11 @@ def restoring_global_state() -> Iterator[None]:
             yield
     finally:
         while torch._C._len_torch_dispatch_stack() > dispatch_modes:
-            torch.utils._python_dispatch._get_current_dispatch_mode().__exit__(None, None, None)  # type: ignore[union-attr]
+            mode: Any = torch.utils._python_dispatch._get_current_dispatch_mode()
+            if hasattr(mode, "__exit__"):
+                mode.__exit__(None, None, None)
+            else:
+                torch._C._pop_torch_dispatch_stack(None)
         while torch._C._len_torch_function_stack() > function_modes:
             torch._C._pop_torch_function_stack()
         torch.set_grad_enabled(grad_mode)

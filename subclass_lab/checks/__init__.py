@@ -6,7 +6,21 @@ from subclass_lab.checks._registry import CHECKS, Check
 
 __all__ = ["AREAS", "CHECKS", "Check"]
 
-AREAS = ("serialization", "copy", "cache", "hooks")  # in the order of running and of reports
+# In the order of running and of reports.
+AREAS = (
+    "serialization",
+    "copy",
+    "cache",
+    "parameter",
+    "module",
+    "autograd",
+    "hooks",
+    "aliasing",
+    "metadata",
+    "interop",
+    "compile",
+    "ops",
+)
 
 for _area in AREAS:
     importlib.import_module(f"{__name__}.{_area}")

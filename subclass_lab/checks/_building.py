@@ -88,7 +88,7 @@ def _attempt(recipe: Recipe, given: Given) -> Subject:
         reader = info.to_dense
         _guarded(lambda: inference.read_with(reader, instance), "worked, but to_dense raised")
     elif chosen := inference.choose_reader(instance, dense):
-        if not isinstance(given, SubclassInfo) or chosen[0] == inference.INNER_TENSOR:
+        if not isinstance(given, SubclassInfo) or "inner" in chosen[0]:
             notes.append(f"read with {chosen[0]}")
         reader = chosen[1]
     else:

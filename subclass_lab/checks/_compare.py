@@ -1,6 +1,7 @@
-"""The assertions that checks share."""
+"""Assertions about the state of instances."""
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._torch import dispatch
+from subclass_lab._torch import shell
 from subclass_lab.checks import _volatile as volatile
-from subclass_lab.checks._signals import Violation
+from subclass_lab.checks._signals import Skip, Violation
 from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._values import expect_close
 from subclass_lab.snapshot import Difference, Snapshot
 
 # These have checks of their own. Torch loses them for whole families, which would otherwise put
@@ -98,22 +100,49 @@ def keeps_type(subject: Subject, instance: Tensor) -> bool:
 
 def is_packed(tensor: Tensor) -> bool:
     """Whether the elements fill a block of memory, in any order."""
-    facts = snapshot.take(tensor, [f".{name}" for name in vars(tensor)]).facts
-    pairs = zip(facts.get("stride", ()), facts["shape"], strict=False)
+    if shell.kind_of(tensor) is shell.Kind.COMPOUND:
+        return True
+    described = shell.shell_of(tensor)
+    pairs = zip(described.stride, described.size, strict=True)
     step = 1
-    for stride, size in sorted(p for p in pairs if type(p[0]) is type(p[1]) is int):
+    for stride, size in sorted(p for p in pairs if type(p[0]) is type(p[1]) is int and p[1] > 1):
         if stride != step:
             return False
         step *= size
     return True
 
 
+def geometry_mismatch(tensor: Tensor, required: bool = False) -> str | None:
+    """How a wrapper misreports the strides or offset of the tensor that it stands for.
+
+    That is an inner tensor of its shape and dtype. If it has none and one is ``required``, skip.
+    """
+    inner = {
+        path: part
+        for path, part in snapshot.tensors_with_memory(tensor).items()
+        if path and (part.shape, part.dtype) == (tensor.shape, tensor.dtype)
+    }
+    if not inner and required:
+        raise Skip("it wraps no tensor of its own shape and dtype")
+
+    def geometry(t: Tensor) -> str:
+        strides = [step if n > 1 else "_" for n, step in zip(t.shape, t.stride(), strict=True)]
+        return f"strides ({', '.join(map(str, strides))}) and offset {t.storage_offset()}"
+
+    if not inner or not tensor.numel() or geometry(tensor) in map(geometry, inner.values()):
+        return None
+    path, part = next(iter(inner.items()))
+    return f"it reports {geometry(tensor)}, but its {path} has {geometry(part)}"
+
+
 @contextlib.contextmanager
-def unchanged(subject: Subject, instance: Tensor, what: str = "the original") -> Iterator[None]:
+def unchanged(
+    subject: Subject, instance: Tensor, what: str = "the original", cause: str | None = None
+) -> Iterator[None]:
     before = subject.snapshot(instance)
     yield
     changes = snapshot.diff(before, subject.snapshot(instance))
-    _report(subject, changes, f"{what} changed", f"changed in {what}")
+    _report(subject, changes, f"{what} changed", f"changed in {cause or what}")
 
 
 def expect_same_behaviour(expected: dict[str, Any], actual: dict[str, Any], what: str) -> None:
@@ -121,66 +150,23 @@ def expect_same_behaviour(expected: dict[str, Any], actual: dict[str, Any], what
         expect_close(actual[name], expected[name], f"{name} of {what}", cause=f"lost {name}")
 
 
-def tolerance(subject: Subject, expected: Any) -> dict[str, Any]:
-    """How far a result that the class encodes again may be from the dense one."""
-    info = subject.info
-    if info.rtol is not None or info.atol is not None:
-        return {"rtol": info.rtol or 0.0, "atol": info.atol or 0.0}
-    if not subject.is_lossy:
-        return {}
-    tensors = [t for t in dispatch.tree_leaves(expected) if isinstance(t, Tensor) and t.numel()]
-    sizes = [t.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item() for t in tensors]
-    return {"rtol": 0.0, "atol": 3 * subject.encoding_error * max([1.0, *sizes])}
+def lost_metadata(subject: Subject, before: Snapshot, result: Tensor) -> list[Difference]:
+    """The state that an instance had, and that a result of its class lacks or holds as None."""
+    if type(result) is not subject.cls:
+        return []
+    changes = [
+        change
+        for change in snapshot.diff(before, subject.snapshot(result))
+        if (change.aspect == "missing" or (change.aspect, change.actual) == ("value", "None"))
+        and subject.fresh.has(change.path)
+        and not re.search(r"\[\d+\]$", change.path)  # a list of sizes or names follows the shape
+    ]
+    ignored = volatile.paths(subject) if changes else ()
+    return [change for change in changes if not snapshot.is_under(change.path, ignored)]
 
 
-def mismatch(actual: Any, expected: Any, rtol: float = 0, atol: float = 0) -> str | None:
-    """How two results differ, beyond rounding and the tolerance. They hold plain tensors only."""
-    got, wanted = dispatch.tree_leaves(actual), dispatch.tree_leaves(expected)
-    if len(got) != len(wanted):
-        return f"expected {len(wanted)} results, got {len(got)}"
-    for one, other in zip(got, wanted, strict=True):
-        if isinstance(one, float | complex) and type(one) is type(other):
-            one, other = torch.tensor(one), torch.tensor(other)
-        if isinstance(one, Tensor) and isinstance(other, Tensor):
-            problem = _tensor_mismatch(one, other, rtol, atol)
-        elif isinstance(one, Tensor) or isinstance(other, Tensor):
-            problem = f"expected a {type(other).__name__}, got a {type(one).__name__}"
-        else:
-            changes = snapshot.diff(snapshot.take(other), snapshot.take(one))
-            problem = f"expected {other!r:.80}, got {one!r:.80}" if changes else None
-        if problem:
-            return problem
-    return None
-
-
-def _tensor_mismatch(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> str | None:
-    if actual.shape != expected.shape:
-        return f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}"
-    if actual.dtype != expected.dtype:
-        return f"expected {expected.dtype}, got {actual.dtype}"
-    actual, expected = actual.cpu(), expected.cpu()
-    if expected.is_floating_point() or expected.is_complex():
-        rounding = torch.finfo(expected.dtype).eps ** 0.7  # a few bits, at each dtype's precision
-        wide = torch.complex128 if expected.is_complex() else torch.float64
-        close = torch.isclose(
-            actual.to(wide), expected.to(wide), rtol + rounding, atol + rounding, equal_nan=True
+def expect_metadata_kept(subject: Subject, before: Snapshot, result: Tensor, what: str) -> None:
+    for change in lost_metadata(subject, before, result):
+        raise Violation(
+            f"after {what}: {change}", f"dropped by an operation {change.path} value", change.path
         )
-    else:
-        close = actual == expected
-    if close.all():
-        return None
-    index = tuple((~close).nonzero()[0].tolist())
-    wanted, got = (_number(tensor[index].item()) for tensor in (expected, actual))
-    where = f" at {list(index)}; {int((~close).sum())} of {close.numel()} differ" if index else ""
-    return f"expected {wanted}, got {got}{where}"
-
-
-def _number(value: Any) -> str:
-    return f"{value:.8g}" if isinstance(value, float | complex) else str(value)
-
-
-def expect_close(
-    actual: Any, expected: Any, what: str, cause: str | None = None, **tolerances: float
-) -> None:
-    if problem := mismatch(actual, expected, **tolerances):
-        raise Violation(f"{what}: {problem}", cause)

@@ -1,5 +1,6 @@
 """Find out how to build and read a subclass, from as little as its class."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +19,6 @@ DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8
 
 _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
 _READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
-INNER_TENSOR = "its one inner tensor of the same shape"
 
 
 def dense_values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:
@@ -66,10 +66,13 @@ def readers(instance: Tensor) -> Iterator[tuple[str, Reader]]:
             yield f".{name}()", lambda x, name=name: getattr(x, name)()  # type: ignore[misc]
     if shell.kind_of(instance) in (Kind.STORAGE, Kind.COMPOUND):
         yield "its own storage", _own_storage
-    yield "plain.copy_(x)", _copied_into_plain
+    if _copies_into_plain(instance):
+        yield "plain.copy_(x)", _copied_into_plain
     yield "plain + x", lambda x: _plain_like(x, 0) + x
     if shell.has_dispatch(cls):
-        yield INNER_TENSOR, _inner_tensor
+        for path, inner in snapshot.tensors_with_memory(instance).items():
+            if path and (inner.shape, inner.dtype) == (instance.shape, instance.dtype):
+                yield f"its inner tensor {path}", functools.partial(_inner_tensor, path)
 
 
 def _own_storage(instance: Tensor) -> Tensor:
@@ -80,21 +83,22 @@ def _plain_like(instance: Tensor, fill: int) -> Tensor:
     return torch.full(instance.shape, fill, dtype=instance.dtype, device=instance.device)
 
 
-def _copied_into_plain(instance: Tensor) -> Tensor:
-    zeros, ones = _plain_like(instance, 0), _plain_like(instance, 1)
-    zeros.copy_(instance)
-    ones.copy_(instance)
-    if not identical(zeros, ones):
-        raise ValueError("copy_ left the plain tensor as it was")
-    return zeros
+def _copied_into_plain(instance: Tensor, fill: int = 0) -> Tensor:
+    plain = _plain_like(instance, fill)
+    plain.copy_(instance)  # not its result, which the class may have wrapped
+    return plain
 
 
-def _inner_tensor(instance: Tensor) -> Tensor:
-    [inner] = [
-        tensor
-        for tensor in snapshot.tensors_with_memory(instance).values()
-        if tensor.shape == instance.shape and tensor.dtype == instance.dtype
-    ]
+def _copies_into_plain(instance: Tensor) -> bool:
+    try:
+        with torch.no_grad():
+            return identical(_copied_into_plain(instance, 0), _copied_into_plain(instance, 1))
+    except Exception:
+        return False
+
+
+def _inner_tensor(path: str, instance: Tensor) -> Tensor:
+    inner = next(part for found, part in snapshot.walk(instance) if found == path)
     return shell.plain_alias(inner)
 
 
@@ -118,16 +122,14 @@ def working_readers(instance: Tensor) -> Iterator[tuple[str, Reader, Tensor]]:
 
 
 def choose_reader(instance: Tensor, dense: Tensor | None) -> tuple[str, Reader] | None:
-    """The first reader that works. Storage that does not hold the input is taken to be encoded."""
-    chosen: tuple[str, Reader] | None = None
+    """The class's own reader, or else the first that gives back the input, or else the first."""
+    fallback = None
     for name, reader, value in working_readers(instance):
-        resembles = dense is None or relative_error(value, dense) < LOSSY_LIMIT
-        if chosen is None and (resembles or reader is not _own_storage):
+        is_own = name.startswith(".")
+        if is_own or dense is None or relative_error(value, dense) < LOSSY_LIMIT:
             return name, reader
-        if resembles:
-            return name, reader
-        chosen = chosen or (name, reader)
-    return chosen
+        fallback = fallback or (name, reader)
+    return fallback
 
 
 LOSSY_LIMIT = 0.35  # int4 and fp4 stay below it; unrelated values do not
@@ -145,4 +147,6 @@ def identical(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     second = second.to(first.device)
-    return bool(((first == second) | ((first != first) & (second != second))).all())
+    return torch.equal(first, second) or bool(
+        ((first == second) | ((first != first) & (second != second))).all()
+    )

@@ -12,6 +12,8 @@ from subclass_lab.checks._signals import Skip, refusable
 from subclass_lab.checks._subject import Subject
 
 Form = Callable[[Subject], Any]
+# Stock torch takes a wrapper with a storage offset for real memory, and tries to share it.
+SLICE_SEGFAULT = "*form=sliced*transport=forking*"
 
 
 def _transposed(subject: Subject) -> Any:
@@ -41,7 +43,11 @@ def _other_shape(subject: Subject) -> Any:
     return subject.make_shaped(tuple(shapes[-1]))
 
 
-def _of_dtype(dtype: torch.dtype) -> Form:
+def _complex(subject: Subject) -> torch.Tensor:
+    return subject.recipe._replace(dtype=torch.complex64).dense()
+
+
+def of_dtype(dtype: torch.dtype) -> Form:
     return lambda subject: subject.wrap(subject.recipe._replace(dtype=dtype).dense())
 
 
@@ -54,9 +60,13 @@ FORM = Param(
         "resized": _other_shape,
         "scalar": lambda subject: subject.make_shaped(()),
         "empty": lambda subject: subject.make_shaped((0, *subject.recipe.shape[1:])),
-        "float64": _of_dtype(torch.float64),
-        "bfloat16": _of_dtype(torch.bfloat16),
-        "int64": _of_dtype(torch.int64),
+        "float64": of_dtype(torch.float64),
+        "bfloat16": of_dtype(torch.bfloat16),
+        "int64": of_dtype(torch.int64),
+        "float8": of_dtype(torch.float8_e4m3fn),
+        "conjugated": lambda subject: subject.wrap(_complex(subject).conj()),
+        "negated": lambda subject: subject.wrap(_complex(subject).conj().imag),
+        "meta": lambda subject: subject.wrap(subject.recipe.dense().to("meta")),
     },
 )
 

@@ -13,10 +13,14 @@ Level = Literal["required", "optional", "advisory"]
 
 @dataclass(frozen=True)
 class Param:
-    """One argument of a check, and its values by the label that cell ids show."""
+    """One argument of a check, and its values by the label that cell ids show.
+
+    ``lazy`` describes values that take seconds to list, and so are listed only to be run.
+    """
 
     name: str
     values: Mapping[str, Any]
+    lazy: str | None = None
 
     @classmethod
     def of(cls, name: str, *values: Any) -> "Param":
@@ -31,8 +35,9 @@ class Check:
     """A property of plain tensors, and what its docstring says about it.
 
     Attributes:
-        level: an exception is a failure of a required check, and a refusal in the others.
+        level: an exception is a failure of a required check, and a refusal in an optional one.
             An advisory check only warns.
+        patience: seconds on top of the time limit, for torch's own slow work.
         of_torch: it involves no subject, so it runs on plain tensors alone, with no control.
         crashes: globs of the cells where torch itself segfaults. Those never run in the
             caller's process.
@@ -45,10 +50,15 @@ class Check:
     level: Level
     of_torch: bool
     crashes: tuple[str, ...]
+    patience: float
     rule: str
     why: str
     fix: str
     workaround: str | None
+
+    @property
+    def is_lazy(self) -> bool:
+        return any(param.lazy for param in self.params)
 
     def cells(self) -> Iterator[tuple[tuple[str, str], ...]]:
         """Each combination of parameters, as (name, label) pairs."""
@@ -67,6 +77,7 @@ def check(
     level: Level = "required",
     of_torch: bool = False,
     crashes: tuple[str, ...] = (),
+    patience: float = 0,
 ) -> Callable[[F], F]:
     """Register a check. Its docstring is the rule, then "Why:", "Fix:" and maybe "Workaround:"."""
 
@@ -85,6 +96,7 @@ def check(
             level,
             of_torch,
             crashes,
+            patience,
             _one_line(rule),
             sections.get("Why", ""),
             sections.get("Fix", ""),

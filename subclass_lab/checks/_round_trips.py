@@ -10,13 +10,21 @@ import torch
 from subclass_lab import snapshot
 from subclass_lab._torch import shell
 from subclass_lab.checks import _volatile as volatile
-from subclass_lab.checks._compare import expect_close, mismatch
-from subclass_lab.checks._signals import Refused, Skip, Violation, expect, refusable
+from subclass_lab.checks._inputs import of_dtype
+from subclass_lab.checks._registry import Param
+from subclass_lab.checks._signals import Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._values import mismatch
 from subclass_lab.checks._writes import overwrite, require_views, scribbled
 
 RoundTrip = Callable[[Any], Any]
-NOT_WRITABLE = (Refused, Skip)
+_VIEWS: dict[str, Callable[[Any], Any]] = {
+    "slice": lambda x: x[:1],
+    "parameters": lambda x: x[:1],
+    "retyped": lambda x: x.view(torch.uint8),
+    "conjugate": lambda x: x.conj(),
+}
+PAIR = Param.of("pair", *_VIEWS)
 
 
 def expect_trainable_leaf(original: Any, round_trip: RoundTrip) -> None:
@@ -40,22 +48,36 @@ def expect_note_survives(original: Any, round_trip: RoundTrip) -> None:
         raise Violation(message, "added attribute lost", ".lab_note")
 
 
-def expect_views_stay_shared(subject: Subject, round_trip: RoundTrip) -> None:
-    require_views(subject)
-    base = subject.make()
+def expect_cycle_survives(subject: Subject, round_trip: RoundTrip) -> None:
+    original = subject.make()
     with refusable():
-        view = base[:1]
-    if not snapshot.shared_memory(base, view, subject.info.ignore):
-        raise Skip("a slice of it shares no memory with it")
-    overwrite(subject, base)
-    if mismatch(subject.read(view), subject.read(base)[:1]):
-        raise Skip("a slice of it does not follow a write even before the round trip")
+        original.lab_self = original
+    copy = round_trip(original)
+    if not hasattr(copy, "lab_self"):
+        raise Skip("its copies drop added attributes; see the added-attribute checks")
+    expect(copy.lab_self is copy, "x.lab_self in the copy is another object", "cycle broken")
 
-    base = subject.make()
-    new_base, new_view = round_trip([base, base[:1]])
-    overwrite(subject, new_base)
-    what = "the copied view, after a write to the copied base"
-    expect_close(subject.read(new_view), subject.read(new_base)[:1], what, "views come apart")
+
+def expect_views_stay_shared(subject: Subject, pair: str, round_trip: RoundTrip) -> None:
+    require_views(subject)
+    view_of = _VIEWS[pair]
+
+    def build() -> list[Any]:
+        base = of_dtype(torch.complex64)(subject) if pair == "conjugate" else subject.make()
+        with refusable():
+            tensors = [base, view_of(base)]
+        return [subject.parameter(t, False) for t in tensors] if pair == "parameters" else tensors
+
+    def lag(base: Any, view: Any) -> str | None:
+        overwrite(subject, base)
+        return mismatch(subject.read(view), view_of(subject.read(base)).resolve_conj())
+
+    if lag(*build()):
+        raise Skip("such a view does not follow a write even before the round trip")
+    problem = lag(*round_trip(build()))
+    expect(
+        not problem, f"the copied view, after a write to the copied base: {problem}", "views part"
+    )
 
 
 def expect_no_shared_memory(subject: Subject, original: Any, copy: Any) -> None:

@@ -17,6 +17,10 @@ class Skip(Signal):
     """The property does not apply to this subject."""
 
 
+class LabBug(Signal):
+    """A check is itself broken."""
+
+
 class Violation(Signal):
     """A silently wrong result. Violations with one ``cause`` are one finding."""
 
@@ -44,6 +48,8 @@ class Raised(Signal):
 
 class Refused(Raised):
     """The subject raised in an operation that it need not support."""
+
+    operator: str | None = None  # the ATen operator that it lacks, where that is known
 
 
 def summarize(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """The subject of a check: how to make instances, and how to read them."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch
+from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks import _inference as inference
 from subclass_lab.checks._signals import Skip, refusable, summarize
 from subclass_lab.info import SubclassInfo
-from subclass_lab.snapshot import Snapshot, take
+from subclass_lab.snapshot import Snapshot, take, tensors_with_memory
 
 
 def seed_everything(seed: int) -> None:
@@ -37,10 +38,19 @@ class Recipe(NamedTuple):
         return inference.dense_values(self.shape, self.dtype, self.seed).to(self.device)
 
     def build(self, dense: Tensor | None = None) -> Any:
+        instance = self._call_factory(dense)
+        # A Parameter subclass requires grad by default; the checks ask for that when they want it.
+        if isinstance(instance, Tensor) and shell.raw_property(instance, "is_leaf"):
+            shell.set_raw_property(instance, "requires_grad", False)
+        return instance
+
+    def _call_factory(self, dense: Tensor | None) -> Any:
+        if dense is not None and self.info.from_dense:
+            return self.info.from_dense(dense)
         with torch.random.fork_rng(devices=[]):
             seed_everything(self.seed)  # for a factory that draws its own values
             if self.info.from_dense:
-                return self.info.from_dense(self.dense() if dense is None else dense)
+                return self.info.from_dense(self.dense())
             assert self.info.create_fn
             if self.device.type == "cpu":
                 return self.info.create_fn(self.shape)
@@ -54,6 +64,9 @@ class Subject:
         self._reader = reader
         # Builds this subject again in another process, once that has imported it.
         self.importer: Callable[[], Callable[[], Subject]] | None = None
+        self.thorough = False
+        self._readable: set[tuple[Any, ...]] = set()
+        self._errors: dict[torch.dtype, float] = {}
         instance = recipe.build()
         self.cls: type[Tensor] = type(instance)
         value = self.read(instance)
@@ -76,6 +89,46 @@ class Subject:
     def is_lossy(self) -> bool:
         return 1e-6 < self.encoding_error < inference.LOSSY_LIMIT
 
+    def rounding_error(self, dtype: torch.dtype) -> float:
+        """How far encoding moves a value of this dtype, relative to the largest element."""
+        if dtype not in self._errors:
+            self._errors[dtype] = 0.0
+            for measure in (self._error_of_factory, self._error_of_copy):
+                with contextlib.suppress(Exception), torch.no_grad():
+                    if (error := measure(dtype)) < inference.LOSSY_LIMIT:
+                        self._errors[dtype] = error
+                        break
+        return self._errors[dtype]
+
+    def _error_of_factory(self, dtype: torch.dtype) -> float:
+        dense = self.recipe._replace(dtype=dtype).dense()
+        return inference.relative_error(self.read(self.wrap(dense.clone())), dense)
+
+    def _error_of_copy(self, dtype: torch.dtype) -> float:
+        return inference.relative_error(self.read(self.make().copy_(self.plain())), self.plain())
+
+    @functools.cached_property
+    def is_masked(self) -> bool:
+        """Whether it holds a mask that takes elements out of its value, so no dense twin exists."""
+        instance = self.make()
+        value = self.read(instance)
+        for mask in tensors_with_memory(instance).values():
+            if mask.dtype is torch.bool and mask.shape == value.shape and mask is not instance:
+                with contextlib.suppress(Exception):
+                    mean = self.read(instance.mean())
+                    parts = (value[mask].mean(), value[~mask].mean())
+                    if not mean.allclose(value.mean()) and any(map(mean.allclose, parts)):
+                        return True
+        return False
+
+    def require_dense_twin(self) -> None:
+        if self.is_masked:
+            raise Skip("it is masked, so a plain tensor is no reference for it")
+
+    def require_leaf(self) -> None:
+        if not self.trains:
+            raise Skip(f"it is no autograd leaf (autograd={self.autograd!r})")
+
     @property
     def autograd(self) -> str:
         if self.info.autograd:
@@ -91,11 +144,11 @@ class Subject:
     def make(self, *, as_param: bool = False, requires_grad: bool = False, variant: int = 0) -> Any:
         """A new instance. Each ``variant`` has other values."""
         instance = self.recipe._replace(seed=self.recipe.seed + 7919 * variant).build()
+        if requires_grad:
+            self.require_leaf()
         if as_param:
             return self.parameter(instance, self.trains)
         if requires_grad:
-            if not self.trains:
-                raise Skip(f"it is no autograd leaf (autograd={self.autograd!r})")
             with refusable():
                 instance.requires_grad_()
         return instance
@@ -123,18 +176,26 @@ class Subject:
     def _tried(self, build: Callable[[], Any]) -> Any:
         try:
             instance = build()
-            self.read(instance)
+            kind = instance.shape, instance.dtype, instance.is_meta
+            if kind not in self._readable and not instance.is_meta:
+                self.read(instance)
+                self._readable.add(kind)
         except Exception as error:
             raise Skip(f"it takes no such input ({summarize(error)[:80]})") from None
         if type(instance) is not self.cls:
             raise Skip(f"for such an input its factory returns a {type(instance).__name__}")
         return instance
 
-    def plain(self, shape: tuple[int, ...] | None = None, variant: int = 0) -> Tensor:
+    def plain(
+        self,
+        shape: tuple[int, ...] | None = None,
+        variant: int = 0,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """A plain operand, by default of the shape of the subject's value."""
         shape = self.shape if shape is None else shape
         seed = self.recipe.seed + 104_729 + variant
-        return inference.dense_values(shape, self.dtype, seed).to(self.device)
+        return inference.dense_values(shape, dtype or self.dtype, seed).to(self.device)
 
     def read(self, tensor: Tensor) -> Tensor:
         """The value of an instance, or of any tensor that an operation returned."""
@@ -147,10 +208,14 @@ class Subject:
         raise Skip(f"a result of type {type(tensor).__name__} cannot be read")
 
     def read_all(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            return self.read(result)
         return dispatch.tree_map_only(Tensor, self.read, result)
 
     def observe(self, instance: Tensor) -> dict[str, Any]:
         """What a user sees of an instance: its value, and the result of its own operation."""
+        if instance.is_meta:
+            return {}
         seen = {"the value": self.read(instance)}
         if self.info.use:
             with torch.no_grad():

@@ -53,3 +53,7 @@ def set_by_each_operation(subject: Subject) -> frozenset[str]:
                 if change.aspect == "value":
                     seen.setdefault(change.path, set()).add(change.actual)
     return frozenset(path for path, values in seen.items() if len(values) >= 3)
+
+
+def paths(subject: Subject) -> frozenset[str]:
+    return changed_by_reading(subject) | set_by_each_operation(subject)

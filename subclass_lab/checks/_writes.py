@@ -59,6 +59,7 @@ WRITES: dict[str, Write] = {
 }
 WRITE = Param.of("write", *WRITES)
 THROUGH_A_VIEW = ("setitem", "view", "detached", "data")
+NOT_WRITABLE = (Refused, Skip)
 
 
 def require_views(subject: Subject) -> None:

@@ -12,13 +12,14 @@ from torch.nn import functional as F
 
 from subclass_lab import snapshot
 from subclass_lab._torch import shell
-from subclass_lab.checks._compare import expect_close, expect_preserved, mismatch, tolerance
+from subclass_lab.checks._compare import expect_preserved
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._inputs import fresh_then_copied
 from subclass_lab.checks._params import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._values import expect_close, mismatch, tolerance
 from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
 
 Primer = Callable[[Tensor], object]
@@ -104,6 +105,23 @@ def capsules_round_trip(
     for name, tensor in (("copy", copy), ("original", original)):
         got, wanted = (shell.without_serials(f"{t.size()}, {t.stride()}") for t in (tensor, twin))
         expect(got == wanted, f"the {name}'s size and stride: expected {wanted}, got {got}")
+
+
+@check(params=(REDUCER, TRANSPORT))
+def source_keeps_capsules(subject: Subject, reducer: Reducer, transport: Transport) -> None:
+    """A round trip leaves the original's capsules in place.
+
+    Why: an operator that is running, or another thread, may still point at the arrays in them.
+    Fix: filter the capsules out of a copy of ``__dict__``, not out of the instance.
+    """
+    original = subject.make()
+    if _prime(subject, original, PRIMED_FROM.values["python"]):
+        raise Skip("it keeps no capsule; see cache.capsules-are-cached")
+    held = {path: (t, set(vars(t))) for path, (t, _) in _flags(subject, original).items()}
+    transport(reducer, original)
+    for path, (tensor, keys) in held.items():
+        lost = sorted((keys - vars(tensor).keys()) & set(shell.CAPSULES))
+        expect(not lost, f"the original's x{path} lost {', '.join(lost)}")
 
 
 @check(params=(AS_PARAM, REDUCER, TRANSPORT))

@@ -1,18 +1,27 @@
 """``copy``, ``deepcopy``, ``clone`` and ``detach``."""
 
+import threading
 from typing import Any
 
 import torch
 
-from subclass_lab._torch import shell
+from subclass_lab import snapshot
+from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks import _round_trips as round_trips
-from subclass_lab.checks._compare import expect_close, expect_derived, expect_preserved, unchanged
-from subclass_lab.checks._inputs import FORM, Form, fresh_then_copied
-from subclass_lab.checks._params import AS_PARAM, COPIES, REDUCER, Reducer, Transport
+from subclass_lab.checks._compare import (
+    expect_derived,
+    expect_preserved,
+    geometry_mismatch,
+    unchanged,
+)
+from subclass_lab.checks._inputs import FORM, SLICE_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.checks._params import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.checks._registry import check
 from subclass_lab.checks._signals import Skip, expect, refusable
 from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._writes import holder, overwrite, require_views
+from subclass_lab.checks._values import expect_close
+from subclass_lab.checks._writes import NOT_WRITABLE, holder, overwrite, require_views
+from subclass_lab.reducers._state import overrides
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -44,7 +53,7 @@ def deepcopy_independent(subject: Subject, as_param: bool, reducer: Reducer) -> 
     value = subject.read(original)
     try:
         overwrite(subject, copy)
-    except round_trips.NOT_WRITABLE:
+    except NOT_WRITABLE:
         return
     expect_close(subject.read(original), value, "the original, after a write to the copy")
 
@@ -152,13 +161,62 @@ def deepcopy_self_reference(subject: Subject, reducer: Reducer) -> None:
     Why: bound methods and views kept as attributes make such cycles.
     Fix: enter the new instance into ``memo`` before copying its attributes.
     """
+    round_trips.expect_cycle_survives(subject, reducer.deepcopy)
+
+
+@check(params=(REDUCER,), level="advisory")
+def deepcopy_copies_once(subject: Subject, reducer: Reducer) -> None:
+    """A deep copy does not clone the data and then throw the clone away.
+
+    Why: that doubles the time and the peak memory of copying a model.
+    Fix: in ``__deepcopy__``, build the new instance around deep copies of the inner tensors.
+    """
+    original = subject.make()
+    with dispatch.Recorder(keep_results=True) as recorder:
+        copy = reducer.deepcopy(original)
+    for operator, result in recorder.results:
+        wasted = operator is torch.ops.aten.clone.default and isinstance(result, subject.cls)
+        if wasted and snapshot.tensors_with_memory(result):
+            expect(snapshot.shared_memory(copy, result), "a clone was made and dropped")
+
+
+@check(params=(REDUCER,), level="advisory")
+def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
+    """A subclass can keep a lock or a handle out of its deep copies with ``__getstate__``.
+
+    Why: that is how every other Python object does it.
+    Fix: build the copy from ``__getstate__`` in your ``__deepcopy__``.
+    """
+
+    def getstate(x: Any) -> Any:
+        attributes, slots = shell.attributes_of(x), shell.slot_values(x)
+        del attributes["lab_lock"]
+        return attributes, slots
+
+    if any(overrides(subject.cls, name) for name in ("__reduce_ex__", "__setstate__")):
+        raise Skip("it has a pickle format of its own")
     original = subject.make()
     with refusable():
-        original.lab_self = original
-    copy = reducer.deepcopy(original)
-    if not hasattr(copy, "lab_self"):
-        raise Skip("its deep copies drop added attributes; see copy.added-attribute")
-    expect(copy.lab_self is copy, "x.lab_self in the copy is another object")
+        namespace = {"__getstate__": getstate, "__slots__": ()}
+        original.__class__ = type(subject.cls)("WithLock", (subject.cls,), namespace)
+        original.lab_lock = threading.Lock()
+    expect(not hasattr(reducer.deepcopy(original), "lab_lock"), "the copy has the lock")
+
+
+@check(params=(FORM.only("strided", "sliced"), REDUCER, TRANSPORT), crashes=(SLICE_SEGFAULT,))
+def inner_geometry_agrees(
+    subject: Subject, form: Form, reducer: Reducer, transport: Transport
+) -> None:
+    """In a copy, a wrapper's strides and offset are still those of the tensor inside it.
+
+    Why: ``view`` and ``contiguous`` trust the outer strides, and then fail on the inner tensor.
+    Fix: rebuild the outer geometry from the copied inner tensor.
+    """
+    original = form(subject)
+    if geometry_mismatch(original, required=True):
+        raise Skip("its geometry disagrees before the copy too; see metadata.geometry-agrees")
+    problem = geometry_mismatch(transport(reducer, original))
+    expect(not problem, f"in the copy, {problem}")
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -169,8 +227,6 @@ def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     Fix: deep-copy ``self.grad`` in ``__deepcopy__``.
     """
     original = subject.make(as_param=as_param, requires_grad=True)
-    if not subject.trains:
-        raise Skip(f"it is no autograd leaf (autograd={subject.autograd!r})")
     with refusable():
         original.grad = subject.plain()
     grad = shell.raw_property(reducer.deepcopy(original), "grad")
@@ -181,14 +237,14 @@ def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     )
 
 
-@check(params=(REDUCER,), level="advisory")
-def deepcopy_keeps_views(subject: Subject, reducer: Reducer) -> None:
+@check(params=(round_trips.PAIR, REDUCER), level="advisory")
+def deepcopy_keeps_views(subject: Subject, pair: str, reducer: Reducer) -> None:
     """A tensor and its view, deep-copied together, still share memory.
 
     Why: flat parameter buffers and fused weights rely on it.
     Fix: copy inner tensors with ``copy.deepcopy(inner, memo)``, not with ``clone``.
     """
-    round_trips.expect_views_stay_shared(subject, reducer.deepcopy)
+    round_trips.expect_views_stay_shared(subject, pair, reducer.deepcopy)
 
 
 @check(params=(REDUCER,))
@@ -273,4 +329,4 @@ def detach_shares_data(subject: Subject, as_param: bool, reducer: Reducer) -> No
         detached = original.detach()
         overwrite(subject, detached)
         what = "the original, after a write to x.detach()"
-        expect_close(subject.read(original), subject.read(detached), what)
+        expect_close(subject.read(original), subject.read(detached), what, "detach copies")

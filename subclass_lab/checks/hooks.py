@@ -11,11 +11,11 @@ from torch.autograd.graph import disable_saved_tensors_hooks, save_on_cpu, saved
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from subclass_lab.checks._compare import expect_close, mismatch, tolerance
 from subclass_lab.checks._params import REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Skip, expect
 from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._values import expect_close, mismatch, tolerance
 from subclass_lab.checks._workloads import Forward, workload
 
 REENTRANT = Param.of("reentrant", False, True)

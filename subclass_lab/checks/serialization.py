@@ -15,17 +15,17 @@ from subclass_lab import _process, snapshot
 from subclass_lab._torch import shell
 from subclass_lab.checks import _round_trips as round_trips
 from subclass_lab.checks._compare import (
-    expect_close,
     expect_preserved,
     expect_same_behaviour,
     expect_same_state,
     unchanged,
 )
-from subclass_lab.checks._inputs import FORM, Form, fresh_then_copied
+from subclass_lab.checks._inputs import FORM, SLICE_SEGFAULT, Form, fresh_then_copied
 from subclass_lab.checks._params import AS_PARAM, REDUCER, WIRE, Reducer, Transport
 from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Raised, Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._values import expect_close
 from subclass_lab.reducers import rebuild_v1
 
 
@@ -267,7 +267,7 @@ def share_memory(subject: Subject, reducer: Reducer) -> None:
             raise Violation(f"x{path} is not in shared memory", None, path or None)
 
 
-@check(params=(FORM, REDUCER, WIRE), crashes=("*form=sliced*transport=forking*",))
+@check(params=(FORM, REDUCER, WIRE), crashes=(SLICE_SEGFAULT,))
 def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Transport) -> None:
     """Transposed, sliced, empty and 0-d instances, and other dtypes, survive a round trip too.
 
@@ -305,14 +305,41 @@ def added_attribute(
     )
 
 
-@check(params=(REDUCER, WIRE))
-def views_stay_shared(subject: Subject, reducer: Reducer, transport: Transport) -> None:
+@check(params=(REDUCER, WIRE), level="advisory")
+def self_reference(subject: Subject, reducer: Reducer, transport: Transport) -> None:
+    """An instance that refers to itself comes back referring to itself.
+
+    Why: bound methods and optimizers kept as attributes make such cycles.
+    Fix: return the state as the third item of ``__reduce_ex__``, not among the arguments.
+    """
+    round_trips.expect_cycle_survives(subject, lambda x: transport(reducer, x))
+
+
+@check(params=(REDUCER,), level="advisory")
+def out_of_band(subject: Subject, reducer: Reducer) -> None:
+    """With pickle protocol 5, the data can travel out of band.
+
+    Why: Ray and Dask move large tensors this way, without a copy.
+    Fix: leave the inner tensors in the state as tensors, not as bytes or lists.
+    """
+    buffers: list[Any] = []
+
+    def through_buffers(x: Any) -> Any:
+        data = reducer.dumps(x, 5, buffer_callback=buffers.append)
+        return reducer.loads(data, buffers=[bytearray(buffer) for buffer in buffers])
+
+    expect_preserved(subject, subject.make(), through_buffers)
+    expect(buffers, "no buffer was offered, so all of the data was copied into the pickle")
+
+
+@check(params=(round_trips.PAIR, REDUCER, WIRE))
+def views_stay_shared(subject: Subject, pair: str, reducer: Reducer, transport: Transport) -> None:
     """A tensor and its view, serialized together, still share memory.
 
     Why: flat parameter buffers and fused weights rely on it, and the file doubles without it.
     Fix: serialize the inner tensors themselves, not clones of them.
     """
-    round_trips.expect_views_stay_shared(subject, lambda pair: transport(reducer, pair))
+    round_trips.expect_views_stay_shared(subject, pair, lambda both: transport(reducer, both))
 
 
 @check(params=(AS_PARAM, REDUCER, WIRE.only("pickle", "save")))
@@ -338,8 +365,6 @@ def hooks_are_not_saved(
     Fix: keep hooks and their handles out of the state.
     """
     original = subject.make(as_param=as_param, requires_grad=True)
-    if not subject.trains:
-        raise Skip(f"it is no autograd leaf (autograd={subject.autograd!r})")
     with refusable():
         original.register_hook(lambda grad: grad)
     with contextlib.suppress(Exception):

@@ -32,5 +32,7 @@ def show_explanations(checks: Iterable["Check"]) -> None:
         rows = [("Rule:", check.rule), ("Why:", check.why), ("Fix:", check.fix)]
         rows += [("Workaround:", check.workaround)] if check.workaround else []
         rows.append(("Level:", _LEVELS[check.level]))
-        rows += [(f"{param.name}:", ", ".join(param.values)) for param in check.params]
+        rows += [
+            (f"{param.name}:", param.lazy or ", ".join(param.values)) for param in check.params
+        ]
         show(console, labelled(rows))

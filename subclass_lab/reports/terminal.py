@@ -10,7 +10,17 @@ from rich.table import Table
 from rich.text import Text
 
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.results import Report, Result, details, findings, plural, stale_message, tally
+from subclass_lab.results import (
+    COVERAGE_COUNTS,
+    Report,
+    Result,
+    details,
+    findings,
+    operator_coverage,
+    plural,
+    stale_message,
+    tally,
+)
 
 _STYLES = {
     "pass": "green",
@@ -70,7 +80,12 @@ def show_report(report: Report, console: Console | None = None) -> None:
         _show_finding(console, finding)
     _show_upstream(console, [group for group in groups if group[0].status == "upstream"])
     for status, title in (("unsupported", "Refused by the class"), ("skip", "Skipped")):
-        _show_reasons(console, title, [result for result in ran if result.status == status])
+        _show_reasons(
+            console,
+            title,
+            [r for r in ran if r.status == status and not (status == "unsupported" and r.operator)],
+        )
+    _show_coverage(console, ran)
     for name, globs in report.stale.items():
         console.print(text("".join(f"\n{name}: {stale_message(glob)}" for glob in globs), "red"))
     if ran:
@@ -159,6 +174,19 @@ def _show_reasons(console: Console, title: str, results: Sequence[Result]) -> No
             (str(sum(n for _, n in rest)), f"for {plural(len(rest), 'other reason')}; see --json")
         )
     show(console, labelled(rows))
+
+
+def _show_coverage(console: Console, results: Sequence[Result]) -> None:
+    rows = []
+    for subject, coverage in operator_coverage(results).items():
+        counts = ", ".join(f"{coverage[key]} {key.replace('_', ' ')}" for key in COVERAGE_COUNTS)
+        wanted = ", ".join(
+            f"{name} ({count})" for name, count in coverage["implement_next"].items()
+        )
+        rows.append((subject, counts + (f"\nimplement next: {wanted}" if wanted else "")))
+    if rows:
+        console.print(text("\nOperators in torch's OpInfo database", "bold"))
+        show(console, labelled(rows))
 
 
 def _show_ending(console: Console, report: Report, ran: Sequence[Result]) -> None:

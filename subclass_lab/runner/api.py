@@ -7,9 +7,9 @@ from subclass_lab.checks._building import name_of
 from subclass_lab.results import LabError, Report
 from subclass_lab.runner import targets
 from subclass_lab.runner.bench import Surveyor
-from subclass_lab.runner.cells import Settings, select, split_selectors
-from subclass_lab.runner.executors import unwrapped
-from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.cells import Settings, split_selectors
+from subclass_lab.runner.executors import preload_for, unwrapped
+from subclass_lab.runner.plan import plan
 from subclass_lab.runner.session import Entry, Session
 
 
@@ -32,6 +32,7 @@ def check_subclass(
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] | None = None,
     strict: bool = False,
+    thorough: bool = False,
     timeout: float = Settings.timeout,
     jobs: int | None = None,
     device: str = Settings.device,
@@ -45,8 +46,10 @@ def check_subclass(
     """
     if not timeout > 0 or (jobs is not None and jobs < 1):
         raise LabError(f"timeout and jobs must be positive, got {timeout} and {jobs}")
-    settings = Settings(str(device), seed, timeout)
-    cells = select(all_cells(), split_selectors(only), split_selectors(skip))
+    settings = Settings(str(device), seed, timeout, thorough)
+    only, skip = split_selectors(only), split_selectors(skip)
+    preload_for(only, skip)
+    cells = plan(only, skip)
     environment = unwrapped(Surveyor().environment(settings.device))
     report = Session(entries_for(subject), cells, settings).run(environment, jobs, strict)
     if not report.complete:

@@ -6,7 +6,6 @@ import inspect
 import platform
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from subclass_lab._location import user_line
 from subclass_lab._torch import files, modes, shell
 from subclass_lab.checks import CHECKS
 from subclass_lab.checks._building import Given, build_subject, name_of
-from subclass_lab.checks._signals import Raised, Refused, Skip, Violation
+from subclass_lab.checks._signals import LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.checks._subject import Subject, seed_everything
 from subclass_lab.reducers import ReducibleMixin
 from subclass_lab.results import LabError, matches
@@ -31,7 +30,7 @@ from subclass_lab.runner.cells import (
     Settings,
     unknown_selector,
 )
-from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.plan import all_cells, plan
 from subclass_lab.zoo import controls
 
 Source = Address | Family | Given
@@ -72,9 +71,10 @@ class Bench:
         origin = self._source if isinstance(self._source, Family) else self._address
         if origin is not None:
             subject.importer = functools.partial(_reimport, origin, self._settings)
+        subject.thorough = self._settings.thorough
         self._subject = subject
         expected = dict(subject.info.expected_failures)
-        cells = all_cells() if expected else []
+        cells = all_cells(list(expected)) if expected else []
         counts = {glob: sum(matches(glob, cell.id) for cell in cells) for glob in expected}
         for glob in (glob for glob, count in counts.items() if not count):
             return LabError(
@@ -95,13 +95,14 @@ class Bench:
         except Violation as violation:
             return Outcome("wrong", violation.message, violation.cause, violation.path)
         except Raised as raised:
-            ending: Any = "refused" if isinstance(raised, Refused) else "raised"
-            return Outcome(ending, raised.message, stack=raised.stack)
+            if isinstance(raised, Refused):
+                return Outcome("refused", raised.message, None, None, raised.stack, raised.operator)
+            return Outcome("raised", raised.message, stack=raised.stack)
         except _process.Died as death:
             return Outcome("crash", f"the other process {death.how}", stack=death.stack)
         except _process.TimedOut as hang:
             return Outcome("timeout", "the other process did not finish", stack=hang.stack)
-        except _process.RemoteError as error:
+        except (LabBug, _process.RemoteError) as error:
             return Outcome("error", str(error))
         except (Exception, SystemExit) as error:
             described = Raised.of(error)
@@ -156,12 +157,22 @@ def _family(subject: Subject) -> Family:
     shells = [shell.shell_of(tensor) for tensor in tensors]
     # An inner tensor's flags count too: torch treats them as it would the outer one's.
     flags = {name: value for one in reversed(shells) for name, value in one.flags.items()}
+    if _mirrors_bits(subject):
+        flags.update([controls.MIRRORS_BITS])
     unusual = {str(one.dtype) for one in shells if one.dtype not in files.STORAGE_DTYPES}
     return Family(
         controls.family_of(instance),
         tuple(sorted(flags.items())),
         tuple(sorted(name.removeprefix("torch.") for name in unusual)),
     )
+
+
+def _mirrors_bits(subject: Subject) -> bool:
+    try:
+        view = subject.wrap(subject.recipe._replace(dtype=torch.complex64).dense()).conj()
+        return shell.kind_of(view) is shell.Kind.WRAPPER and view.is_conj()
+    except Exception:
+        return False
 
 
 def _class_files(cls: type) -> frozenset[str]:
@@ -192,8 +203,11 @@ def _mixed_in(cls: type, wanted: bool) -> Iterator[None]:
 class Surveyor:
     """Answers what the runner must know before it starts, so that it need not import torch."""
 
-    def cells(self) -> list[Cell]:
-        return all_cells()
+    def cells(self, only: Sequence[str], skip: Sequence[str]) -> list[Cell] | LabError:
+        try:
+            return plan(only, skip)
+        except LabError as error:
+            return error
 
     def environment(self, device: str) -> dict[str, str] | LabError:
         try:

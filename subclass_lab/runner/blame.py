@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 
 from subclass_lab._location import user_line
-from subclass_lab.results import Kind, LabError, Result, Status, matches
+from subclass_lab.results import Kind, LabError, Result, Status, is_deliberate, matches
 from subclass_lab.runner.cells import Cell, Family, Outcome, Profile
 from subclass_lab.runner.executors import Executor
 
-_BROKEN = ("wrong", "raised", "refused", "crash", "timeout")
+_FAILED = ("wrong", "raised", "crash", "timeout")
 _MIXIN = (
     "Inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
     "this cell was run again with it, and passed."
@@ -54,7 +54,7 @@ def judge(cell: Cell, executor: Executor, profile: Profile, controls: Controls) 
     """Run one cell, and give its verdict."""
     try:
         outcome = executor.run(cell)
-        if outcome.ending not in _BROKEN:
+        if outcome.ending not in (*_FAILED, "refused"):
             status: Status = outcome.ending  # type: ignore[assignment]
             return Result(profile.name, cell.id, cell.area, status, message=outcome.message)
         return _verdict(cell, outcome, executor, profile, controls)
@@ -68,6 +68,9 @@ def _verdict(
     status = _status(cell, outcome, profile.family, controls)
     kind: Kind = "raised" if outcome.ending == "refused" else outcome.ending  # type: ignore[assignment]
     location = user_line(outcome.stack, profile.class_files)
+    cause = _cause(cell, outcome, location)
+    if status == "upstream":  # as the control meets it, which is the same for every subject
+        cause = _cause(cell, controls.run(profile.family, _with_reducer(cell, "torch")), None)
     result = Result(
         profile.name,
         cell.id,
@@ -78,7 +81,8 @@ def _verdict(
         outcome.path,
         location,
         cell.rule,
-        cause=_cause(cell, outcome, None if status == "upstream" else location),
+        operator=outcome.operator,
+        cause=cause,
     )
     if status == "unsupported":
         return result
@@ -92,21 +96,20 @@ def _verdict(
 
 
 def _status(cell: Cell, outcome: Outcome, family: Family, controls: Controls) -> Status:
-    is_refusal = outcome.ending == "refused" or (
-        outcome.ending == "raised" and cell.level != "required"
-    )
+    may_refuse = outcome.ending == "raised" and cell.level != "required"
+    if outcome.ending == "refused" or (may_refuse and is_deliberate(outcome.message)):
+        return "unsupported"
+    is_refusal = may_refuse and cell.level == "optional"
     if not cell.of_torch:
         # Under the layer, a class's own override may still call back into stock code.
         control = controls.run(family, _with_reducer(cell, "torch"))
-        if control.ending in _BROKEN and (
-            not is_refusal or control.ending in ("raised", "refused")
-        ):
+        if control.ending in (("raised",) if is_refusal else _FAILED):
             return "upstream"
-        if cell.reducer == "lab" and controls.run(family, cell).ending in _BROKEN:
+        if cell.reducer == "lab" and controls.run(family, cell).ending in _FAILED:
             return "error"
     if is_refusal:
         return "unsupported"
-    return "warn" if cell.level == "advisory" and outcome.ending == "wrong" else "fail"
+    return "warn" if cell.level == "advisory" and outcome.ending in ("wrong", "raised") else "fail"
 
 
 def _cause(cell: Cell, outcome: Outcome, location: str | None) -> str:
@@ -114,9 +117,10 @@ def _cause(cell: Cell, outcome: Outcome, location: str | None) -> str:
         return outcome.cause or cell.check
     # The layer adds the attribute's path to an error that stock torch raises bare.
     text = re.sub(r"^\w+: (.* cannot be (pickled|copied): )?", "", outcome.message)
+    text = text.partition(" (in ")[0]  # the program that happened to meet it
     if outcome.ending in ("crash", "timeout"):
         return f"{outcome.ending} at {location or cell.check}"
-    return f"{re.sub(r'[0-9]+', 'N', text)[:120]} at {location}"
+    return f"{re.sub(r'[0-9]+|[A-Za-z]+Control', 'N', text)[:120]} at {location}"
 
 
 def _remedy(cell: Cell, outcome: Outcome, status: Status, executor: Executor) -> str:

@@ -16,6 +16,7 @@ class Settings:
     device: str = "cpu"
     seed: int = 0
     timeout: float = 60.0
+    thorough: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Cell:
     level: str
     of_torch: bool
     crashes: tuple[str, ...]
+    patience: float
     rule: str
     fix: str
     workaround: str | None
@@ -39,6 +41,9 @@ class Cell:
     def id(self) -> str:
         shown = ",".join(f"{name}={label}" for name, label in self.labels)
         return f"{self.check}[{shown}]" if shown else self.check
+
+    def time_limit(self, settings: Settings) -> float:
+        return settings.timeout + self.patience * (10 if settings.thorough else 1)
 
     @property
     def can_crash_torch(self) -> bool:
@@ -87,6 +92,7 @@ class Outcome(NamedTuple):
     cause: str | None = None
     path: str | None = None
     stack: Stack = ()
+    operator: str | None = None
 
 
 def split_selectors(selectors: str | Iterable[str] | None) -> list[str]:
@@ -105,20 +111,20 @@ def split_selectors(selectors: str | Iterable[str] | None) -> list[str]:
     return [selector for text in found if (selector := "".join(text.split()))]
 
 
-def _selects(selector: str, cell: Cell) -> bool:
+def selects(selector: str, cell: Cell) -> bool:
     return selector in (cell.area, cell.check.partition(".")[2]) or matches(selector, cell.id)
 
 
 def select(cells: Sequence[Cell], only: Sequence[str], skip: Sequence[str]) -> list[Cell]:
     """A selector is an area, a check, a cell id or a glob."""
     for selector in (*only, *skip):
-        if not any(_selects(selector, cell) for cell in cells):
+        if not any(selects(selector, cell) for cell in cells):
             raise LabError(unknown_selector(selector, cells))
     chosen = [
         cell
         for cell in cells
-        if (not only or any(_selects(selector, cell) for selector in only))
-        and not any(_selects(selector, cell) for selector in skip)
+        if (not only or any(selects(selector, cell) for selector in only))
+        and not any(selects(selector, cell) for selector in skip)
     ]
     if not chosen:
         raise LabError("nothing to run: --only and --skip leave no check")

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from subclass_lab import _process
@@ -29,6 +30,16 @@ def unwrapped(answer: T | LabError) -> T:
     if isinstance(answer, LabError):
         raise answer
     return answer
+
+
+def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
+    """Have the fork server do the slow imports of an area once, rather than every worker.
+
+    A wrong guess only costs time, and so does a server that is running already.
+    """
+    for area in ("compile", "ops"):
+        if area not in skip and (not only or any(s.startswith((area, "*")) for s in only)):
+            _process.PRELOAD.insert(0, f"subclass_lab.runner._preload_{area}")
 
 
 def host(name: str, *args: Any) -> Any:
@@ -111,7 +122,7 @@ class WorkerExecutor:
             self._worker,
             cell,
             with_mixin,
-            self._settings.timeout,
+            cell.time_limit(self._settings),
             is_stuck=self._is_known_hang if self._hangs else None,
             helper_allowance=3 * self._startup_seconds + 5,
         )
@@ -167,7 +178,7 @@ class LocalExecutor:
         if not _process.CAN_FORK:
             return Outcome("skip", "it can crash the process, and this platform cannot fork")
         with contextlib.closing(Worker(_with_one_thread, self._bench, forked=True)) as worker:
-            return _ask(worker, cell, with_mixin, self._settings.timeout)
+            return _ask(worker, cell, with_mixin, cell.time_limit(self._settings))
 
     def cancel(self) -> None:
         """Only the calling thread runs these, and an interrupt has stopped it already."""

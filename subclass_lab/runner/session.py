@@ -11,7 +11,7 @@ from typing import Any
 from subclass_lab._process import Worker
 from subclass_lab.results import LabError, Report, Result, matches
 from subclass_lab.runner.blame import Controls, judge
-from subclass_lab.runner.cells import Address, Cell, Profile, Settings, select
+from subclass_lab.runner.cells import Address, Cell, Profile, Settings
 from subclass_lab.runner.executors import (
     IMPORT_SECONDS,
     Cancelled,
@@ -20,6 +20,7 @@ from subclass_lab.runner.executors import (
     LocalExecutor,
     WorkerExecutor,
     host,
+    preload_for,
     setup_call,
 )
 
@@ -44,12 +45,13 @@ def survey(
     targets: Sequence[str], only: Sequence[str], skip: Sequence[str], settings: Settings
 ) -> tuple[dict[str, str], list[Cell], list[Entry]]:
     """The environment, the cells and the subjects. The user's code is imported in a child."""
+    preload_for(only, skip)
     with contextlib.closing(Worker(host, "Surveyor")) as worker:
 
         def ask(doing: str, method: str, *args: Any) -> Any:
             return setup_call(worker, doing, method, *args, timeout=IMPORT_SECONDS)
 
-        cells = select(ask("loading the checks", "cells"), only, skip)
+        cells = ask("loading the checks", "cells", only, skip)
         environment = ask(f"trying the device {settings.device}", "environment", settings.device)
         addresses = ask(f"importing {', '.join(targets)}", "resolve", targets)
     return environment, cells, [Entry(address) for address in addresses]

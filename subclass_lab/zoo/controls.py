@@ -13,6 +13,9 @@ from subclass_lab._torch import dispatch, shell
 from subclass_lab.info import SubclassInfo
 
 FlagItems = tuple[tuple[str, Any], ...]
+# Torch's docs do not ask a wrapper to carry its inner tensor's conjugate and negative bits. One
+# that does meets other faults of torch than one that does not, so a control follows its subject.
+MIRRORS_BITS = ("mirrors_bits", True)
 
 
 class WrapperControl(Tensor):
@@ -26,11 +29,14 @@ class WrapperControl(Tensor):
             storage_offset=inner.storage_offset(),
             dtype=inner.dtype,
             device=inner.device,
-            **dict(flags),
+            **dict(flag for flag in flags if flag != MIRRORS_BITS),
         )
 
     def __init__(self, inner: Tensor, flags: FlagItems = (), extras: Any = ()) -> None:
-        self.wrapped, self.flags, self.extras = inner, flags, extras
+        self.wrapped = inner.detach() if inner.requires_grad else inner
+        self.flags, self.extras = flags, extras
+        if MIRRORS_BITS in flags:
+            shell.set_bits(self, {"conj": inner.is_conj(), "neg": inner.is_neg()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return super().__repr__(tensor_contents=repr(self.wrapped))  # type: ignore[call-arg]
@@ -62,10 +68,25 @@ class TraceableControl(WrapperControl):
 
 
 class FunctionControl(Tensor):
-    """Keeps the default ``__torch_function__``."""
+    """Hands one attribute on to its results."""
+
+    extras: Any = None
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        sources = [x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        for tensor in dispatch.tree_leaves(result):
+            if isinstance(tensor, cls) and sources and func is not Tensor.__deepcopy__:
+                tensor.extras = sources[0].extras
+        return result
 
     def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:  # deepcopy's error asks for it
-        return super().new_empty(*args, **kwargs).as_subclass(type(self))
+        empty: Any = super().new_empty(*args, **kwargs).as_subclass(type(self))
+        empty.extras = self.extras
+        return empty
 
 
 class ParameterControl(torch.nn.Parameter):
@@ -89,8 +110,7 @@ def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...])
         if issubclass(cls, WrapperControl):
             return cls(dense, flags, extras)
         control = shell.make_subclass(cls, dense, False, {})
-        if extras or cls is ParameterControl:  # an attribute is what a Parameter subclass is for
-            control.extras = extras
+        control.extras = extras
         return control
 
     return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=build)

@@ -100,7 +100,8 @@ class EncodedTensor(ReducibleMixin, WrapperTensor):
             result = dispatch.decompose_if_skipped(func, args, kwargs)
         if result is not NotImplemented:
             return result
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        # _unsafe_view aliases its input, though its schema does not say so.
+        if func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags:
             result = cls._view(func, args, kwargs)
         else:
             result = cls._through_dense(func, args, kwargs)

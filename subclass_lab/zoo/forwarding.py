@@ -1,7 +1,9 @@
 """A wrapper that hands every operator to one inner tensor."""
 
+import contextlib
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, shell
@@ -37,26 +39,27 @@ class ForwardingTensor(WrapperTensor):
         if (result := dispatch.decompose_if_skipped(func, args, kwargs)) is not NotImplemented:
             return result
 
-        # Other subclasses stay wrapped, so the call below reaches their handlers in turn.
+        written = [t for t in dispatch.written_arguments(func, args, kwargs) if isinstance(t, cls)]
+        shapes = [tensor.wrapped.shape for tensor in written]
+        # Other subclasses stay wrapped, so this call reaches their handlers in turn.
         result = cls.compute(
             func, *dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs))
         )
-        if func.is_view:
-            with like_base(args[0]):
-                result = dispatch.tree_map_only(Tensor, cls, result)
-        else:
+        with like_base(args[0]) if func.is_view else contextlib.nullcontext():
             result = dispatch.tree_map_only(Tensor, cls, result)
-        result = dispatch.return_and_correct_aliasing(func, args, kwargs, result)
-        for written in dispatch.written_arguments(func, args, kwargs):
-            if isinstance(written, cls):
-                written._follow_inner()
-        return result
+
+        if torch.Tag.inplace_view not in func.tags:
+            for tensor, shape in zip(written, shapes, strict=True):
+                if tensor.wrapped.shape != shape:  # out= resized it
+                    tensor._follow_inner()
+        elif written and cls.dispatch_flags:  # torch cannot reshape what answers in Python
+            written[0]._follow_inner()
+            return written[0]
+        return dispatch.return_and_correct_aliasing(func, args, kwargs, result)
 
     def _follow_inner(self) -> None:
-        """``out=`` may have resized the inner tensor."""
-        if shell.shell_of(self).size != tuple(self.wrapped.shape):
-            with like_base(self):
-                shell.set_raw_property(self, "data", type(self)(self.wrapped))
+        with like_base(self):
+            shell.set_raw_property(self, "data", type(self)(self.wrapped))
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.requires_grad and not force:

@@ -1,0 +1,28 @@
+"""Torch's own operator database, which lives in its test suite."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def operators() -> dict[str, Any]:
+    """Every OpInfo by name. Raises ImportError if this torch ships without them."""
+    # The import reads the command line, seeds the generator and freezes torch.backends.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    unfrozen = not torch.backends.flags_frozen()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            from torch.testing._internal.common_methods_invocations import op_db
+    finally:
+        sys.argv = arguments
+        vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = unfrozen  # type: ignore[attr-defined]
+    return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+
+
+def samples(op: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    # The public sample_inputs wraps this in an iterator that walks the stack for each sample.
+    return op.sample_inputs_func(op, str(device), dtype, False)

@@ -1,0 +1,351 @@
+"""Views, in-place operations and ``out=``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._params import AS_PARAM
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Refused, Skip, expect, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._twins import Twins, difference, lines, operands, run, twin_of
+from subclass_lab.checks._values import expect_close
+from subclass_lab.checks._writes import NOT_WRITABLE, overwrite, require_views
+
+VIEW = Param(
+    "view",
+    {
+        "view": "x.view(-1)",
+        "view_as": "x.view_as(x)",
+        "reshape": "x.reshape(-1)",
+        "flatten": "x.flatten()",
+        "slice": "x[1:]",
+        "step": "x[..., ::2]",
+        "select": "x[1]",
+        "narrow": "torch.narrow(x, -1, 1, 2)",
+        "transpose": "x.transpose(0, -1)",
+        "t": "x.t()",
+        "permute": "x.permute(*reversed(range(x.dim())))",
+        "unsqueeze": "x.unsqueeze(0)",
+        "squeeze": "x[None].squeeze(0)",
+        "expand": "x.expand(1, *x.shape)",
+        "diagonal": "x.diagonal()",
+        "split": "x.split(1)[1]",
+        "chunk": "x.chunk(2)[1]",
+        "unbind": "x.unbind()[1]",
+        "unfold": "x.unfold(-1, 2, 2)",
+        "as_strided": "x.as_strided((2,), (2,))",
+        "alias": "x[...]",
+        "contiguous": "x.contiguous()",
+        "to": "x.to(x.dtype)",
+        "nested": "x.transpose(0, -1)[1:][0]",
+    },
+)
+
+
+def _view_of(subject: Subject, x: Any, view: str) -> Any:
+    """Skips the cell unless the expression is a view for a plain tensor like this one."""
+    twin = twin_of(subject, x)
+    try:
+        is_view = dispatch.share_storage(run(view, {"x": twin}), twin)
+    except Exception:
+        is_view = False
+    if not is_view:
+        raise Skip("for a plain tensor of its shape this is no view")
+    return run(view, {"x": x})
+
+
+@check(params=(Param.of("written", "view", "base"), VIEW), level="optional")
+def view_writes_through(subject: Subject, view: str, written: str) -> None:
+    """A write to a view reaches its base, and a write to the base shows in the view.
+
+    Why: ``x[i] = v``, fused weights and flat optimizer buffers are all writes through views.
+    Fix: make a view wrap a view of the inner tensor, not a copy. If the format cannot alias,
+    raise on such a write, or declare ``views=False``.
+    """
+    require_views(subject)
+    for as_param in (False, True):
+        x = subject.make(as_param=as_param)
+        with torch.no_grad():
+            alias = _view_of(subject, x, view)
+            before = subject.read(x)
+            overwrite(subject, alias if written == "view" else x)
+        base = twin_of(subject, x)
+        what = f"after a write to the {written}, `{view}` and x disagree"
+        problem = difference(subject, alias, run(view, {"x": base}))
+        expect(
+            not identical(base, before), f"a write to `{view}` never reached x", "views are copies"
+        )
+        expect(not problem, f"{what}: {problem}", "views are copies")
+
+
+@check(params=(VIEW,), level="optional")
+def view_shares_outer_storage(subject: Subject, view: str) -> None:
+    """A view that is an instance shares the outer storage of its base.
+
+    Why: ``torch.compile`` finds aliased inputs by that storage, and otherwise reorders writes.
+    Fix: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``.
+    """
+    require_views(subject)
+    x = subject.make()
+    alias = _view_of(subject, x, view)
+    if not isinstance(alias, subject.cls) and type(alias) is not Tensor:
+        raise Skip(f"its views are of type {type(alias).__name__}")
+    if type(alias) is Tensor and shell.kind_of(x) is not shell.Kind.STORAGE:
+        raise Skip("its views are plain tensors")
+    expect(dispatch.share_storage(alias, x), f"`{view}` has a storage of its own")
+
+
+_IN_PLACE = {
+    "arithmetic": """
+        x.mul_(2)
+        x.add_(y)
+        x.sub_(p, alpha=2)
+        x.div_(4)
+        x.neg_()
+        x.add_(x)
+        x.addcmul_(y, p, value=2)
+        x.lerp_(y, 0.75)
+        x.clamp_(0, 1)
+        torch.relu_(x)
+        F.relu(x, inplace=True)
+    """,
+    "operator": """
+        x += y; x
+        x -= 3; x
+        x *= p; x
+        x /= 4; x
+        x **= 2; x
+        x %= 2; x
+    """,
+    "fill": """
+        x.zero_()
+        x.fill_(3)
+        x.copy_(y)
+        x.copy_(p)
+        x.copy_(v)
+        x.copy_(p.double())
+        x.masked_fill_(p > 0, 3)
+        x.index_fill_(0, torch.tensor([1], device=x.device), 3)
+        x.index_add_(0, torch.tensor([1], device=x.device), p[:1])
+        x.tril_()
+    """,
+}
+IN_PLACE = Param("family", {name: lines(programs) for name, programs in _IN_PLACE.items()})
+
+
+def _maker(subject: Subject, as_param: bool) -> Any:
+    return lambda variant: subject.make(as_param=as_param, variant=variant)
+
+
+@check(params=(AS_PARAM, IN_PLACE), level="optional")
+def in_place_lands(subject: Subject, as_param: bool, family: tuple[str, ...]) -> None:
+    """An in-place operation changes the tensor as it would a plain one, and no other operand.
+
+    Why: a write that goes to a decoded temporary is lost, and training stands still.
+    Fix: encode the result back into the inner tensors, or raise.
+    """
+    Twins(subject, _maker(subject, as_param), context=torch.no_grad).expect(family)
+
+
+@check(params=(IN_PLACE,), level="optional")
+def in_place_returns_self(subject: Subject, family: tuple[str, ...]) -> None:
+    """An in-place operation returns the very tensor that it was called on.
+
+    Why: ``x += y`` rebinds ``x`` to the result, and would cut it loose from its module.
+    Fix: return the argument itself rather than wrapping the result again.
+    """
+    refusals = []
+    for program in family:
+        variables = operands(subject, program)
+        try:
+            result = run(program, variables)
+        except Exception as error:
+            refusals.append(Refused.of(error))
+            continue
+        expect(result is variables["x"], f"`{program}` gives another tensor than x")
+    if len(refusals) == len(family):
+        raise refusals[0]
+
+
+@check(level="optional")
+def earlier_aliases_see_writes(subject: Subject) -> None:
+    """An alias taken before a write sees it, whichever operator makes the write.
+
+    Why: an operator that replaces the inner tensor cuts off views, ``state_dict`` entries and
+    optimizer buffers.
+    Fix: write into the existing inner tensors; do not rebind the attribute.
+    """
+    require_views(subject)
+    writes = [program for family in IN_PLACE.values.values() for program in family]
+    writes += ["torch.add(y, p, out=x)", "torch._foreach_mul_([x], 2)"]
+    programs = (f"alias = x.detach(); {program}; alias" for program in writes)
+    Twins(subject, cause="detach copies").expect(programs)
+
+
+@check(params=(AS_PARAM,), level="optional")
+def item_assignment(subject: Subject, as_param: bool) -> None:
+    """``x[index] = value`` lands, for every kind of index.
+
+    Why: torch makes a view and writes into it, so a view that is a copy swallows the write.
+    Fix: make views alias their base, or raise in ``__setitem__``.
+    """
+    Twins(subject, _maker(subject, as_param), context=torch.no_grad).expect(
+        lines("""
+        x[0] = 3
+        x[0] = 0
+        x[1:] = y[1:]
+        x[..., 0] = p[..., 1]
+        x[:] = p
+        x[p > 0] = 3
+        x[[1, 0]] = p[:2]
+        x[(1,) * x.dim()] = 5
+        x[0] *= 2
+        """)
+    )
+
+
+@check(level="optional")
+def writes_into_plain_tensors(subject: Subject) -> None:
+    """An in-place operation on a plain tensor can take an instance as its operand.
+
+    Why: gradients and optimizer state are plain tensors that are updated from the weight.
+    Fix: run the operator once, on the plain tensor itself, and return that tensor.
+    """
+    Twins(subject).expect(
+        lines("""
+        p.add_(x)
+        p.mul_(x)
+        p.copy_(x)
+        p.lerp_(x, 0.75)
+        p[1:] = x[1:]
+        torch.add(x, y, out=p)
+        torch._foreach_add_([p], [x])
+        """)
+    )
+
+
+@check(level="optional")
+def foreach(subject: Subject) -> None:
+    """``torch._foreach`` operators work on every tensor of their lists.
+
+    Why: optimizers and gradient clipping use them by default on a GPU.
+    Fix: look for instances, and for written arguments, inside lists too.
+    """
+    Twins(subject).expect(
+        lines("""
+        torch._foreach_mul_([x, y], 2); None
+        torch._foreach_add_([x], [y], alpha=3); None
+        torch._foreach_add_([p, x], [y, y]); None
+        torch._foreach_zero_([x, y]); None
+        torch._foreach_add([x, y], [p, p])
+        torch._foreach_norm([x, y])
+        """)
+    )
+
+
+_RESHAPING = {
+    "transpose_": "x.transpose_(0, -1)",
+    "t_": "x.t_()",
+    "unsqueeze_": "x.unsqueeze_(0)",
+    "squeeze_": "x.unsqueeze_(0); x.squeeze_(0)",
+    "as_strided_": "x.as_strided_((2,), (2,))",
+    "resize_": "x.resize_(2)",
+    "set_": "x.set_(y)",
+}
+
+
+@check(params=(Param("operation", _RESHAPING),), level="optional")
+def in_place_view(subject: Subject, operation: str) -> None:
+    """An in-place view operation reshapes the outer tensor and its contents together.
+
+    Why: otherwise the tensor reports one shape and computes with another.
+    Fix: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``, and give ``detach`` an
+    inner tensor of its own.
+    """
+    twins = Twins(subject, cause="in-place view")
+    twins.expect(f"{operation}; x.shape, x * 1")
+    twins.expect(f"alias = x.detach(); {operation}; alias.shape, alias * 1")
+
+
+_OUT = {
+    "instance": """
+        torch.add(y, p, out=x) is x
+        torch.mul(p, p, out=x)
+        torch.sin(y, out=x)
+        torch.add(x, y, alpha=2, out=x)
+        torch.cumsum(y, 0, out=x)
+        torch.cat([y[:1], p[1:]], out=x)
+    """,
+    "resized": """
+        out = x.new_empty(0); torch.add(x, y, out=out); out.shape, out
+        out = x.new_empty(0); torch.sum(x, 0, out=out); out.shape, out
+    """,
+    "tuple": """
+        order = torch.empty_like(p, dtype=torch.int64); torch.sort(y + p, out=(x, order)); order
+    """,
+}
+
+
+@check(
+    params=(Param("target", {name: lines(text) for name, text in _OUT.items()}),), level="optional"
+)
+def out_argument(subject: Subject, target: tuple[str, ...]) -> None:
+    """``out=`` receives the result, and is resized to fit it.
+
+    Why: ``out`` is a keyword, so a handler that looks only at ``args`` writes to a temporary.
+    Fix: unwrap ``kwargs`` too, write back to what the schema marks as written, and update the
+    outer shape.
+    """
+    Twins(subject).expect(target)
+
+
+_FRESH = lines("""
+    x + 0
+    x * 1
+    x / 1
+    x ** 1
+    x.abs()
+    x.clamp(-1e4, 1e4)
+    x.to(x.dtype, copy=True)
+    x.transpose(0, -1).contiguous()
+    x.transpose(0, -1).reshape(-1)
+    x[[0, 1]]
+    x.flip(0)
+    x.repeat(*[1] * x.dim())
+    torch.cat([x])
+    torch.stack([x])
+    x.masked_fill(p > 1e4, 0)
+    F.pad(x, (0, 0))
+    torch.zeros_like(x).add_(x)
+    torch.empty_like(x).copy_(x)
+    torch.tensor(x)
+""")
+
+
+@check(level="optional")
+def results_are_fresh(subject: Subject) -> None:
+    """The result of an out-of-place operation shares nothing with its input.
+
+    Why: a short cut that returns the input for ``x * 1`` lets a later write corrupt it.
+    Fix: return new inner tensors from every operator that is not a view, scales included.
+    """
+    tried = 0
+    for program in _FRESH:
+        variables = operands(subject, program)
+        x, twin = variables["x"], twin_of(subject, variables["x"])
+        try:
+            with refusable():
+                if dispatch.share_storage(run(program, variables | {"x": twin}), twin):
+                    continue
+                result = run(program, variables)
+            overwrite(subject, result)
+        except NOT_WRITABLE:
+            continue
+        tried += 1
+        expect_close(subject.read(x), twin, f"x, after a write to `{program}`")
+    if not tried:
+        raise Skip("it has no result that can be written to")

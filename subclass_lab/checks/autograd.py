@@ -1,0 +1,392 @@
+"""Gradients, grad modes and tensor hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.gradcheck import GradcheckError
+
+from subclass_lab import snapshot
+from subclass_lab._torch import shell
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Raised, Skip, Violation, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._twins import (
+    Twins,
+    lines,
+    of_dtype,
+    operands,
+    run,
+)
+from subclass_lab.checks._values import expect_close
+from subclass_lab.checks._workloads import workload
+from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
+
+_GRADIENTS = {
+    "pointwise": """
+        x * p
+        p * x
+        x * y
+        x.sin() * y.exp()
+        (x + p) * (y - 2)
+        torch.add(x, p, alpha=3) * p
+        x / (p * p + 1)
+        x ** 2
+        x.relu() * p
+        torch.where(p > 0, x, y) * p
+        x * v
+        x.clamp(-1, 1) * p
+    """,
+    "reduction": """
+        x.sum() * p
+        x.mean(0) * v
+        (x * p).sum(-1, keepdim=True) ** 2
+        (x * p).norm()
+        x.softmax(-1) * p
+        x.cumsum(0) * p
+        (x + p).max(0).values * v
+        F.mse_loss(x, p)
+    """,
+    "matmul": """
+        x @ m
+        F.linear(p, x)
+        F.linear(x, p)
+        F.linear(m.t(), x, x @ v)
+        x @ y.t()
+        torch.einsum("ij,jk->ik", x, m)
+        torch.addmm(x @ m, p, m, beta=2, alpha=3)
+    """,
+    "view": """
+        x.view(-1) * p.view(-1)
+        x.reshape(-1) * p.view(-1)
+        torch.reshape(x, (-1,)) * p.view(-1)
+        x.flatten() * p.view(-1)
+        x.t() * p.t()
+        x.transpose(0, -1).contiguous() * p.transpose(0, -1)
+        x.unsqueeze(0).expand(2, *x.shape) * p
+        x.unsqueeze(0).squeeze(0) * p
+        x[1:] * p[1:]
+        x[0] * p[1]
+        x[[1, 0, 1]] * p[0]
+        x.split(1)[1] * p[0]
+        x.unbind()[1] * p[0]
+    """,
+    "copy": """
+        x.clone() * p
+        x.double() * p
+        x.to(torch.float64).float() * p
+        x.contiguous() * p
+        torch.cat([x, y * 2]) * torch.cat([p, p])
+        torch.stack([p, x]) * p
+        x.detach() * x * p
+        p.clone().copy_(x) * p
+    """,
+    "in_place": """
+        z = x * 1; z.mul_(p); z
+        z = x * 1; z += y; z * p
+        z = p * 1; z.mul_(x); z
+        z = x * p; z[0] = 0; z * p
+        z = x * p; z[1:].mul_(2); z
+        z = x * p; z.relu_()
+    """,
+}
+FAMILY = Param("family", {name: lines(programs) for name, programs in _GRADIENTS.items()})
+
+
+@check(params=(Param.of("as_param", False, True), FAMILY), level="optional")
+def gradients(subject: Subject, as_param: bool, family: tuple[str, ...]) -> None:
+    """Gradients equal those of plain tensors, for the instance and for what it is combined with.
+
+    Why: a cut or scaled gradient trains another model, with no error.
+    Fix: above autograd, wrap results with ``as_subclass``, never with a constructor that detaches.
+    Below it, compute exactly the operator that was asked for.
+    """
+
+    def make(variant: int) -> Any:
+        return subject.make(as_param=as_param, variant=variant)
+
+    Twins(subject, make, backward=True).expect(family)
+
+
+@check(level="optional")
+def accumulates(subject: Subject) -> None:
+    """Gradients add up over uses and over backward passes, and ``zero_`` resets them.
+
+    Why: with gradient accumulation, a lost sum silently shrinks the batch.
+    Fix: make ``add_`` between two instances write into the first, and ``clone`` really copy.
+    """
+    Twins(subject, backward=True).expect(
+        lines("""
+        (x * p).sum().backward(); x * p * p
+        x.sin().sum().backward(); x.cos()
+        (x * y).sum().backward(); (x * y).sum().backward(); x * x
+        F.linear(p, x).sum().backward(); F.linear(p, x)
+        x.sin() + x.cos() + x * y
+        (x + y).sum().backward(); x.sin()
+        loss = (x * y).sum(); loss.backward(retain_graph=True); loss
+        x.sin().sum().backward(); x.grad.zero_(); x.cos()
+        """)
+    )
+
+
+@check(level="optional")
+def dense_onto_sparse_grad(subject: Subject) -> None:
+    """A dense gradient accumulates onto a sparse ``.grad``.
+
+    Why: a tied embedding gets a sparse gradient from the lookup and a dense one from the output.
+    Fix: pass a sparse operand through your ``add`` as it is.
+    """
+    subject.require_leaf()
+    Twins(subject, backward=True).expect(
+        lines("""
+        x.grad = p.detach().to_sparse(); x * p
+        x.grad = p.detach().to_sparse(); x.sin()
+        """)
+    )
+
+
+@check(level="optional")
+def double_backward(subject: Subject) -> None:
+    """Gradients of gradients equal those of plain tensors.
+
+    Why: gradient penalties and meta-learning differentiate twice.
+    Fix: write the ``backward`` of a custom Function with differentiable operations.
+    """
+    Twins(subject, backward=True).expect(
+        lines("""
+        torch.autograd.grad((x * p).sin().sum(), x, create_graph=True)[0] ** 2
+        torch.autograd.grad((x * x * x).sum(), x, create_graph=True)
+        torch.autograd.grad(F.linear(p, x).sin().sum(), p, create_graph=True)[0] ** 2
+        """)
+    )
+
+
+@check(level="optional")
+def gradcheck(subject: Subject) -> None:
+    """``torch.autograd.gradcheck`` passes in float64.
+
+    Why: it compares backward with the forward pass itself, and needs no reference.
+    Fix: make the backward of each operator the derivative of its forward, at full precision.
+    """
+    work = workload(subject)
+    x = of_dtype(subject, torch.float64)(0)
+    if subject.rounding_error(torch.float64) > 1e-12 and subject.trains:
+        raise Skip("its encoding is too coarse for finite differences")
+    if subject.trains and subject.info.views:
+        with refusable():  # gradcheck perturbs its input this way
+            probe = of_dtype(subject, torch.float64)(0)
+            probe.data.mul_(2)
+        if identical(subject.read(probe), subject.read(x)):
+            raise Skip("a write to its .data does not land")
+        x.requires_grad_()
+    w = subject.plain(work.plain_shape, 0, torch.float64).requires_grad_()
+    try:
+        torch.autograd.gradcheck(work.forward, (x, w), fast_mode=True, check_undefined_grad=False)
+    except GradcheckError as error:
+        raise Violation(f"{work.name}: {str(error).splitlines()[0]}") from None
+
+
+@check(level="optional")
+def forward_mode(subject: Subject) -> None:
+    """Forward-mode derivatives equal those of plain tensors.
+
+    Why: Jacobian-vector products use another path through autograd than ``backward``.
+    Fix: give a custom Function a ``jvp``, and do not detach above autograd.
+    """
+    if subject.autograd == "none":
+        raise Skip("it takes no part in autograd")
+    programs = ["torch.func.jvp(lambda w: F.linear(w, x).sin(), (p,), (p * 2,))"]
+    programs += ["torch.func.jvp(lambda t: (t * p).sin(), (x,), (y,))"] * subject.trains
+    Twins(subject).expect(programs)
+
+
+@check(
+    params=(WRITE.only("copy_", "mul_", "add_", "setitem", "out", "foreach", "view", "detached"),),
+    level="optional",
+)
+def version_counter(subject: Subject, write: str) -> None:
+    """Writing to a tensor that backward needs makes backward raise, not use the new value.
+
+    Why: the version counter is all that stands between such a write and a wrong gradient.
+    Fix: do the write below autograd, in ``__torch_dispatch__``, or call
+    ``torch.autograd.graph.increment_version``.
+    """
+    if write in THROUGH_A_VIEW:
+        require_views(subject)
+    work = workload(subject)
+    expected, inputs = work.gradients(), work.inputs()
+    loss, before = work.forward(*inputs).sum(), subject.read(inputs[0])
+    with refusable(), torch.no_grad():
+        WRITES[write](inputs[0], subject.make(variant=1))
+    if identical(subject.read(inputs[0]), before):
+        raise Skip("this kind of write does not change it")
+    try:
+        loss.backward()
+    except RuntimeError:
+        return
+    what = f"after {write}, backward did not raise, and the gradients of {work.name}"
+    expect_close(work.read_gradients(inputs), expected, what)
+
+
+@check(level="optional")
+def leaf_refuses_in_place(subject: Subject) -> None:
+    """With grad enabled, an in-place operation on a leaf that requires grad raises.
+
+    Why: autograd cannot record it, so the gradient would be silently wrong.
+    Fix: do not write to inner tensors or to ``.data`` from above autograd.
+    """
+    with refusable(), torch.no_grad():
+        subject.make(requires_grad=True).mul_(2)
+    for program in ("x.mul_(2)", "x += 1", "x[0] = 0"):
+        try:
+            run(program, {"x": subject.make(requires_grad=True)})
+        except Exception:
+            continue
+        raise Violation(f"`{program}` was accepted")
+
+
+_ORIGINS: dict[str, Callable[[Subject], Any]] = {
+    "requires_grad": lambda subject: subject.make(requires_grad=True),
+    "result": lambda subject: workload(subject).forward(*workload(subject).inputs()),
+    "factory": lambda subject: subject.wrap(subject.recipe.dense().requires_grad_()),
+}
+
+
+@check(params=(Param("origin", _ORIGINS),), level="advisory")
+def inner_tensors_are_detached(subject: Subject, origin: Callable[[Subject], Any]) -> None:
+    """No tensor inside a dispatch wrapper requires grad.
+
+    Why: autograd runs on the wrapper. A second graph inside it leaks memory, and breaks
+    ``deepcopy`` and ``torch.compile``.
+    Fix: detach inner tensors in the constructor, and give ``requires_grad`` to the wrapper alone.
+    """
+    if not shell.has_dispatch(subject.cls):
+        raise Skip("it has no __torch_dispatch__")
+    if subject.autograd == "none":
+        raise Skip("it takes no part in autograd")
+    with refusable():
+        instance = origin(subject)
+    for path, part in snapshot.walk(instance, subject.info.ignore):
+        if path and isinstance(part, Tensor) and shell.raw_property(part, "requires_grad"):
+            raise Violation(f"x{path} requires grad", None, path)
+
+
+_EVERYDAY = lines("""
+    x * 2
+    x + y
+    x * p
+    x.sum()
+    x @ m
+    F.linear(p, x)
+    x.clone()
+    x.detach()
+    x.t()
+    x[1:]
+    x.view(-1)
+    x.t().reshape(-1)
+    x.t().contiguous()
+    x.to(torch.float64)
+    torch.cat([x, y])
+    x.softmax(-1)
+""")
+_WRITING = lines("""
+    x.mul_(2)
+    x.copy_(y)
+    z = x.clone(); z.add_(p)
+""")
+MODE = Param("mode", {"no_grad": torch.no_grad, "inference": torch.inference_mode})
+
+
+@check(params=(Param.of("grad_enabled", False, True),), level="optional")
+def requires_grad_propagates(subject: Subject, grad_enabled: bool) -> None:
+    """A result requires grad exactly when a plain one would, and grad mode is left as it was.
+
+    Why: a graph built under ``no_grad`` leaks memory, and a leaked mode stops training.
+    Fix: do not copy ``requires_grad`` onto results, and switch modes only with ``with``.
+    """
+    subject.require_leaf()
+    template = "x.requires_grad_(); r = {}; r.requires_grad, r.is_leaf, torch.is_grad_enabled()"
+    twins = Twins(subject, context=lambda: torch.set_grad_enabled(grad_enabled))
+    # A view made under no_grad reports requires_grad, for reasons of autograd's own.
+    views = ("x.t()", "x[1:]", "x.view(-1)")
+    twins.expect(template.format(p) for p in _EVERYDAY if grad_enabled or p not in views)
+
+
+@check(params=(MODE, Param.of("made", "outside", "inside")), level="optional")
+def values_in_every_mode(subject: Subject, mode: Any, made: str) -> None:
+    """Operations give the same values under ``no_grad`` and ``inference_mode``.
+
+    Why: inference mode skips autograd, so ``linear``, ``reshape`` and ``to`` reach a handler whole.
+    Fix: decompose what you do not handle, with ``func.decompose``.
+    """
+
+    def make(variant: int) -> Any:
+        with mode() if made == "inside" else torch.no_grad():
+            return subject.make(variant=variant)
+
+    Twins(subject, make, context=mode).expect(_EVERYDAY + _WRITING)
+
+
+@check(
+    params=(Param.of("kind", "compute", "view"), MODE, Param.of("made", "outside", "inside")),
+    level="advisory",
+)
+def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> None:
+    """An operation that works normally also works under ``no_grad`` and ``inference_mode``.
+
+    Why: a model that trains and then cannot be served is found out late.
+    Fix: decompose composite operators with ``func.decompose``, and make a view under
+    ``torch.inference_mode(base.is_inference())``.
+    """
+    views = ("x.detach()", "x.t()", "x[1:]", "x.view(-1)")
+    through_views = (
+        *views,
+        "F.linear(p, x)",
+        "x.t().reshape(-1)",
+        "x.t().contiguous()",
+        "x.to(torch.float64)",
+    )
+    tried = 0
+    for program in (p for p in _EVERYDAY + _WRITING if (p in through_views) == (kind == "view")):
+        try:
+            run(program, operands(subject, program))
+        except Exception:
+            continue
+        tried += 1
+        with mode() if made == "inside" else torch.no_grad():
+            variables = operands(subject, program)
+        try:
+            with mode():
+                run(program, variables)
+        except Exception as error:
+            raise Violation(
+                f"`{program}` raises only in this mode: {Raised.of(error).message}"
+            ) from None
+    if not tried:
+        raise Skip("it supports none of the operations")
+
+
+_HOOKS = {
+    "observe": "seen = []; x.register_hook(seen.append); (x * p).sum().backward(); len(seen), seen",
+    "replace": "x.register_hook(lambda g: g * 3); x * p",
+    "remove": "x.register_hook(lambda g: g * 3).remove(); x * p",
+    "non_leaf": "z = x * p; z.register_hook(lambda g: g * 3); z.sin()",
+    "retain_grad": "z = x * p; z.retain_grad(); z.sin().sum().backward(); z.grad",
+    "post_accumulate": (
+        "seen = []; x.register_post_accumulate_grad_hook(lambda t: seen.append(t is x)); "
+        "(x * p).sum().backward(); seen"
+    ),
+}
+
+
+@check(params=(Param("hook", _HOOKS),), level="optional")
+def tensor_hooks(subject: Subject, hook: str) -> None:
+    """Gradient hooks fire once, see the gradient, can replace it, and can be removed.
+
+    Why: DDP, gradient clipping and logging all hang on them.
+    Fix: register on the instance itself, not on an alias made with ``as_subclass`` or ``detach``.
+    """
+    subject.require_leaf()
+    Twins(subject, backward=True).expect([hook, hook.replace("x * p", "x * y")])

@@ -1,0 +1,268 @@
+"""The flatten protocol, ``torch.compile`` and ``torch.export``."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from subclass_lab import snapshot
+from subclass_lab._torch import compiler, dispatch, shell
+from subclass_lab.checks._compare import expect_derived, expect_metadata_kept
+from subclass_lab.checks._inputs import FORM, Form
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Raised, Refused, Skip, Violation, expect
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._twins import difference
+from subclass_lab.checks._values import expect_close, tolerance
+from subclass_lab.checks._workloads import workload
+
+Function = Callable[[Any, Tensor], Any]
+
+BACKEND = Param.of("backend", "aot_eager", "inductor")
+PATIENCE = 60
+
+
+def _traceable(subject: Subject, x: Any = None) -> Any:
+    x = subject.make() if x is None else x
+    if not dispatch.is_traceable_wrapper_subclass(x):
+        raise Skip("it has no __tensor_flatten__")
+    return x
+
+
+def _require_compilable(subject: Subject) -> None:
+    # Torch would run the function in eager mode, and compile bits of the class's handler instead.
+    if shell.has_dispatch(subject.cls) and not dispatch.is_traceable_wrapper_subclass(
+        subject.make()
+    ):
+        raise Refused("torch cannot compile a dispatch subclass that has no __tensor_flatten__", ())
+
+
+def _rebuilt(x: Any, transform: Callable[[Tensor], Tensor] = lambda inner: inner) -> Any:
+    names, context = x.__tensor_flatten__()
+    parts = {name: transform(getattr(x, name)) for name in names}
+    return type(x).__tensor_unflatten__(parts, context, x.shape, x.stride())
+
+
+_FORMS = {"usual": Subject.make, **FORM.only("transposed", "sliced", "resized", "float64").values}
+
+
+@check(params=(Param("form", _FORMS),))
+def flatten_round_trip(subject: Subject, form: Form) -> None:
+    """``__tensor_unflatten__`` rebuilds what ``__tensor_flatten__`` took apart.
+
+    Why: the compiler, FSDP and ``Module.to`` pass every instance through the pair.
+    Fix: put each inner tensor in the list and every other attribute in the context, and use both.
+    """
+    expect_derived(subject, _traceable(subject, form(subject)), _rebuilt, "the rebuilt tensor")
+
+
+@check()
+def flatten_lists_every_tensor(subject: Subject) -> None:
+    """The value depends only on the inner tensors that ``__tensor_flatten__`` lists.
+
+    Why: a tensor in the context is baked into the graph, and then used for every later input.
+    Fix: list scales, indices and masks among the inner tensors too.
+    """
+    x, y = _traceable(subject), subject.make(variant=1)
+    _, context = x.__tensor_flatten__()
+    names, other_context = y.__tensor_flatten__()
+    changes = snapshot.diff(snapshot.take(context), snapshot.take(other_context))
+    if any(change.aspect != "elements" for change in changes):
+        raise Skip("its context differs between instances, so the compiler tells them apart")
+    parts = {name: getattr(y, name) for name in names}
+    mixed = type(y).__tensor_unflatten__(parts, context, y.shape, y.stride())
+    expect_close(subject.read(mixed), subject.read(y), "y's inner tensors with x's context")
+
+
+class _Compiler:
+    """Compiles with one backend, and counts the graphs."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = compiler.backend_named(backend)
+        self.graphs = 0
+
+    def _count(self, graph: Any, inputs: Any) -> Any:
+        self.graphs += 1
+        return self._backend(graph, inputs)
+
+    def __call__(self, function: Function, **options: Any) -> Function:
+        return torch.compile(function, backend=self._count, **options)
+
+
+@contextlib.contextmanager
+def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compiler]:
+    _require_compilable(subject)
+    if backend == "inductor" and not subject.thorough:
+        raise Skip("inductor runs only with --thorough")
+    with compiler.fresh_compiler():
+        compile_ = _Compiler(backend)
+        yield compile_
+    if not compile_.graphs:
+        raise Refused("torch.compile fell back to eager, and compiled no graph", ())
+
+
+_FUNCTIONS: tuple[Function, ...] = (
+    lambda x, p: (x * 2, (x + p).sin().sum(0), F.linear(p, x)),
+    lambda x, p: (x * 2, x + x),
+    lambda x, p: (F.linear(p, x),),
+    lambda x, p: (x + x,),
+)
+
+
+def _supported(subject: Subject, functions: tuple[Function, ...] = _FUNCTIONS) -> Function:
+    """The first of these that works in eager mode."""
+    refusals = []
+    for function in functions:
+        try:
+            function(subject.make(), subject.plain())
+        except Exception as error:
+            refusals.append(Refused.of(error))
+        else:
+            return function
+    raise refusals[0]
+
+
+def _expect_as_eager(
+    subject: Subject, function: Function, compiled: Function, make: Callable[[], Any], what: str
+) -> None:
+    eager_input, compiled_input = make(), make()
+    p = subject.plain(tuple(subject.read(eager_input).shape))
+    expected, got = function(eager_input, p), compiled(compiled_input, p)
+    named = [(f"result {i}", *pair) for i, pair in enumerate(zip(got, expected, strict=True))]
+    for name, ours, eager in [*named, ("input", compiled_input, eager_input)]:
+        problem = difference(subject, ours, subject.read(eager), atol=1e-5)
+        expect(not problem, f"{name} of {what}, against eager: {problem}")
+        types = f"a {type(ours).__name__}; eager gives a {type(eager).__name__}"
+        expect(type(ours) is type(eager), f"{name} of {what} is {types}")
+        expect_metadata_kept(subject, subject.snapshot(eager), ours, what)
+
+
+@check(params=(BACKEND, Param.of("fullgraph", False, True)), level="optional", patience=PATIENCE)
+def forward(subject: Subject, backend: str, fullgraph: bool) -> None:
+    """A compiled function gives eager's values, types and metadata, on new inputs too.
+
+    Why: whatever a handler reads from outside its inner tensors is frozen into the graph.
+    Fix: compute from the flattened inner tensors alone, and rebuild from the whole context.
+    """
+    function = _supported(subject)
+    with _compiling(subject, backend) as compile_:
+        compiled = compile_(function, fullgraph=fullgraph)
+        for variant in (0, 1):
+            make = functools.partial(subject.make, variant=variant)
+            _expect_as_eager(subject, function, compiled, make, f"compiled call {variant + 1}")
+
+
+@check(level="advisory", patience=PATIENCE)
+def traces(subject: Subject) -> None:
+    """A class with ``__tensor_flatten__`` compiles what it can run, without raising.
+
+    Why: the protocol is a promise that ``torch.compile`` works.
+    Fix: inner tensors are fake while tracing; do not read their values or their data pointers.
+    """
+    x, function = _traceable(subject), _supported(subject)
+    with _compiling(subject) as compile_:
+        try:
+            compile_(function, fullgraph=True)(x, subject.plain())
+        except Exception as error:
+            raise Violation(
+                f"it runs in eager mode, but compiling raises {Raised.of(error).message}"
+            ) from None
+
+
+@check(params=(BACKEND,), level="optional", patience=PATIENCE)
+def backward(subject: Subject, backend: str) -> None:
+    """A compiled function gives eager's gradients.
+
+    Why: the backward graph is traced ahead of time, from a guess at the gradient's type.
+    Fix: make the handler pure, and rebuild gradients with ``__tensor_unflatten__`` like inputs.
+    """
+    work = workload(subject)
+    expected = work.gradients()
+    with _compiling(subject, backend) as compile_:
+        got = work.gradients(compile_(lambda x, w: work.forward(x, w).sum()))
+    limits = {"atol": 1e-5} | tolerance(subject, expected)
+    expect_close(got, expected, f"the compiled gradients of {work.name}", None, **limits)
+
+
+_MUTATIONS: tuple[Function, ...] = (
+    lambda x, p: (x.mul_(2).add_(p) + 1,),
+    lambda x, p: (x.mul_(2) + 1,),
+    lambda x, p: (x.add_(x) + x,),
+)
+
+
+@check(params=(BACKEND,), level="optional", patience=PATIENCE)
+def mutation(subject: Subject, backend: str) -> None:
+    """A write inside a compiled function reaches the input, as it does in eager mode.
+
+    Why: the compiler replays writes on the inner tensors that it was shown, and on no others.
+    Fix: write into the flattened inner tensors in place; do not rebind them.
+    """
+    function = _supported(subject, _MUTATIONS)
+    with _compiling(subject, backend) as compile_:
+        _expect_as_eager(subject, function, compile_(function), subject.make, "a compiled write")
+
+
+@check(level="optional", patience=PATIENCE)
+def dynamic_shapes(subject: Subject) -> None:
+    """A function compiled with ``dynamic=True`` is right for another shape too.
+
+    Why: a size kept as a Python number stays what it was in the first call.
+    Fix: use ``outer_size`` and ``outer_stride`` in ``__tensor_unflatten__``.
+    """
+    function, resized = _supported(subject), functools.partial(FORM.values["resized"], subject)
+    resized()  # skips the cell before anything is compiled
+    with _compiling(subject) as compile_:
+        compiled = compile_(function, dynamic=True)
+        _expect_as_eager(subject, function, compiled, subject.make, "the first shape")
+        _expect_as_eager(subject, function, compiled, resized, "the second shape")
+
+
+@check(level="optional", patience=PATIENCE)
+def no_needless_recompile(subject: Subject) -> None:
+    """Equal instances share one compiled graph.
+
+    Why: after a few recompiles torch gives up, and the model silently runs in eager mode.
+    Fix: keep the flatten context to values that compare equal: no ids, counters or plain objects
+    without ``__eq__``.
+    """
+    function = _supported(subject)
+    with _compiling(subject, "eager") as compile_:
+        compiled = compile_(function)
+        inputs = [subject.make() for _ in range(3)]  # all alive, so that no id is reused
+        compiled(inputs[0], subject.plain())
+        first = compile_.graphs
+        for x in inputs[1:]:
+            compiled(x, subject.plain())
+        expect(compile_.graphs == first, f"three equal inputs compiled {compile_.graphs} graphs")
+
+
+class _Model(torch.nn.Module):
+    def __init__(self, weight: Tensor, function: Function) -> None:
+        super().__init__()
+        self.weight, self.function = weight, function
+
+    def forward(self, p: Tensor) -> Any:
+        return self.function(self.weight, p)
+
+
+@check(level="optional", patience=PATIENCE)
+def export(subject: Subject) -> None:
+    """An exported module that has an instance as its weight gives eager's results.
+
+    Why: deployment runs the exported graph, not your Python.
+    Fix: implement the flatten protocol, and keep Python side effects out of the handler.
+    """
+    function = _supported(
+        subject, (lambda x, p: F.linear(p, x), lambda x, p: x * p, lambda x, p: x + x)
+    )
+    _require_compilable(subject)
+    model, p = _Model(subject.make(as_param=True), function), subject.plain(variant=1)
+    with compiler.fresh_compiler():
+        exported = torch.export.export(model, (subject.plain(),)).module()
+    problem = difference(subject, exported(p), subject.read(model(p)), atol=1e-5)
+    expect(not problem, f"the exported module, against eager: {problem}")

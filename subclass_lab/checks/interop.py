@@ -1,0 +1,299 @@
+"""Other subclasses, modes, transforms, and the way out to Python."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import BaseTorchFunctionMode
+
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Raised, Refused, Skip, Violation, expect, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._twins import (
+    LOST_WRITE,
+    Twins,
+    difference,
+    lines,
+    operands,
+    run,
+    takes_writes,
+)
+from subclass_lab.checks._values import expect_close, tolerance
+from subclass_lab.zoo.controls import WrapperControl
+
+
+class _Reached(BaseException):
+    """Ends the operation from inside a stranger's handler, past any ``except Exception``."""
+
+
+class _FunctionStranger(Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len([x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]) > 1:
+            raise _Reached
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class _DispatchStranger(WrapperControl):
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if len([x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]) > 1:
+            raise _Reached
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+STRANGER = Param(
+    "stranger",
+    {"function": lambda p: p.as_subclass(_FunctionStranger), "dispatch": _DispatchStranger},
+)
+
+
+@check(params=(STRANGER,), level="optional")
+def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
+    """In an operation with an unknown subclass, that subclass's handler gets its turn.
+
+    Why: a sharded or fake operand that is taken for a plain tensor gives wrong numbers.
+    Fix: return ``NotImplemented`` when ``types`` holds a class that you do not know, or unwrap
+    only your own instances and call the operator again.
+    """
+    refusals = []
+    programs = ("x + p", "torch.mul(x, p)", "p * x", "torch.cat([x, p])", "F.linear(p, x)")
+    for program in programs:
+        try:
+            run(program, operands(subject, program))
+        except Exception as error:
+            refusals.append(Refused.of(error))
+            continue
+        variables = operands(subject, program)
+        try:
+            run(program, variables | {"p": stranger(variables["p"])})
+            ending = "returned"
+        except _Reached:
+            continue
+        except Exception as error:
+            ending = f"raised {Raised.of(error).message}"
+        raise Violation(f"with p of an unknown subclass, `{program}` {ending} without asking it")
+    if len(refusals) == len(programs):
+        raise refusals[0]
+
+
+_COMMON = lines("""
+    x * 2
+    x + y
+    x.sum(0)
+    x.t()
+    x @ m
+    F.linear(p, x)
+    x.clone()
+    x.mul_(2)
+""")
+
+
+@check(params=(Param.of("position", "inside", "outside"),), level="optional")
+def nests(subject: Subject, position: str) -> None:
+    """An instance works inside another wrapper, and around one.
+
+    Why: a sharded, quantized weight is one subclass inside another.
+    Fix: reach inner tensors through operators alone, never through ``data_ptr`` or ``numpy``.
+    """
+    if not shell.has_dispatch(subject.cls):
+        raise Skip("only a class with __torch_dispatch__ can nest")
+    subject.require_dense_twin()
+
+    def make() -> Any:
+        if position == "inside":
+            return WrapperControl(subject.make())
+        if not subject.info.from_dense:
+            raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+        with refusable():
+            return subject.recipe.build(WrapperControl(subject.recipe.dense()))
+
+    refusals = []
+    programs = ("x * 2", "x + x", "x.sum(0)", "x.clone()", "x.mul_(2); x")
+    for program in programs:
+        try:
+            result = run(program, {"x": make()})
+            got = torch.zeros(result.shape, dtype=result.dtype, device=result.device)
+            got.copy_(result)
+            reference = run(program, {"x": subject.make()})
+            expected = torch.zeros_like(got)
+            expected.copy_(reference)
+        except Skip:
+            raise
+        except Exception as error:
+            refusals.append(error if isinstance(error, Refused) else Refused.of(error))
+            continue
+        expect_close(got, expected, f"`{program}`, nested {position} a wrapper")
+    if len(refusals) == len(programs):
+        raise refusals[0]
+
+
+@check(
+    params=(Param("mode", {"dispatch": dispatch.Recorder, "function": BaseTorchFunctionMode}),),
+    level="optional",
+)
+def under_a_mode(subject: Subject, mode: Any) -> None:
+    """Results are the same under a dispatch mode or a function mode that only watches.
+
+    Why: profilers, flop counters and ``torch.device`` contexts are such modes.
+    Fix: do not let a handler depend on being the first, or the only one, to see a call.
+    """
+    Twins(subject, context=mode).expect(_COMMON)
+
+
+@contextlib.contextmanager
+def _other_defaults() -> Iterator[None]:
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@check(level="optional")
+def ignores_global_defaults(subject: Subject) -> None:
+    """Results do not depend on the default dtype or device.
+
+    Why: a factory call without ``dtype`` and ``device`` works until a user changes either.
+    Fix: make tensors inside a handler with ``new_zeros`` or ``zeros_like``.
+    """
+    Twins(subject, context=_other_defaults).expect(_COMMON)
+
+
+@check(level="optional")
+def autocast(subject: Subject) -> None:
+    """Under autocast, results have the dtype and the value that plain ones have.
+
+    Why: mixed-precision training otherwise runs at another precision than it reports.
+    Fix: handle ``aten._to_copy``'s ``dtype``; in ``__torch_function__``, do not cast results back.
+    """
+    if subject.dtype is not torch.float32:
+        raise Skip("autocast acts on float32")
+    twins = Twins(subject, context=lambda: torch.autocast(subject.device.type, torch.bfloat16))
+    twins.expect(("x @ m", "F.linear(p, x)", "x * 2", "F.mse_loss(x, p)"))
+
+
+_RANDOM = {
+    "dropout": "F.dropout(x)",
+    "rand_like": "torch.rand_like(x)",
+    "normal_": "x.normal_({})",
+    "bernoulli": "torch.bernoulli(x.sigmoid(), {})",
+}
+RANDOM = Param("operator", _RANDOM)
+
+
+def _draws(subject: Subject, program: str, **variables: Any) -> Tensor:
+    """Several draws, since a few small ones can repeat by chance."""
+    results = [run(program, {"x": subject.make(), **variables}) for _ in range(4)]
+    return torch.stack([subject.read(result) for result in results])
+
+
+@check(params=(RANDOM,), level="optional")
+def random_follows_the_seed(subject: Subject, operator: str) -> None:
+    """A random operator repeats under one seed, and does not repeat otherwise.
+
+    Why: a private generator makes runs irreproducible, and a cached draw makes dropout constant.
+    Fix: run the operator once, on torch's default generator.
+    """
+    program = operator.format("")
+    torch.manual_seed(1)
+    first, second = _draws(subject, program), _draws(subject, program)
+    torch.manual_seed(1)
+    cause = None if takes_writes(subject) else LOST_WRITE
+    expect(not identical(first, second), f"`{program}` draws the same every time", cause)
+    expect_close(_draws(subject, program), first, f"`{program}` under the same seed")
+
+
+@check(params=(RANDOM.only("normal_", "bernoulli"),), level="optional")
+def random_uses_the_generator(subject: Subject, operator: str) -> None:
+    """With ``generator=``, a random operator draws from that generator alone.
+
+    Why: data augmentation and tensor parallelism keep their streams apart with it.
+    Fix: pass keyword arguments on.
+    """
+    program = operator.format("generator=g")
+
+    def draw(seed: int) -> Tensor:
+        return _draws(subject, program, g=torch.Generator(subject.device).manual_seed(seed))
+
+    first = draw(1)
+    cause = None if takes_writes(subject) else LOST_WRITE
+    expect(not identical(first, draw(2)), f"`{program}` ignores the generator's seed", cause)
+    torch.manual_seed(2)
+    expect_close(draw(1), first, f"`{program}` with an equal generator")
+
+
+@check(level="optional")
+def dropout_is_consistent(subject: Subject) -> None:
+    """Dropout zeroes some elements, scales the rest, and its gradient has the same mask.
+
+    Why: an operator that is run twice draws two masks.
+    Fix: run a random operator once, and store what it wrote.
+    """
+    subject.require_dense_twin()
+    x = subject.make(requires_grad=subject.trains)
+    dropped = F.dropout(x, 0.5)
+    value, got = subject.read(x), subject.read(dropped)
+    kept = got.abs() > value.abs()
+    cause = None if takes_writes(subject) else LOST_WRITE
+    problem = difference(subject, dropped, 2 * value * kept)
+    expect(not problem, f"F.dropout(x, 0.5) is neither 0 nor 2x: {problem}", cause)
+    if subject.trains and dropped.requires_grad:
+        dropped.sum().backward()
+        expect_close(
+            subject.read(x.grad) * value, got, "x.grad * x", None, **tolerance(subject, got)
+        )
+
+
+@check(level="optional")
+def vmap(subject: Subject) -> None:
+    """``torch.vmap`` over an instance, or past one, equals a loop.
+
+    Why: per-sample gradients and ensembles use it.
+    Fix: handle any number of leading dimensions, and do not read values in a handler.
+    """
+    Twins(subject).expect(
+        lines("""
+        torch.vmap(lambda row: (row * v).sum())(x)
+        torch.vmap(torch.sin, in_dims=-1)(x)
+        torch.vmap(lambda row: F.linear(row, x))(p)
+        torch.vmap(torch.mul)(x, y)
+        """)
+    )
+
+
+_EXPORTS = {
+    "tolist": ("x.tolist()", "x.transpose(0, -1).tolist()", "x[1:].tolist()"),
+    "numpy": (
+        "torch.tensor(x.cpu().numpy())",
+        "torch.tensor(x.transpose(0, -1)[1:].numpy(force=True))",
+        "torch.tensor(x.cpu().__array__())",
+    ),
+    "item": ("x.sum().item()", "float(x.flatten()[2])", "int(x.max())", "bool(x.flatten()[1])"),
+    "format": ("f'{x.flatten()[2]:.0e}'",),
+    "sequence": ("len(x)", "list(x)", "list(reversed(x))", "x.max() in x"),
+    "equality": (
+        "torch.equal(x, x)",
+        "torch.equal(x, y)",
+        "torch.allclose(x, p)",
+        "x.equal(x.clone())",
+    ),
+    "construct": ("torch.tensor(x)", "torch.as_tensor(x, dtype=torch.float64)", "p.new_tensor(x)"),
+}
+
+
+@check(params=(Param("to", _EXPORTS),), level="optional")
+def converts(subject: Subject, to: tuple[str, ...]) -> None:
+    """``tolist``, ``numpy``, ``item``, formatting and iteration give the value.
+
+    Why: metrics and logs otherwise show the raw storage, or stale numbers.
+    Fix: override ``tolist`` and ``numpy`` to decode first; torch reads the storage directly.
+    """
+    Twins(subject).expect(to)

@@ -1,0 +1,330 @@
+"""An instance as an ``nn.Parameter``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
+
+from subclass_lab import snapshot
+from subclass_lab._torch import compiler
+from subclass_lab.checks import _round_trips as round_trips
+from subclass_lab.checks._compare import expect_derived, unchanged
+from subclass_lab.checks._inference import identical
+from subclass_lab.checks._params import REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.checks._registry import Param, check
+from subclass_lab.checks._signals import Skip, expect, refusable
+from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._twins import (
+    LOST_WRITE,
+    Twins,
+    difference,
+    lines,
+    run,
+    takes_writes,
+    twin_of,
+)
+from subclass_lab.checks._values import expect_close, tolerance
+from subclass_lab.checks._workloads import workload
+from subclass_lab.checks._writes import holder, overwrite, require_views
+
+OPTIMIZER = Param(
+    "optimizer",
+    {
+        "sgd": lambda ps: torch.optim.SGD(ps, lr=0.5, foreach=False),
+        "momentum": lambda ps: torch.optim.SGD(ps, 0.5, 0.9, weight_decay=0.1, nesterov=True),
+        "sgd_foreach": lambda ps: torch.optim.SGD(ps, lr=0.5, momentum=0.9, foreach=True),
+        "adam": lambda ps: torch.optim.Adam(ps, lr=0.5, eps=0.01, foreach=False),
+        "adamw_foreach": lambda ps: torch.optim.AdamW(ps, lr=0.5, eps=0.01, foreach=True),
+        "rmsprop": lambda ps: torch.optim.RMSprop(ps, lr=0.05, eps=0.01),
+    },
+)
+
+
+def _require_tensor_subclass(subject: Subject) -> None:
+    if issubclass(subject.cls, nn.Parameter):
+        raise Skip("it is a Parameter already")
+
+
+@check(params=(Param.of("requires_grad", False, True),))
+def wraps_an_instance(subject: Subject, requires_grad: bool) -> None:
+    """``nn.Parameter(x)`` is a leaf and a Parameter, with the type, value and metadata of ``x``.
+
+    Why: it is the only way into ``module.parameters()``, and so into an optimizer.
+    Fix: make ``detach()`` return your type, with the same inner tensors and metadata.
+    """
+    _require_tensor_subclass(subject)
+    if requires_grad:
+        subject.require_leaf()
+    x = subject.make()
+    if subject.cls is Tensor:
+        parameter = nn.Parameter(x, requires_grad)
+        expect_close(subject.read(parameter), subject.read(x), "the value of the Parameter")
+    else:
+        parameter = expect_derived(
+            subject, x, lambda t: nn.Parameter(t, requires_grad), "the Parameter"
+        )
+    expect(
+        isinstance(parameter, nn.Parameter), "isinstance(nn.Parameter(x), nn.Parameter) is False"
+    )
+    expect(parameter.is_leaf, "the Parameter is no leaf")
+    expect(parameter.requires_grad == requires_grad, f"requires_grad is not {requires_grad}")
+    expect(not isinstance(x, nn.Parameter), "x itself became a Parameter")
+    expect(not x.requires_grad, "x itself now requires grad")
+
+
+@check(level="optional")
+def shares_data(subject: Subject) -> None:
+    """``nn.Parameter(x)`` uses the memory of ``x``.
+
+    Why: flat buffers and tied weights are set up by wrapping views in Parameters.
+    Fix: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
+    """
+    _require_tensor_subclass(subject)
+    require_views(subject)
+    x = subject.make()
+    parameter = nn.Parameter(x, subject.trains)
+    overwrite(subject, parameter)
+    expect_close(
+        subject.read(x),
+        subject.read(parameter),
+        "x, after a write to its Parameter",
+        "detach copies",
+    )
+
+
+@check(params=(REDUCER, TRANSPORT), level="advisory")
+def attributes_survive(subject: Subject, reducer: Reducer, transport: Transport) -> None:
+    """An attribute set on a module's Parameter survives every round trip of the module.
+
+    Why: optimizers are configured by tags such as ``_no_weight_decay``.
+    Fix: carry all of ``__dict__``, not only the attributes that you know.
+    """
+
+    def inside_a_module(parameter: Any) -> Any:
+        return transport(reducer, holder(weight=parameter)).weight
+
+    round_trips.expect_note_survives(subject.make(as_param=True), inside_a_module)
+
+
+_DERIVED = lines("""
+    x * 2
+    x + x
+    x.clone()
+    x.detach()
+    x.data
+    x.view_as(x)
+    x[:1]
+    x.t()
+    x.to(torch.float64, copy=True)
+    torch.zeros_like(x)
+    torch.cat([x, x])
+    x.new_empty(x.shape)
+    holder(w=x).state_dict()["w"]
+    (x * x).sum().backward(); x.grad
+""")
+
+
+@check(level="optional")
+def does_not_spread(subject: Subject) -> None:
+    """What is computed from a Parameter is not a Parameter.
+
+    Why: assigning such a result to a module would register it, to be saved and trained.
+    Fix: do not copy ``__dict__`` whole onto results; leave out ``_is_param``.
+    """
+    tried = 0
+    for program in _DERIVED:
+        x = subject.make(as_param=True)
+        try:
+            result = run(program, {"x": x})
+        except Exception:
+            continue
+        tried += 1
+        expect(result is x or not isinstance(result, nn.Parameter), f"`{program}` is a Parameter")
+    if not tried:
+        raise Skip("it supports none of the operations")
+
+
+@check(params=(Param.of("as_param", False, True),), level="advisory")
+def prints(subject: Subject, as_param: bool) -> None:
+    """``repr`` and ``str`` work, and change nothing.
+
+    Why: debuggers, loggers and error messages all print tensors.
+    Fix: write a ``__repr__`` that prints the inner tensors, not ``self``.
+    """
+    x = subject.make(as_param=as_param)
+    with unchanged(subject, x, "the printed tensor"):
+        expect(repr(x) and str(x) and f"{x}", "it prints as nothing")
+
+
+_CONTAINERS = {
+    "attribute": lambda x: holder(w=x),
+    "list": lambda x: nn.ParameterList([x]),
+    "dict": lambda x: nn.ParameterDict({"w": x}),
+}
+
+
+@check(params=(Param("container", _CONTAINERS),))
+def joins_a_module(subject: Subject, container: Any) -> None:
+    """Modules, ParameterLists and ParameterDicts register the Parameter itself, once.
+
+    Why: what ``parameters()`` leaves out is never trained or saved.
+    Fix: keep ``_is_param`` on the instance, and hash by identity.
+    """
+    first, equal = subject.make(as_param=True), subject.make(as_param=True)
+    model = nn.ModuleList([container(first), container(equal), container(first)])
+    found = list(model.parameters())
+    expect(len(found) == 2, f"expected 2 distinct parameters, got {len(found)}")
+    expect(found[0] is first and found[1] is equal, "the module holds other objects")
+
+
+@check(level="optional")
+def serves_as_a_buffer(subject: Subject) -> None:
+    """As a buffer, an instance keeps its type and value, and is not a Parameter.
+
+    Why: frozen and quantized weights are often buffers.
+    Fix: make ``detach()`` return your type, and set ``_is_param`` nowhere yourself.
+    """
+    _require_tensor_subclass(subject)
+    module, x = nn.Module(), subject.make()
+    module.w = nn.Buffer(x)
+    expect(not list(module.parameters()), "the buffer is listed among the parameters")
+    [buffer] = module.buffers()
+    expect(type(buffer) is type(x), f"the buffer is a {type(buffer).__name__}")
+    expect_close(subject.read(buffer), subject.read(x), "the value of the buffer")
+
+
+def _as_parameters(subject: Subject) -> Any:
+    return lambda variant: subject.make(as_param=True, variant=variant)
+
+
+@check(level="optional")
+def constant_init(subject: Subject) -> None:
+    """``nn.init`` sets the values of a Parameter.
+
+    Why: a model whose initializer does nothing trains from whatever it was built with.
+    Fix: write ``fill_``, ``zero_`` and ``out=`` results back into the stored form, or raise.
+    """
+    Twins(subject, _as_parameters(subject)).expect(
+        lines("""
+        nn.init.constant_(x, 2)
+        nn.init.zeros_(x)
+        nn.init.ones_(x)
+        nn.init.eye_(x)
+        """)
+    )
+
+
+@check(level="optional")
+def random_init(subject: Subject) -> None:
+    """Random initializers draw from the distribution that was asked for.
+
+    Why: a model whose initializer does nothing, or ignores its bounds, trains badly.
+    Fix: pass the arguments of ``uniform_`` and ``normal_`` on, and store what they draw.
+    """
+    subject.require_dense_twin()
+    for init, low, high in ((nn.init.uniform_, 20, 30), (nn.init.normal_, 25, 0.5)):
+        x = subject.make(as_param=True)
+        before = subject.read(x)
+        init(x, low, high)
+        value = subject.read(x)
+        cause = None if takes_writes(subject) else LOST_WRITE
+        expect(not identical(value, before), f"{init.__name__} was silently lost", cause)
+        limits = {"atol": 5 + tolerance(subject, value).get("atol", 0)}
+        expect_close(
+            value, torch.full_like(value, 25), f"{init.__name__}(x, {low}, {high})", None, **limits
+        )
+
+
+class _Double(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight * 2
+
+
+@check(params=(Param.of("leave_parametrized", False, True),), level="optional")
+def parametrization(subject: Subject, leave_parametrized: bool) -> None:
+    """A parametrization can be registered, used and removed.
+
+    Why: weight norm, spectral norm and LoRA are built on them.
+    Fix: support ``set_`` or ``copy_``; removal writes the computed weight back with them.
+    """
+    subject.require_dense_twin()
+    module = holder(w=subject.make(as_param=True))
+    value = subject.read(module.get_parameter("w"))
+    parametrize.register_parametrization(module, "w", _Double())
+    problem = difference(subject, module.w, value * 2)
+    expect(not problem, f"the parametrized weight: {problem}")
+    parametrize.remove_parametrizations(module, "w", leave_parametrized)
+    problem = difference(subject, module.w, value * 2 if leave_parametrized else value)
+    expect(not problem, f"the weight after removal: {problem}")
+
+
+@check(level="optional")
+def lazy_module(subject: Subject) -> None:
+    """A lazy module takes its shape from an instance, as input and in a checkpoint.
+
+    Why: it reads the outer shape, then copies the value into a plain Parameter.
+    Fix: report the true shape, and make ``plain.copy_(x)`` write into the plain tensor.
+    """
+    Twins(subject).expect(
+        lines("""
+        lazy = nn.LazyLinear(3, device=x.device, dtype=x.dtype); lazy(x), lazy.in_features
+        lazy = nn.LazyLinear(len(x), False, x.device); lazy.load_state_dict({"weight": x}); lazy.weight.data
+        """)
+    )
+
+
+@check(params=(OPTIMIZER,), level="optional")
+def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
+    """Optimizer steps move the value as they move a plain Parameter's.
+
+    Why: otherwise the loss stalls, or falls along another path, with no error.
+    Fix: write in-place and ``_foreach`` results back into the stored form, keywords such as
+    ``alpha`` and ``value`` included, or raise.
+    """
+    subject.require_leaf()
+    subject.require_dense_twin()
+    work = workload(subject)
+    ours = subject.make(as_param=True)
+    before, plain = subject.read(ours), nn.Parameter(twin_of(subject, ours))
+    stepping = [(ours, optimizer([ours])), (plain, optimizer([plain]))]
+    for _ in range(2):
+        for _, one in stepping:
+            one.zero_grad()
+        work.forward(ours, work.inputs()[1]).sum().backward()
+        if ours.grad is None:
+            raise Skip("it gets no gradient; see autograd.gradients")
+        plain.grad = subject.read(ours.grad)  # the gradient is another check's business
+        for _, one in stepping:
+            one.step()
+    cause = None if takes_writes(subject) else LOST_WRITE
+    expect(not identical(subject.read(ours), before), "two steps left the value as it was", cause)
+    problem = difference(
+        subject, ours, plain, atol=1e-4 + 2 * tolerance(subject, before).get("atol", 0)
+    )
+    expect(not problem, f"the value after two steps: {problem}")
+
+
+@check(params=(REDUCER,), level="advisory")
+def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
+    """A Parameter whose optimizer runs in backward still pickles, and carries no hook handle.
+
+    Why: memory-saving training steps each Parameter from a hook, and must still checkpoint.
+    Fix: keep hooks and their handles out of the state, and let the state refer back to the tensor.
+    """
+    subject.require_leaf()
+    work = workload(subject)
+    parameter = subject.make(as_param=True)
+    with refusable():
+        try:
+            compiler.run_optimizer_in_backward(parameter)
+        except ImportError:
+            raise Skip("this torch cannot run an optimizer in backward") from None
+        work.forward(parameter, work.inputs()[1]).sum().backward()
+    for path, part in snapshot.walk(parameter, subject.info.ignore):
+        expect(not isinstance(part, RemovableHandle), f"x{path} is a hook handle")
+    loaded = reducer.loads(reducer.dumps(parameter))
+    expect_close(
+        subject.read(loaded), subject.read(parameter), "the loaded value", "lost the value"
+    )
