@@ -29,7 +29,8 @@ START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_met
 
 PRELOAD = ["subclass_lab.runner._preload"]
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
-_SAMPLE_SECONDS = 0.25
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_TO_AGREE = 3
 _CHILD_SECONDS = 600.0
 
 _start_lock = threading.Lock()
@@ -122,11 +123,11 @@ class Worker:
 
     def _wait(self, timeout: float | None, is_stuck: Callable[[Stack], bool] | None) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))
-        stuck_samples = 0
+        same: list[Stack] = []
         while True:
             left = deadline - time.monotonic()
             watched = [self._connection, self._process.sentinel]
-            ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS)))
+            ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS if is_stuck else 60)))
             if self._connection in ready:
                 return
             if ready:
@@ -135,8 +136,10 @@ class Worker:
                 raise TimedOut(self._sample_stack())
             if is_stuck:
                 stack = self._sample_stack()
-                stuck_samples = stuck_samples + 1 if is_stuck(stack) else 0
-                if stuck_samples == 2:
+                # The innermost line may move, in a busy loop; its callers may not.
+                same = [*same, stack] if is_stuck(stack) else []
+                same = [sample for sample in same if sample[1:] == stack[1:]]
+                if len(same) == _SAMPLES_TO_AGREE:
                     raise TimedOut(stack)
 
     def _sample_stack(self) -> Stack:
@@ -145,8 +148,8 @@ class Worker:
         with contextlib.suppress(OSError):
             self._stacks.write_bytes(b"")
             os.kill(self._process.pid, _STACK_SIGNAL)
-        for _ in range(20):
-            time.sleep(0.02)
+        for _ in range(80):
+            time.sleep(0.005)
             if stack := self._dumped_stack():
                 return stack
         return ()

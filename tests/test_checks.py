@@ -17,7 +17,7 @@ FINDINGS = ("fail", "warn", "upstream")
 
 
 def test_every_check_has_a_broken_subclass():
-    assert {check for check, _ in CAUGHT_BY} == set(CHECKS)
+    assert {check.partition("[")[0] for check, _ in CAUGHT_BY} == set(CHECKS)
 
 
 @pytest.mark.parametrize(

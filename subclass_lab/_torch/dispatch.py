@@ -1,5 +1,6 @@
 """What a ``__torch_dispatch__`` handler needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,6 +54,10 @@ def answer_query(func: Any, tensor: Tensor, *args: Any) -> Any:
     return getattr(tensor, name)(*args) if hasattr(Tensor, name) else func(tensor, *args)
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an ATen operator writes to."""
     specs = func._schema.arguments
@@ -62,7 +67,7 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         for spec in specs
         if spec.name in _SILENTLY_WRITTEN or (spec.alias_info and spec.alias_info.is_write)
     ]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+    return tensors_in(written)
 
 
 def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,12 +85,11 @@ def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 class Recorder(TorchDispatchMode):
     """Notes the ATen operators that run, and the first that raises."""
 
-    def __init__(self, keep_results: bool = False) -> None:
+    def __init__(self, on_result: Callable[[Any, Any], object] | None = None) -> None:
         super().__init__()
         self.operators: list[Any] = []
-        self.results: list[tuple[Any, Any]] = []
         self.raised_in: Any = None
-        self._keep_results = keep_results
+        self._on_result = on_result
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -100,8 +104,8 @@ class Recorder(TorchDispatchMode):
         except Exception:
             self.raised_in = self.raised_in or func
             raise
-        if self._keep_results:
-            self.results.append((func, result))
+        if self._on_result:
+            self._on_result(func, result)
         return result
 
 

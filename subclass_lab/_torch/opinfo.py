@@ -19,7 +19,7 @@ def operators() -> dict[str, Any]:
             from torch.testing._internal.common_methods_invocations import op_db
     finally:
         sys.argv = arguments
-        vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = unfrozen  # type: ignore[attr-defined]
+        torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = unfrozen
     return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
 
 

@@ -43,6 +43,12 @@ def _other_shape(subject: Subject) -> Any:
     return subject.make_shaped(tuple(shapes[-1]))
 
 
+def _large(subject: Subject) -> Any:
+    """Past any block size, and a multiple of none."""
+    *rest, last = subject.recipe.shape
+    return subject.make_shaped((*(n + 1 for n in rest), last + 301))
+
+
 def _complex(subject: Subject) -> torch.Tensor:
     return subject.recipe._replace(dtype=torch.complex64).dense()
 
@@ -58,6 +64,7 @@ FORM = Param(
         "strided": _strided,
         "sliced": _sliced,
         "resized": _other_shape,
+        "large": _large,
         "scalar": lambda subject: subject.make_shaped(()),
         "empty": lambda subject: subject.make_shaped((0, *subject.recipe.shape[1:])),
         "float64": of_dtype(torch.float64),
@@ -69,6 +76,14 @@ FORM = Param(
         "meta": lambda subject: subject.wrap(subject.recipe.dense().to("meta")),
     },
 )
+
+
+# Round trips treat every rank alike, so only operations are tried on these.
+RANKS: dict[str, Form] = {
+    "vector": lambda subject: subject.make_shaped(subject.recipe.shape[-1:]),
+    "one_row": lambda subject: subject.make_shaped((1, *subject.recipe.shape[1:])),
+    "batched": lambda subject: subject.make_shaped((2, *subject.recipe.shape)),
+}
 
 
 def fresh_then_copied(reducer: Reducer, make: Callable[[], Any]) -> Iterator[Any]:

@@ -82,7 +82,7 @@ def check(
     """Register a check. Its docstring is the rule, then "Why:", "Fix:" and maybe "Workaround:"."""
 
     def register(function: F) -> F:
-        area = function.__module__.rpartition(".")[2]
+        area = function.__module__.removeprefix(f"{__package__}.").partition(".")[0]
         name = f"{area}.{function.__name__.replace('_', '-')}"
         rule, *rest = re.split(
             r"^(Why|Fix|Workaround):", inspect.getdoc(function) or "", flags=re.M

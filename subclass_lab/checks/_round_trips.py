@@ -1,7 +1,7 @@
 """Properties that serialization and copying have in common."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,11 @@ def expect_views_stay_shared(subject: Subject, pair: str, round_trip: RoundTrip)
     )
 
 
-def expect_no_shared_memory(subject: Subject, original: Any, copy: Any) -> None:
+def expect_no_shared_memory(
+    subject: Subject, original: Any, copy: Any, except_for: Collection[str] = ()
+) -> None:
     shared = snapshot.shared_memory(original, copy, subject.info.ignore)
+    shared = {path: tensor for path, tensor in shared.items() if path not in except_for}
     _expect_writes_stay_local(subject, original, shared, scribbled)
 
 

@@ -11,7 +11,7 @@ and ``torch``, ``F``, ``nn`` and ``holder``. As text, a program is also its own 
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from subclass_lab._torch import dispatch
 from subclass_lab.checks._compare import is_packed
 from subclass_lab.checks._inference import identical, relative_error
-from subclass_lab.checks._signals import LabBug, Raised, Signal, Skip, Violation
+from subclass_lab.checks._signals import LabBug, Raised, Signal, Skip, Violation, summarize
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._values import magnitude, mismatch, tolerance
 from subclass_lab.checks._writes import holder
@@ -82,6 +82,24 @@ def operands(subject: Subject, program: str, make: Make | None = None) -> dict[s
     return found | plain_operands(subject, found["x"], program)
 
 
+def supported_results(
+    subject: Subject, programs: tuple[str, ...]
+) -> Iterator[tuple[str, Any, Any, Any]]:
+    """For each program that the class supports: it, its variables, the state of x, a result."""
+    supported = False
+    for program in programs:
+        variables = operands(subject, program)
+        state = subject.snapshot(variables["x"])
+        try:
+            result = run(program, variables)
+        except Exception:
+            continue
+        supported = True
+        yield program, variables, state, result[0] if isinstance(result, tuple | list) else result
+    if not supported:
+        raise Skip("it supports none of the operations")
+
+
 def difference(subject: Subject, got: Any, expected: Any, **limits: float) -> str | None:
     """How a result of the subject differs from that of the plain twins."""
     if type(expected).__module__ == "torch.return_types":
@@ -97,14 +115,10 @@ def difference(subject: Subject, got: Any, expected: Any, **limits: float) -> st
     if not (problem := mismatch(values, wanted, **limits)):
         return None
     allowed = tolerance(subject, wanted)
-    if allowed and not all(t.isfinite().all() for t in _tensors(wanted)):
+    if allowed and not all(t.isfinite().all() for t in dispatch.tensors_in(wanted)):
         return None  # a lossy format need not hold infinity or NaN
     limits = {name: limits.get(name, 0) + allowed.get(name, 0) for name in ("rtol", "atol")}
     return mismatch(values, wanted, **limits) if allowed else problem
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in dispatch.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def write_was_lost(subject: Subject, before: Tensor, after: Tensor, expected: Tensor) -> bool:
@@ -184,7 +198,7 @@ class Twins:
         with self.context():
             result = run(program, variables)
         if self.backward and result is not None:
-            roots = [t.sum() for t in _tensors(result) if t.requires_grad]
+            roots = [t.sum() for t in dispatch.tensors_in(result) if t.requires_grad]
             if roots:  # a cut graph then shows as a missing gradient
                 torch.autograd.backward([r.abs() if r.is_complex() else r for r in roots])
         return result
@@ -200,7 +214,9 @@ class Twins:
     ) -> list[tuple[str, str, str | None]]:
         subject, problems = self.subject, []
         # Sums cancel, so their rounding goes with the size of the terms.
-        floats = [t for t in (*before.values(), *_tensors(expected)) if t.is_floating_point()]
+        floats = [
+            t for t in (*before.values(), *dispatch.tensors_in(expected)) if t.is_floating_point()
+        ]
         atol = max(
             (
                 torch.finfo(t.dtype).eps * 4 * magnitude(t.detach().to_dense())
@@ -210,7 +226,11 @@ class Twins:
             default=0.0,
         )
         for name, tensor in ours.items():
-            value, twin = subject.read(tensor), plain[name].detach()
+            try:
+                value, twin = subject.read(tensor), plain[name].detach()
+            except Exception as error:
+                message = f"after `{program}`, {name} can no longer be read: {summarize(error)}"
+                raise Violation(message, self.cause) from None
             if identical(value, twin) and tensor.shape == twin.shape:
                 continue
             if write_was_lost(subject, before[name], value, twin):
@@ -228,11 +248,11 @@ class Twins:
 
     def _gradient_problem(self, got: Tensor | None, expected: Tensor | None) -> str | None:
         if got is None or expected is None:
-            reached = [g is not None and bool(self.subject.read(g).any()) for g in (got, expected)]
+            only = expected if got is None else got
+            if only is None or not self.subject.read(only).any():
+                return None  # no gradient and a zero one train alike
             return (
-                None
-                if not any(reached)
-                else f"expected {'a' if reached[1] else 'no'} gradient, got {'one' if reached[0] else 'None'}"
+                "expected a gradient, got None" if got is None else "expected None, got a gradient"
             )
         atol = torch.finfo(expected.dtype).eps * 16 * magnitude(expected.detach().to_dense())
         return difference(self.subject, got, expected, atol=atol)

@@ -105,6 +105,7 @@ _IN_PLACE = {
         x.add_(y)
         x.sub_(p, alpha=2)
         x.div_(4)
+        x.div_(2, rounding_mode="floor")
         x.neg_()
         x.add_(x)
         x.addcmul_(y, p, value=2)
@@ -131,6 +132,8 @@ _IN_PLACE = {
         x.masked_fill_(p > 0, 3)
         x.index_fill_(0, torch.tensor([1], device=x.device), 3)
         x.index_add_(0, torch.tensor([1], device=x.device), p[:1])
+        x.index_put_((torch.tensor([1, 1], device=x.device),), p[:2], accumulate=True)
+        x.scatter_add_(0, p.argsort(0), p)
         x.tril_()
     """,
 }
@@ -267,8 +270,8 @@ def in_place_view(subject: Subject, operation: str) -> None:
     inner tensor of its own.
     """
     twins = Twins(subject, cause="in-place view")
-    twins.expect(f"{operation}; x.shape, x * 1")
-    twins.expect(f"alias = x.detach(); {operation}; alias.shape, alias * 1")
+    twins.expect((f"{operation}; x.shape", f"{operation}; x * 1"))
+    twins.expect(f"alias = x.detach(); {operation}; alias.shape, alias")
 
 
 _OUT = {

@@ -20,7 +20,7 @@ from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._values import expect_close, mismatch, tolerance
-from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
+from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, overwrite, require_views
 
 Primer = Callable[[Tensor], object]
 
@@ -233,6 +233,20 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
             if name in comparable and name in expected:
                 limits = tolerance(subject, expected[name])
                 expect_close(got[name], expected[name], what, "stale", **limits)
+
+
+@check(params=(REDUCER, TRANSPORT.only("pickle", "save", "deepcopy")))
+def round_trip_sees_writes(subject: Subject, reducer: Reducer, transport: Transport) -> None:
+    """A second round trip, after a write, carries the new value.
+
+    Why: a state that is packed once makes every later checkpoint a copy of the first.
+    Fix: build the state anew in each ``__getstate__``.
+    """
+    original = subject.make()
+    transport(reducer, original)
+    overwrite(subject, original)
+    second = transport(reducer, original)
+    expect_close(subject.read(second), subject.read(original), "the second copy", "lost the value")
 
 
 def _dropped(subject: Subject, as_param: bool, reducer: Reducer) -> dict[str, weakref.ref[Any]]:

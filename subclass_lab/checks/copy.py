@@ -172,12 +172,17 @@ def deepcopy_copies_once(subject: Subject, reducer: Reducer) -> None:
     Fix: in ``__deepcopy__``, build the new instance around deep copies of the inner tensors.
     """
     original = subject.make()
-    with dispatch.Recorder(keep_results=True) as recorder:
+    clones: list[list[Any]] = []
+
+    def note_clone(operator: Any, result: Any) -> None:
+        # The memory, not the instance: stock torch keeps the clone and replaces what is inside.
+        if operator is torch.ops.aten.clone.default and isinstance(result, subject.cls):
+            clones.append(list(snapshot.tensors_with_memory(result).values()))
+
+    with dispatch.Recorder(note_clone):
         copy = reducer.deepcopy(original)
-    for operator, result in recorder.results:
-        wasted = operator is torch.ops.aten.clone.default and isinstance(result, subject.cls)
-        if wasted and snapshot.tensors_with_memory(result):
-            expect(snapshot.shared_memory(copy, result), "a clone was made and dropped")
+    for memory in filter(None, clones):
+        expect(snapshot.shared_memory(copy, memory), "a clone of the data was made and dropped")
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -198,7 +203,7 @@ def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
     original = subject.make()
     with refusable():
         namespace = {"__getstate__": getstate, "__slots__": ()}
-        original.__class__ = type(subject.cls)("WithLock", (subject.cls,), namespace)
+        original.__class__ = type("WithLock", (subject.cls,), namespace)
         original.lab_lock = threading.Lock()
     expect(not hasattr(reducer.deepcopy(original), "lab_lock"), "the copy has the lock")
 
@@ -302,7 +307,13 @@ def clone_owns_metadata(subject: Subject, reducer: Reducer) -> None:
     Fix: copy lists, dicts and other mutable metadata into the clone.
     """
     for original in fresh_then_copied(reducer, subject.make):
-        round_trips.expect_no_shared_metadata(subject, original, original.clone())
+        clone = original.clone()
+        round_trips.expect_no_shared_metadata(subject, original, clone)
+        # A wrapper's own parts are data, which copy.clone-independent writes to.
+        parts = [f".{name}" for name in snapshot.attributes(original)] * shell.has_dispatch(
+            subject.cls
+        )
+        round_trips.expect_no_shared_memory(subject, original, clone, except_for=["", *parts])
 
 
 @check(params=(AS_PARAM, REDUCER))

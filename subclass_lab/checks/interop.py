@@ -34,7 +34,7 @@ class _Reached(BaseException):
 class _FunctionStranger(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len([x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]) > 1:
+        if len(dispatch.tensors_in((args, kwargs))) > 1:
             raise _Reached
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -42,7 +42,7 @@ class _FunctionStranger(Tensor):
 class _DispatchStranger(WrapperControl):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if len([x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]) > 1:
+        if len(dispatch.tensors_in((args, kwargs))) > 1:
             raise _Reached
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -284,6 +284,7 @@ _EXPORTS = {
         "torch.equal(x, y)",
         "torch.allclose(x, p)",
         "x.equal(x.clone())",
+        "p.copy_(x); torch.equal(x, p), torch.equal(p, x), torch.allclose(x, p)",
     ),
     "construct": ("torch.tensor(x)", "torch.as_tensor(x, dtype=torch.float64)", "p.new_tensor(x)"),
 }

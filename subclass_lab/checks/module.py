@@ -253,7 +253,8 @@ def conversion_keeps_hooks(subject: Subject, future: str) -> None:
     Workaround: convert the module first; then build optimizers and register hooks.
     """
     _require_floats(subject)
-    module, fired = holder(w=subject.make(as_param=True, requires_grad=True)), []
+    module = holder(w=subject.make(as_param=True, requires_grad=True))
+    fired: list[Tensor] = []
     identity = id(_weight(module))
     _weight(module).register_hook(fired.append)
     with refusable():

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from subclass_lab.checks import _sweep as sweep
+from subclass_lab.checks._opinfo_trials import OPERATORS
 from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Raised, Skip, Violation
+from subclass_lab.checks._signals import Skip, expect, summarize
 from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import Twins, lines, of_dtype, operands, run
+from subclass_lab.checks._twins import Twins, lines, of_dtype, operands, run, twin_of
+from subclass_lab.checks._values import expect_close
 from subclass_lab.results import is_deliberate
 
 _NAMES = ("float32", "float64", "float16", "bfloat16", "int64", "int8", "uint8", "bool")
@@ -17,7 +19,7 @@ MAIN_DTYPE = DTYPE.only("float32", "float64", "int64", "bool")
 
 
 @check(
-    params=(Param("op", sweep.OPERATORS, lazy="every OpInfo of the installed torch"),),
+    params=(Param("op", OPERATORS, lazy="every OpInfo of the installed torch"),),
     level="optional",
     patience=30,
 )
@@ -287,6 +289,49 @@ def indexing(subject: Subject, dtype: torch.dtype) -> None:
     )
 
 
+_MISTAKES = lines("""
+    x + p[..., 1:]
+    x.add_(p[..., 1:])
+    x.add_(torch.stack([y, y]))
+    x.copy_(p.reshape(-1)[None].t())
+    x.copy_(p.transpose(0, -1))
+    x.mul_(1j)
+    x.expand(2, *x.shape).add_(torch.stack([p, -p]))
+    x[len(x)]
+    x[len(x)] = 0
+    x @ m[1:]
+    x.view(x.numel() + 1)
+    x.sum(x.dim())
+    torch.cat([x, y[..., 1:]])
+    float(x)
+""")
+
+
+@check(level="optional")
+def refuses_mistakes(subject: Subject) -> None:
+    """What a plain tensor refuses, the class refuses too, and stays as it was.
+
+    Why: a wrong shape that is reshaped or cut to fit turns a caller's bug into wrong numbers.
+    Fix: let torch check the arguments, and store a result only once it has been computed.
+    """
+    for program in _MISTAKES:
+        ours = operands(subject, program)
+        plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
+        before = plain["x"].clone()
+        if _error_in(program, plain) is None:
+            continue  # no mistake at this shape
+        expect(_error_in(program, ours), f"`{program}` was accepted; a plain tensor raises")
+        expect_close(subject.read(ours["x"]), before, f"x, after `{program}` raised")
+
+
+def _error_in(program: str, variables: dict[str, Any]) -> str | None:
+    try:
+        run(program, variables)
+    except Exception as error:
+        return summarize(error)
+    return None
+
+
 _SPELLINGS = (
     ("x + p", "torch.add(x, p)", "x.add(p)", "torch.add(input=x, other=p)", "p.add(other=x)"),
     ("x * 2", "2 * x", "torch.mul(x, 2)", "x.mul(other=2)"),
@@ -331,17 +376,14 @@ def every_spelling_runs(subject: Subject) -> None:
     """
     tried = 0
     for usual, *others in _SPELLINGS:
-        try:
-            run(usual, operands(subject, usual))
-        except Exception:
+        if _error_in(usual, operands(subject, usual)):
             continue
         tried += 1
         for program in others:
-            try:
-                run(program, operands(subject, program))
-            except Exception as error:
-                message = Raised.of(error).message
-                if not is_deliberate(message):
-                    raise Violation(f"`{usual}` works, but `{program}` raises {message}") from None
+            error = _error_in(program, operands(subject, program))
+            expect(
+                not error or is_deliberate(error),
+                f"`{usual}` works, but `{program}` raises {error}",
+            )
     if not tried:
         raise Skip("it supports none of the operations")

@@ -270,7 +270,7 @@ def lazy_module(subject: Subject) -> None:
     Twins(subject).expect(
         lines("""
         lazy = nn.LazyLinear(3, device=x.device, dtype=x.dtype); lazy(x), lazy.in_features
-        lazy = nn.LazyLinear(len(x), False, x.device); lazy.load_state_dict({"weight": x}); lazy.weight.data
+        z = nn.LazyLinear(len(x), False, x.device); z.load_state_dict({"weight": x}); z.weight.data
         """)
     )
 

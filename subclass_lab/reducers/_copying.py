@@ -1,5 +1,6 @@
 """Shallow and deep copies."""
 
+import contextlib
 import copy as stock
 import copyreg
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from subclass_lab._torch import files, shell
 from subclass_lab._torch.shell import Kind
 from subclass_lab.reducers import _memory
 from subclass_lab.reducers._errors import naming_the_culprit
-from subclass_lab.reducers._graph import ATOMS, reachable_tensors
+from subclass_lab.reducers._graph import ATOMS, reachable_tensors, refers_to_itself
 from subclass_lab.reducers._state import (
     bare_alias,
     get_state,
@@ -57,6 +58,21 @@ def deepcopy_tensor(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
         return memo.copy_of_tensor(tensor)
     with _Memo(memo) as ours:
         return ours.copy_of_tensor(tensor)
+
+
+class _CopiesItsOwnCycle(Exception):
+    """A ``__getstate__`` deep-copies, without our memo, a state that leads back to its tensor."""
+
+
+def _own_state(tensor: Tensor, kind: Kind) -> Any:
+    try:
+        state = get_state(tensor, kind)
+    except RecursionError:
+        raise _CopiesItsOwnCycle from None
+    kin = [found for found in reachable_tensors(state, {}) if type(found) is type(tensor)]
+    if kin and not any(found is tensor for found in kin) and refers_to_itself(tensor):
+        raise _CopiesItsOwnCycle
+    return state
 
 
 class _Memo(dict[Any, Any]):
@@ -131,12 +147,8 @@ class _Memo(dict[Any, Any]):
         # A __getstate__ written for the class's own __reduce_ex__ may need that to be read back.
         readable = overrides(cls, "__getstate__") and not overrides(cls, "__reduce_ex__")
         if readable or overrides(cls, "__setstate__"):
-            try:
-                state = get_state(tensor, kind)
-            except RecursionError:
-                pass  # it makes a copy of its own, with no memo, of a state that has a cycle
-            else:
-                set_state(twin, self.copy_of(state))
+            with contextlib.suppress(_CopiesItsOwnCycle):
+                set_state(twin, self.copy_of(_own_state(tensor, kind)))
                 return
         state = get_state(tensor, kind, own_getstate=False)
         if type(state) is dict:  # value by value, which spares a walk over each tensor

@@ -36,6 +36,17 @@ class Controls:
                 self._outcomes[family, cell.id] = self._executors[family].run(cell)
             return self._outcomes[family, cell.id]
 
+    def baseline(self, family: Family, cell: Cell) -> Outcome:
+        """What torch makes of a cell when no author is involved."""
+        # Under the layer, a class's own override may still call back into stock code.
+        cell = _with_reducer(cell, "torch")
+        outcome = self.run(family, cell)
+        if outcome.ending in _FAILED or cell.reducer is None:
+            return outcome
+        # It may also hand the reducer a plain tensor, where the control does not.
+        plain = self.run(Family("plain", (), ()), cell)
+        return plain if plain.ending in _FAILED else outcome
+
     def cancel(self) -> None:
         for executor in list(self._executors.values()):
             executor.cancel()
@@ -70,7 +81,7 @@ def _verdict(
     location = user_line(outcome.stack, profile.class_files)
     cause = _cause(cell, outcome, location)
     if status == "upstream":  # as the control meets it, which is the same for every subject
-        cause = _cause(cell, controls.run(profile.family, _with_reducer(cell, "torch")), None)
+        cause = _cause(cell, controls.baseline(profile.family, cell), None)
     result = Result(
         profile.name,
         cell.id,
@@ -101,8 +112,7 @@ def _status(cell: Cell, outcome: Outcome, family: Family, controls: Controls) ->
         return "unsupported"
     is_refusal = may_refuse and cell.level == "optional"
     if not cell.of_torch:
-        # Under the layer, a class's own override may still call back into stock code.
-        control = controls.run(family, _with_reducer(cell, "torch"))
+        control = controls.baseline(family, cell)
         if control.ending in (("raised",) if is_refusal else _FAILED):
             return "upstream"
         if cell.reducer == "lab" and controls.run(family, cell).ending in _FAILED:

@@ -123,7 +123,8 @@ class WorkerExecutor:
             cell,
             with_mixin,
             cell.time_limit(self._settings),
-            is_stuck=self._is_known_hang if self._hangs else None,
+            # A long cell passes through any line so often that samples could agree by chance.
+            is_stuck=self._is_known_hang if self._hangs and not cell.patience else None,
             helper_allowance=3 * self._startup_seconds + 5,
         )
         if self._cancelled:

@@ -82,3 +82,19 @@ class HoldsABoundMethod(Measured):
     def __init__(self, inner):
         super().__init__(inner)
         self.reader = self.tolist
+
+
+@caught_by("source-keeps-capsules")
+class ClearsTheLiveDict(Sized):
+    def __copy__(self):
+        for key in shell.CAPSULE_KEYS:
+            vars(self).pop(key, None)
+        return self.detach()
+
+
+@caught_by("round-trip-sees-writes")
+class PacksItsStateOnce(Measured):
+    def __getstate__(self):
+        state = dict(vars(self))
+        state["wrapped"] = vars(self).setdefault("packed", self.wrapped.clone())
+        return state

@@ -91,3 +91,11 @@ class DetachCopies(Measured):
     @classmethod
     def compute(cls, func, args, kwargs):
         return args[0].clone() if func is aten.detach.default else func(*args, **kwargs)
+
+
+@caught_by("deepcopy-copies-once", "deepcopy-honours-getstate", "inner-geometry-agrees")
+class CopiesAsTorchDoes(Measured):
+    def __deepcopy__(self, memo):
+        twin = self.clone()
+        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        return twin

@@ -6,7 +6,10 @@ def caught_by(*checks):
 
     def register(specimen):
         area = specimen.__module__.rpartition(".")[2]
-        CAUGHT_BY.extend((name if "." in name else f"{area}.{name}", specimen) for name in checks)
+        CAUGHT_BY.extend(
+            (name if "." in name.partition("[")[0] else f"{area}.{name}", specimen)
+            for name in checks
+        )
         return specimen
 
     return register

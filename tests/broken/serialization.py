@@ -118,3 +118,18 @@ class SavingEmptiesTags(Measured):
         state = {**vars(self), "tags": copy.copy(self.tags)}
         self.tags.clear()
         return state
+
+
+@caught_by("self-reference")
+class StateAmongTheArguments(Measured):
+    def __getstate__(self):
+        return {name: None if value is self else value for name, value in vars(self).items()}
+
+
+@caught_by("out-of-band")
+class PicklesAList(Measured):
+    def __getstate__(self):
+        return {**vars(self), "wrapped": self.wrapped.tolist()}
+
+    def __setstate__(self, state):
+        vars(self).update(state, wrapped=torch.tensor(state["wrapped"], dtype=self.dtype))

@@ -133,6 +133,21 @@ def test_getstate_and_setstate_are_honoured(transport):
     assert TRANSPORTS[transport](tensor).lock is not tensor.lock
 
 
+class CopiesItsState(Dense):
+    def __getstate__(self):
+        return copy.deepcopy(vars(self))
+
+    def new_empty(self, size):
+        return super().new_empty(size).as_subclass(type(self))
+
+
+def test_deepcopy_keeps_a_cycle_that_getstate_would_copy_by_itself():
+    owner = [instance(CopiesItsState, EYE)]
+    owner[0].owner = owner
+    twin = reducers.deepcopy(owner)
+    assert twin[0].owner is twin
+
+
 class Opinionated(Dense):
     def __reduce_ex__(self, protocol):
         return str, ("reduced",)

@@ -1,0 +1,5 @@
+"""What an instance reports about itself, and the state that it carries through operations."""
+
+from subclass_lab.checks.metadata import carried, reported
+
+__all__ = ["carried", "reported"]

@@ -1,0 +1,75 @@
+import torch
+
+from broken.registry import caught_by
+from broken.rewriting import Rewriting, on_a_copy
+from sound import Measured
+from subclass_lab._torch import dispatch, shell
+
+
+@caught_by("view-writes-through", "item-assignment")
+class SelectCopies(Rewriting):
+    rewrites = {"select": on_a_copy}
+
+
+@caught_by("view-shares-outer-storage")
+class TransposeGetsANewShell(Measured):
+    def t(self):
+        return type(self)(self.wrapped.t())
+
+
+@caught_by("in-place-lands")
+class NegatesACopy(Rewriting):
+    rewrites = {"neg_": on_a_copy}
+
+
+@caught_by("in-place-returns-self")
+class WrapsInPlaceResults(Measured):
+    def __iadd__(self, other):
+        return self.add_(other).detach()
+
+
+@caught_by("earlier-aliases-see-writes")
+class ZeroRebinds(Measured):
+    def zero_(self):
+        self.wrapped = torch.zeros_like(self.wrapped)
+        return self
+
+
+@caught_by("writes-into-plain-tensors")
+class RunsEveryWriteTwice(Rewriting):
+    rewrites = {
+        "add_": lambda func, *args, **kwargs: (func(*args, **kwargs), func(*args, **kwargs))[1]
+    }
+
+
+@caught_by("foreach")
+class ForeachStopsAfterOne(Rewriting):
+    rewrites = {"_foreach_mul_": lambda func, tensors, factor: func(tensors[:1], factor)}
+
+
+@caught_by("in-place-view")
+class ReshapesOnlyTheInside(Measured):
+    def t_(self):
+        self.wrapped.t_()
+        return self
+
+
+@caught_by("out-argument")
+class OutGoesToATemporary(Measured):
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        return func(*args, **dispatch.tree_map_only(torch.Tensor, torch.clone, kwargs))
+
+
+@caught_by("results-are-fresh")
+class TimesOneIsFree(Rewriting):
+    rewrites = {
+        "mul": lambda func, a, b, **kw: (
+            shell.plain_alias(a) if type(b) is int and b == 1 and not kw else func(a, b, **kw)
+        )
+    }
+
+
+@caught_by("in-place-lands")
+class PutIgnoresAccumulate(Rewriting):
+    rewrites = {"index_put_": lambda func, *args: func(*args[:3])}

@@ -1,0 +1,92 @@
+import itertools
+
+import torch
+
+from broken.registry import caught_by
+from broken.rewriting import Rewriting
+from sound import Labelled, Measured
+
+
+def is_traced(tensor):
+    return type(tensor) is not torch.Tensor
+
+
+@caught_by("flatten-round-trip", "forward")
+class UnflattenDropsTheUnit(Measured):
+    @classmethod
+    def __tensor_unflatten__(cls, parts, context, size, stride):
+        return super().__tensor_unflatten__(parts, (None, context[1]), size, stride)
+
+
+@caught_by("flatten-lists-every-tensor")
+class ScaleRidesInTheContext(Measured):
+    def __init__(self, inner, scale=None):
+        self.scale = inner.abs().max() if scale is None else scale
+        super().__init__(inner / self.scale if scale is None else inner)
+
+    @classmethod
+    def get_wrapper_properties(cls, inner, scale=None):
+        return inner, {}
+
+    def to_dense(self):
+        return self.wrapped * self.scale
+
+    def __tensor_flatten__(self):
+        return ["wrapped"], self.scale
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, scale, size, stride):
+        return cls(parts["wrapped"], scale)
+
+
+@caught_by("traces")
+class ChecksForNaN(Rewriting):
+    rewrites = {"sin": lambda func, x: x if x.isnan().any() else func(x)}
+
+
+@caught_by("backward")
+class TracesOtherFormulas(Rewriting):
+    rewrites = {
+        "cos": lambda func, x: x.sin() if is_traced(x) else func(x),
+    }
+
+
+@caught_by("mutation")
+class SkipsWritesWhileTraced(Rewriting):
+    rewrites = {"mul_": lambda func, x, n: x if is_traced(x) else func(x, n)}
+
+
+@caught_by("dynamic-shapes")
+class TracesAFixedWidth(Rewriting):
+    rewrites = {
+        "sum": lambda func, x, *args, **kwargs: (
+            func(x, *args, **kwargs) * (x.shape[-1] / 6 if is_traced(x) else 1)
+        )
+    }
+
+
+@caught_by("no-needless-recompile")
+class ContextHasASerialNumber(Measured):
+    serials = itertools.count()
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.serial = next(self.serials)
+
+    def __tensor_flatten__(self):
+        return ["wrapped"], self.serial
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, serial, size, stride):
+        tensor = cls(parts["wrapped"])
+        tensor.serial = serial
+        return tensor
+
+
+@caught_by("export")
+class ExportsAnotherFormula(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        if func is torch.nn.functional.linear and not torch.compiler.is_compiling():
+            args = (args[0] * 2, *args[1:])
+        return super().call(func, types, args, kwargs)

@@ -1,0 +1,119 @@
+import torch
+
+from broken.registry import caught_by
+from broken.rewriting import Rewriting, without_keywords
+from sound import Labelled, Measured
+
+
+@caught_by("geometry-agrees")
+class ForgetsTheOffset(Measured):
+    @classmethod
+    def get_wrapper_properties(cls, inner):
+        return inner, {"storage_offset": 0}
+
+
+@caught_by("memory-format")
+class CloneIgnoresTheFormat(Rewriting):
+    rewrites = {"clone": without_keywords}
+
+
+@caught_by("conjugate-and-negative")
+class ConjugateIsAnAlias(Rewriting):
+    rewrites = {"_conj": lambda func, x: x.detach()}
+
+
+@caught_by("bits-agree")
+class HidesTheBits(Measured):
+    def __init__(self, inner):
+        super().__init__(inner)
+        torch._C._set_conj(self, False)
+
+
+@caught_by("results-are-initialized")
+class SplitIsNotLabelled(Labelled):
+    def split(self, size):
+        with torch._C.DisableTorchFunctionSubclass():
+            return tuple(part.as_subclass(type(self)) for part in torch.Tensor.split(self, size))
+
+
+@caught_by("kin-carry-state")
+class StackLosesTheUnit(Measured):
+    def inherit(self, source, func):
+        self.unit = None if func is torch.ops.aten.stack.default else source.unit
+
+
+@caught_by("kin-keep-the-type")
+class LooksAtTheFirstArgumentOnly(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        if args and isinstance(args[0], cls):
+            return super().call(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+
+@caught_by("in-place-keeps-state")
+class CopyResetsTheUnit(Measured):
+    def copy_(self, source):
+        self.unit = None
+        return super().copy_(source)
+
+
+@caught_by("edited-state-survives")
+class ResultsGetTheDefaultUnit(Measured):
+    def inherit(self, source, func):
+        self.tags = list(source.tags)
+
+
+@caught_by("operands-are-untouched")
+class MergesLabelsIntoTheLeft(Labelled):
+    def __add__(self, other):
+        self.labels.update(getattr(other, "labels", {}))
+        return super().__add__(other)
+
+
+@caught_by("results-own-their-state")
+class ProductsShareTags(Measured):
+    def inherit(self, source, func):
+        if func is torch.ops.aten.mul.Tensor:
+            self.tags = source.tags
+
+
+@caught_by("unusual-input")
+class SumsItsRawStorage(Measured):
+    def sum(self, *args):
+        return (
+            super().sum(*args) if args else self.wrapped.as_strided((self.numel(),), (1,), 0).sum()
+        )
+
+
+class Placed(Labelled):
+    def __init__(self, dense):
+        self.labels = {"origin": torch.ones(3)}
+
+
+@caught_by("conversions-keep-state")
+class CastResetsTheOrigin(Placed):
+    def double(self):
+        result = super().double()
+        result.labels = {"origin": torch.zeros(3)}
+        return result
+
+
+@caught_by("copy.clone-owns-metadata")
+class CloneSharesTheOrigin(Placed):
+    """Its results get a new dict, with the same tensor in it."""
+
+
+@caught_by("instances-own-their-state")
+class HasAMutableDefault(Labelled):
+    def __init__(self, dense, labels={"organ": "liver"}):  # noqa: B006
+        self.labels = labels
+
+
+@caught_by("unusual-input")
+class WritesWholeBlocksOnly(Measured):
+    def mul_(self, other):
+        whole = self.numel() - self.numel() % 256 or None
+        self.view(-1)[:whole].wrapped.mul_(other)
+        return self
