@@ -155,8 +155,11 @@ def scaling() -> list[bool]:
     }
     met = []
     for name, (work, less, more) in cases.items():
-        short, long = best_times(lambda w=work, x=less: w(x), lambda w=work, x=more: w(x), rounds=3)
-        met.append(report(f"{name}, time", long / short, at_most=15))
+        # Ten small runs, so that both sides last as long and meet the same noise.
+        ten_short, long = best_times(
+            lambda w=work, x=less: [w(x) for _ in range(10)], lambda w=work, x=more: w(x), rounds=5
+        )
+        met.append(report(f"{name}, time", 10 * long / ten_short, at_most=15))
         if name != "loads":
             growth = peak_growth(work, 10 * SMALL_COUNT) / peak_growth(work, SMALL_COUNT)
             met.append(report(f"{name}, memory", growth, at_most=15))

@@ -40,7 +40,7 @@ class Result:
         path: the part of the instance's state that differs, such as ``._meta.affine``.
         location: the subject's own line in the traceback, as ``file:line: source``.
         cause: equal for the cells of a subject that fail for one reason. Its text may change.
-        operator: for an unsupported cell of the OpInfo sweep, the ATen operator that raised.
+        operator: the ATen operator that first goes wrong, or that the OpInfo sweep missed.
         known: the reason given for this failure in ``expected_failures``.
     """
 

@@ -37,7 +37,7 @@ def test_check_catches(check, specimen, monkeypatch):
     )
 
 
-@parametrize_with_checks(SOUND)
+@parametrize_with_checks(SOUND, skip="ops.opinfo")  # the zoo's tests sweep the same families
 def test_sound_subclass(case):
     assert case.run().status == "pass"
 

@@ -54,6 +54,8 @@ class Refused(Raised):
 
 def summarize(error: BaseException) -> str:
     """One line, the same in every run."""
+    if isinstance(error, RecursionError):
+        return "RecursionError: it recurses without end"  # the text varies with the stack's depth
     try:
         text = str(error)
     except Exception:

@@ -121,7 +121,23 @@ class Subject:
                         return True
         return False
 
+    @functools.cached_property
+    def holds_two_values(self) -> bool:
+        """Whether it computes on two inner tensors alike, and they differ."""
+        instance = self.make()
+        with contextlib.suppress(Exception):
+            before, after = (tensors_with_memory(x) for x in (instance, instance + 1))
+            values = [
+                inner
+                for path, inner in before.items()
+                if inner.shape == self.shape and path in after and after[path].equal(inner + 1)
+            ]
+            return any(not value.equal(values[0]) for value in values)
+        return False
+
     def require_dense_twin(self) -> None:
+        if self.holds_two_values:
+            raise Skip("it holds two different values, so a plain tensor is no reference for it")
         if self.is_masked:
             raise Skip("it is masked, so a plain tensor is no reference for it")
 

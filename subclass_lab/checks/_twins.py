@@ -243,7 +243,8 @@ class Twins:
         if self.backward:
             for name, tensor in ours.items():
                 if problem := self._gradient_problem(tensor.grad, plain[name].grad):
-                    problems.append((f"{name}.grad of `{program}`", problem, None))
+                    cause = "the graph is cut" if tensor.grad is None else None
+                    problems.append((f"{name}.grad of `{program}`", problem, cause))
         return problems
 
     def _gradient_problem(self, got: Tensor | None, expected: Tensor | None) -> str | None:

@@ -170,6 +170,7 @@ def gradcheck(subject: Subject) -> None:
     Why: it compares backward with the forward pass itself, and needs no reference.
     Fix: make the backward of each operator the derivative of its forward, at full precision.
     """
+    subject.require_dense_twin()
     work = workload(subject)
     x = of_dtype(subject, torch.float64)(0)
     if subject.rounding_error(torch.float64) > 1e-12 and subject.trains:
@@ -310,7 +311,7 @@ def requires_grad_propagates(subject: Subject, grad_enabled: bool) -> None:
     template = "x.requires_grad_(); r = {}; r.requires_grad, r.is_leaf, torch.is_grad_enabled()"
     twins = Twins(subject, context=lambda: torch.set_grad_enabled(grad_enabled))
     # A view made under no_grad reports requires_grad, for reasons of autograd's own.
-    views = ("x.t()", "x[1:]", "x.view(-1)")
+    views = ("x.t()", "x[1:]", "x.view(-1)", "x.t().reshape(-1)", "x.t().contiguous()")
     twins.expect(template.format(p) for p in _EVERYDAY if grad_enabled or p not in views)
 
 

@@ -150,6 +150,8 @@ def offload_to_cpu(subject: Subject, pin_memory: bool) -> None:
     Why: it is the usual way to trade time for device memory.
     Fix: make ``to(device)`` keep the value, and ``plain.copy_(x)`` write into the plain tensor.
     """
+    if pin_memory:  # it then saves a plain copy
+        subject.require_dense_twin()
     work = workload(subject)
     expected = work.gradients()
     got = work.gradients(_under(lambda: save_on_cpu(pin_memory), work.forward))

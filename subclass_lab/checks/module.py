@@ -108,6 +108,7 @@ def plain_module_loads_instances(subject: Subject) -> None:
     Why: that is how a trained model is exported.
     Fix: make ``plain.copy_(x)`` write into the plain tensor.
     """
+    subject.require_dense_twin()
     x = subject.make()
     module = holder(w=nn.Parameter(subject.plain(), False))
     module.load_state_dict({"w": x})

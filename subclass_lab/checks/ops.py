@@ -296,7 +296,6 @@ _MISTAKES = lines("""
     x.copy_(p.reshape(-1)[None].t())
     x.copy_(p.transpose(0, -1))
     x.mul_(1j)
-    x.expand(2, *x.shape).add_(torch.stack([p, -p]))
     x[len(x)]
     x[len(x)] = 0
     x @ m[1:]

@@ -13,7 +13,8 @@ from torch import Tensor
 from subclass_lab import _process, snapshot
 from subclass_lab._location import user_line
 from subclass_lab._torch import files, modes, shell
-from subclass_lab.checks import CHECKS
+from subclass_lab.checks import CHECKS, Check
+from subclass_lab.checks._audit import first_faulty_operator
 from subclass_lab.checks._building import Given, build_subject, name_of
 from subclass_lab.checks._signals import LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.checks._subject import Subject, seed_everything
@@ -93,7 +94,7 @@ class Bench:
         except (Skip, snapshot.TooLarge) as reason:
             return Outcome("skip", str(reason))
         except Violation as violation:
-            return Outcome("wrong", violation.message, violation.cause, violation.path)
+            return self._traced(violation, check, labels)
         except Raised as raised:
             if isinstance(raised, Refused):
                 return Outcome("refused", raised.message, None, None, raised.stack, raised.operator)
@@ -108,6 +109,22 @@ class Bench:
             described = Raised.of(error)
             return Outcome("raised", described.message, stack=described.stack)
         return Outcome("pass")
+
+    def _traced(self, violation: Violation, check: Check, labels: Labels) -> Outcome:
+        outcome = Outcome("wrong", violation.message, violation.cause, violation.path)
+        subject = self._subject
+        is_explained = violation.path or not (violation.cause or "wrong").startswith("wrong")
+        # A mode would stop the compiler, and has nothing to see in a round trip.
+        is_about_operators = check.area != "compile" and "reducer" not in dict(labels)
+        if is_explained or not is_about_operators or not shell.has_dispatch(subject.cls):
+            return outcome
+        with self._clean_slate():
+            again = functools.partial(check.function, subject, **check.arguments(labels))
+            culprit = first_faulty_operator(subject, again)
+        if culprit is None:
+            return outcome
+        message = f"{violation.message}; underneath, {culprit.operator} {culprit.symptom}"
+        return outcome._replace(message=message, cause=culprit.cause, operator=culprit.operator)
 
     @contextlib.contextmanager
     def _clean_slate(self) -> Iterator[None]:

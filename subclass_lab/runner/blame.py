@@ -125,6 +125,8 @@ def _status(cell: Cell, outcome: Outcome, family: Family, controls: Controls) ->
 def _cause(cell: Cell, outcome: Outcome, location: str | None) -> str:
     if outcome.ending == "wrong":
         return outcome.cause or cell.check
+    if outcome.message.startswith("RecursionError"):
+        return "recursion"  # the line at which the stack runs out is chance
     # The layer adds the attribute's path to an error that stock torch raises bare.
     text = re.sub(r"^\w+: (.* cannot be (pickled|copied): )?", "", outcome.message)
     text = text.partition(" (in ")[0]  # the program that happened to meet it

@@ -2,6 +2,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from broken.autograd import AddsIntoACopy
 from broken.cache import CopiesItsDictFirst
 from broken.copy import NewEmptyIsPlain, ResultsShareTags
 from broken.serialization import ForgetsTags
@@ -59,6 +60,13 @@ def test_a_dtype_that_torch_cannot_pickle_is_not_the_authors_fault():
         return x
 
     assert "fail" not in statuses(with_float8, "serialization.pickle-round-trip[as_param=False*")
+
+
+def test_a_wrong_result_is_traced_to_its_operator():
+    checks = "autograd.accumulates", "aliasing.in-place-lands", "ops.opinfo[op=add]"
+    [finding] = findings(judged(AddsIntoACopy, *checks))
+    assert {result.area for result in finding} == {"autograd", "aliasing", "ops"}
+    assert finding[0].message.endswith("underneath, aten.add_.Tensor loses its write")
 
 
 def test_advisory_checks_warn():
