@@ -7,6 +7,15 @@ from typing import Any
 
 import torch
 
+# This debug check raises TypeError for every __torch_function__ subclass.
+FAULTY_CHECK = "check_custom_op_aliasing"
+
+
+def has_faulty_check() -> bool:
+    import torch._functorch.config
+
+    return hasattr(torch._functorch.config, FAULTY_CHECK)
+
 
 @contextlib.contextmanager
 def fresh_compiler() -> Iterator[None]:
@@ -14,14 +23,12 @@ def fresh_compiler() -> Iterator[None]:
     import torch._dynamo
     import torch._functorch.config
 
-    # This debug check raises TypeError for every __torch_function__ subclass.
-    flag = "check_custom_op_aliasing"
     config: Any = torch._functorch.config
     silenced = logging.root.manager.disable
     torch._dynamo.reset()
     logging.disable(logging.WARNING)  # a graph break is a result here, not news
     try:
-        with config.patch({flag: False} if hasattr(config, flag) else {}):
+        with config.patch({FAULTY_CHECK: False} if has_faulty_check() else {}):
             yield
     finally:
         logging.disable(silenced)

@@ -1,6 +1,7 @@
 """Global and thread-local state that a subclass can leak."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +27,10 @@ def restoring_global_state() -> Iterator[None]:
     grad_mode, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     dispatch_modes = torch._C._len_torch_dispatch_stack()
     function_modes = torch._C._len_torch_function_stack()
-    disabled_message = saved_hooks_disabled_message()
+    disabled_message, collects = saved_hooks_disabled_message(), gc.isenabled()
+    future = torch.__future__
+    overwrites = future.get_overwrite_module_params_on_conversion()
+    swaps = future.get_swap_module_params_on_conversion()
     try:
         with torch.random.fork_rng(devices=[]), files.wrapper_locations(None):
             yield
@@ -42,6 +46,9 @@ def restoring_global_state() -> Iterator[None]:
         torch.set_grad_enabled(grad_mode)
         torch.set_default_dtype(default_dtype)
         _set_saved_hooks_disabled(disabled_message)
+        future.set_overwrite_module_params_on_conversion(overwrites)
+        future.set_swap_module_params_on_conversion(swaps)
+        (gc.enable if collects else gc.disable)()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """Torch's own operator database, which lives in its test suite."""
 
 import functools
+import importlib
 import sys
 import warnings
 from typing import Any
 
 import torch
+
+HOME = "torch.testing._internal.common_methods_invocations"
 
 
 @functools.cache
@@ -16,7 +19,7 @@ def operators() -> dict[str, Any]:
     unfrozen = not torch.backends.flags_frozen()
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            from torch.testing._internal.common_methods_invocations import op_db
+            op_db = importlib.import_module(HOME).op_db
     finally:
         sys.argv = arguments
         torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = unfrozen

@@ -139,6 +139,10 @@ def shell_of(tensor: Tensor) -> Shell:
     return shell
 
 
+def flags_of(tensor: Tensor) -> Flags:
+    return shell_of(tensor).flags
+
+
 def _read_shell(tensor: Tensor, flags: Flags) -> Shell:
     bits = {}
     if _base.is_conj(tensor):

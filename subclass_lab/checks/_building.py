@@ -83,19 +83,19 @@ def _attempt(recipe: Recipe, given: Given) -> Subject:
         raise _Unusable("returned a plain tensor, not an instance of a subclass")
 
     dense = recipe.dense() if info.from_dense else None
-    notes = []
+    notes, name = [], ""
     if info.to_dense:
         reader = info.to_dense
         _guarded(lambda: inference.read_with(reader, instance), "worked, but to_dense raised")
     elif chosen := inference.choose_reader(instance, dense):
-        if not isinstance(given, SubclassInfo) or "inner" in chosen[0]:
-            notes.append(f"read with {chosen[0]}")
-        reader = chosen[1]
+        name, reader = chosen
+        if not isinstance(given, SubclassInfo) or name.startswith(inference.INNER):
+            notes.append(f"read with {name}")
     else:
         raise _Unusable(f"returned a {type(instance).__name__}, but no way to read its value works")
     if use := info.use:
         _guarded(lambda: use(recipe.build()), "worked, but use raised")
-    return Subject(recipe, reader, notes)
+    return Subject(recipe, reader, name, notes)
 
 
 def _guarded(step: Callable[[], Any], problem: str) -> Any:

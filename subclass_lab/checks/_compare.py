@@ -135,6 +135,12 @@ def geometry_mismatch(tensor: Tensor, required: bool = False) -> str | None:
     return f"it reports {geometry(tensor)}, but its {path} has {geometry(part)}"
 
 
+def expect_on_meta(parts: dict[str, Tensor]) -> None:
+    for path, part in parts.items():
+        if not part.is_meta:
+            raise Violation(f"it reports meta, but x{path} is on {part.device}", None, path or None)
+
+
 @contextlib.contextmanager
 def unchanged(
     subject: Subject, instance: Tensor, what: str = "the original", cause: str | None = None

@@ -19,6 +19,9 @@ DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8
 
 _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
 _READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
+# The other readers, as reports name them.
+OWN_STORAGE, COPYING = "its own storage", "plain.copy_(x)"
+ADDITION, INNER = "plain + x", "its inner tensor "
 
 
 def dense_values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:
@@ -65,14 +68,14 @@ def readers(instance: Tensor) -> Iterator[tuple[str, Reader]]:
         if getattr(cls, name, None) not in (None, getattr(Tensor, name, None)):
             yield f".{name}()", lambda x, name=name: getattr(x, name)()  # type: ignore[misc]
     if shell.kind_of(instance) in (Kind.STORAGE, Kind.COMPOUND):
-        yield "its own storage", _own_storage
+        yield OWN_STORAGE, _own_storage
     if _copies_into_plain(instance):
-        yield "plain.copy_(x)", _copied_into_plain
-    yield "plain + x", lambda x: _plain_like(x, 0) + x
+        yield COPYING, _copied_into_plain
+    yield ADDITION, lambda x: _plain_like(x, 0) + x
     if shell.has_dispatch(cls):
         for path, inner in snapshot.tensors_with_memory(instance).items():
             if path and (inner.shape, inner.dtype) == (instance.shape, instance.dtype):
-                yield f"its inner tensor {path}", functools.partial(_inner_tensor, path)
+                yield INNER + path, functools.partial(_inner_tensor, path)
 
 
 def _own_storage(instance: Tensor) -> Tensor:

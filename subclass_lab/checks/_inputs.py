@@ -13,7 +13,7 @@ from subclass_lab.checks._subject import Subject
 
 Form = Callable[[Subject], Any]
 # Stock torch takes a wrapper with a storage offset for real memory, and tries to share it.
-SLICE_SEGFAULT = "*form=sliced*transport=forking*"
+OFFSET_SEGFAULT = ("*form=sliced*transport=forking*", "*form=negated*transport=forking*")
 
 
 def _transposed(subject: Subject) -> Any:

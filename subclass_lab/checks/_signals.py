@@ -32,6 +32,10 @@ class Violation(Signal):
         return self.message
 
 
+class Accepted(Violation):
+    """The latest operation should have raised, and did not."""
+
+
 class Raised(Signal):
     """An exception from the subject or from torch, as data that can cross processes."""
 

@@ -16,6 +16,8 @@ from subclass_lab.checks._signals import Skip, refusable, summarize
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take, tensors_with_memory
 
+PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
+
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
@@ -38,13 +40,13 @@ class Recipe(NamedTuple):
         return inference.dense_values(self.shape, self.dtype, self.seed).to(self.device)
 
     def build(self, dense: Tensor | None = None) -> Any:
-        instance = self._call_factory(dense)
+        instance = self.call_factory(dense)
         # A Parameter subclass requires grad by default; the checks ask for that when they want it.
         if isinstance(instance, Tensor) and shell.raw_property(instance, "is_leaf"):
             shell.set_raw_property(instance, "requires_grad", False)
         return instance
 
-    def _call_factory(self, dense: Tensor | None) -> Any:
+    def call_factory(self, dense: Tensor | None) -> Any:
         if dense is not None and self.info.from_dense:
             return self.info.from_dense(dense)
         with torch.random.fork_rng(devices=[]):
@@ -59,9 +61,11 @@ class Recipe(NamedTuple):
 
 
 class Subject:
-    def __init__(self, recipe: Recipe, reader: inference.Reader, notes: list[str]) -> None:
+    def __init__(
+        self, recipe: Recipe, reader: inference.Reader, reader_name: str, notes: list[str]
+    ) -> None:
         self.recipe, self.notes = recipe, notes
-        self._reader = reader
+        self._reader, self.reader_name = reader, reader_name  # no name for the info's own
         # Builds this subject again in another process, once that has imported it.
         self.importer: Callable[[], Callable[[], Subject]] | None = None
         self.thorough = False
@@ -210,7 +214,7 @@ class Subject:
     ) -> Tensor:
         """A plain operand, by default of the shape of the subject's value."""
         shape = self.shape if shape is None else shape
-        seed = self.recipe.seed + 104_729 + variant
+        seed = self.recipe.seed + PLAIN_SEED + variant
         return inference.dense_values(shape, dtype or self.dtype, seed).to(self.device)
 
     def read(self, tensor: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from subclass_lab.checks._writes import holder
 
 Make = Callable[[int], Any]  # from a variant number to an instance
 
-_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
+PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
 LOST_WRITE = "a write is lost"
 
 
@@ -37,17 +37,23 @@ def lines(text: str) -> tuple[str, ...]:
     return tuple(line.strip() for line in text.strip().splitlines())
 
 
-@functools.cache
-def _compiled(program: str) -> tuple[Any, frozenset[str]]:
+def parsed(program: str) -> ast.Module:
+    """With its last expression assigned to ``result``."""
     tree = ast.parse(program)
     if isinstance(last := tree.body[-1], ast.Expr):
         tree.body[-1] = ast.Assign([ast.Name("result", ast.Store())], last.value, lineno=1)
+    return ast.fix_missing_locations(tree)
+
+
+@functools.lru_cache(maxsize=8192)
+def _compiled(program: str) -> tuple[Any, frozenset[str]]:
+    tree = parsed(program)
     names = frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-    return compile(ast.fix_missing_locations(tree), __file__, "exec"), names
+    return compile(tree, __file__, "exec"), names
 
 
 def run(program: str, variables: dict[str, Any]) -> Any:
-    namespace = {**_GLOBALS, **variables}
+    namespace = {**PROGRAM_GLOBALS, **variables}
     try:
         exec(_compiled(program)[0], namespace)
         return namespace.get("result")
@@ -67,7 +73,10 @@ def plain_operands(subject: Subject, like: Tensor, program: str) -> dict[str, Te
 
 def twin_of(subject: Subject, instance: Tensor) -> Tensor:
     """A plain tensor with the instance's value, and its strides where those leave no gaps."""
-    value = subject.read(instance)
+    return strided_like(subject.read(instance), instance)
+
+
+def strided_like(value: Tensor, instance: Tensor) -> Tensor:
     if value.shape != instance.shape or not is_packed(instance):
         return value.contiguous()
     return torch.empty_strided(

@@ -31,6 +31,11 @@ def magnitude(tensor: Tensor) -> float:
     return tensor.cpu().to(wide).abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
 
 
+def rounding_of(dtype: torch.dtype) -> float:
+    """A few bits, at each dtype's precision."""
+    return torch.finfo(dtype).eps ** 0.7 if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
 def mismatch(actual: Any, expected: Any, rtol: float = 0, atol: float = 0) -> str | None:
     """How two results differ, beyond rounding and the tolerance. They hold plain tensors only."""
     got, wanted = dispatch.tree_leaves(actual), dispatch.tree_leaves(expected)
@@ -64,7 +69,7 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, rtol: float, atol: float)
     if expected.is_meta or torch.equal(actual := actual.cpu(), expected := expected.cpu()):
         return None
     if expected.is_floating_point() or expected.is_complex():
-        rounding = torch.finfo(expected.dtype).eps ** 0.7  # a few bits, at each dtype's precision
+        rounding = rounding_of(expected.dtype)
         wide = torch.complex128 if expected.is_complex() else torch.float64
         close = torch.isclose(
             actual.to(wide), expected.to(wide), rtol + rounding, atol + rounding, equal_nan=True

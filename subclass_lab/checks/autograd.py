@@ -11,7 +11,7 @@ from subclass_lab import snapshot
 from subclass_lab._torch import shell
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Raised, Skip, Violation, refusable
+from subclass_lab.checks._signals import Accepted, Raised, Skip, Violation, refusable
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._twins import (
     Twins,
@@ -245,7 +245,7 @@ def leaf_refuses_in_place(subject: Subject) -> None:
             run(program, {"x": subject.make(requires_grad=True)})
         except Exception:
             continue
-        raise Violation(f"`{program}` was accepted")
+        raise Accepted(f"`{program}` was accepted")
 
 
 _ORIGINS: dict[str, Callable[[Subject], Any]] = {

@@ -51,8 +51,8 @@ def _flags(subject: Subject, instance: Tensor) -> dict[str, tuple[Tensor, shell.
     }
 
 
-def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> list[str]:
-    """Make torch cache its capsules. Returns the paths of the tensors that should have some."""
+def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
+    """Make torch cache its capsules, and see that they are there."""
     with_policy = {
         path: tensor
         for path, (tensor, flags) in _flags(subject, instance).items()
@@ -61,14 +61,20 @@ def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> list[str]
     if not with_policy:
         raise Skip("it does not compute its sizes or strides in Python, so torch caches none")
     wanted = _CAPSULES_BY_PRIMER.get(primed_from, {"_sym_sizes_capsule", "_sym_strides_capsule"})
-    missing = []
     for path, tensor in with_policy.items():
         primed_from(tensor)
-        if wanted.isdisjoint(vars(tensor)):
+        if not vars(tensor).keys() & wanted:
             if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.Kind.INTERNAL:
                 raise Skip("C++ cannot read its symbolic sizes")
-            missing.append(path)
-    return missing
+            message = f"x{path} has no capsule after a size and stride query"
+            raise Violation(message, None, path or None)
+
+
+def _require_capsules(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
+    try:
+        _prime(subject, instance, primed_from)
+    except Violation:
+        raise Skip("it keeps no capsule; see cache.capsules-are-cached") from None
 
 
 @check(params=(PRIMED_FROM, REDUCER))
@@ -82,10 +88,7 @@ def capsules_are_cached(subject: Subject, primed_from: Primer, reducer: Reducer)
     for instance in fresh_then_copied(reducer, subject.make):
         if not _flags(subject, instance) and _flags(subject, subject.make()):
             continue  # a copy that lost its policy: cache.dispatch-flags-survive reports that
-        for path in _prime(subject, instance, primed_from):
-            raise Violation(
-                f"x{path} has no capsule after a size and stride query", None, path or None
-            )
+        _prime(subject, instance, primed_from)
 
 
 @check(params=(AS_PARAM, PRIMED_FROM, REDUCER, TRANSPORT))
@@ -99,8 +102,7 @@ def capsules_round_trip(
     ``__deepcopy__``.
     """
     twin, original = subject.make(as_param=as_param), subject.make(as_param=as_param)
-    if _prime(subject, original, primed_from):
-        raise Skip("it keeps no capsule; see cache.capsules-are-cached")
+    _require_capsules(subject, original, primed_from)
     copy = expect_preserved(subject, original, lambda x: transport(reducer, x))
     for name, tensor in (("copy", copy), ("original", original)):
         got, wanted = (shell.without_serials(f"{t.size()}, {t.stride()}") for t in (tensor, twin))
@@ -115,8 +117,7 @@ def source_keeps_capsules(subject: Subject, reducer: Reducer, transport: Transpo
     Fix: filter the capsules out of a copy of ``__dict__``, not out of the instance.
     """
     original = subject.make()
-    if _prime(subject, original, PRIMED_FROM.values["python"]):
-        raise Skip("it keeps no capsule; see cache.capsules-are-cached")
+    _require_capsules(subject, original, PRIMED_FROM.values["python"])
     held = {path: (t, set(vars(t))) for path, (t, _) in _flags(subject, original).items()}
     transport(reducer, original)
     for path, (tensor, keys) in held.items():
@@ -137,9 +138,9 @@ def dispatch_flags_survive(
     before = _flags(subject, original)
     if not before:
         raise Skip("it has no dispatch flags")
-    after = _flags(subject, transport(reducer, original))
-    for path, (_, flags) in before.items():
-        got = after[path][1] if path in after else {}
+    parts = dict(snapshot.walk(transport(reducer, original), subject.info.ignore))
+    for path, (tensor, _) in before.items():
+        flags, got = shell.flags_of(tensor), shell.flags_of(parts[path]) if path in parts else {}
         if got != flags:
             raise Violation(
                 f"the flags of x{path}: expected {flags}, got {got}", None, path or None
@@ -295,12 +296,12 @@ def freed_at_once(subject: Subject, reducer: Reducer) -> None:
     gc.disable()
     try:
         references = _dropped(subject, False, reducer)
-        waiting = [name for name, reference in references.items() if reference() is not None]
+        for name, reference in references.items():
+            if reference() is not None:
+                _collect(references)
+                if reference() is not None:
+                    raise Skip("it is never freed; see cache.freed-when-dropped")
+                raise Violation(f"{name} is freed only by a collection")
     finally:
         if was_enabled:
             gc.enable()
-    if waiting:
-        _collect(references)
-        if references[waiting[0]]() is not None:
-            raise Skip("it is never freed; see cache.freed-when-dropped")
-        raise Violation(f"{waiting[0]} is freed only by a collection")

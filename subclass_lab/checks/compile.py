@@ -24,6 +24,7 @@ Function = Callable[[Any, Tensor], Any]
 
 BACKEND = Param.of("backend", "aot_eager", "inductor")
 PATIENCE = 60
+_NO_GRAPH = "torch.compile fell back to eager, and compiled no graph"
 
 
 def _traceable(subject: Subject, x: Any = None) -> Any:
@@ -82,7 +83,7 @@ class _Compiler:
     """Compiles with one backend, and counts the graphs."""
 
     def __init__(self, backend: str) -> None:
-        self._backend = compiler.backend_named(backend)
+        self.name, self._backend = backend, compiler.backend_named(backend)
         self.graphs = 0
 
     def _count(self, graph: Any, inputs: Any) -> Any:
@@ -102,7 +103,7 @@ def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compil
         compile_ = _Compiler(backend)
         yield compile_
     if not compile_.graphs:
-        raise Refused("torch.compile fell back to eager, and compiled no graph", ())
+        raise Refused(_NO_GRAPH, ())
 
 
 _FUNCTIONS: tuple[Function, ...] = (
@@ -231,14 +232,23 @@ def no_needless_recompile(subject: Subject) -> None:
     without ``__eq__``.
     """
     function = _supported(subject)
-    with _compiling(subject, "eager") as compile_:
-        compiled = compile_(function)
+    _require_compilable(subject)
+    graphs = []
+
+    def count(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return graph.forward
+
+    with compiler.fresh_compiler():
+        compiled = torch.compile(function, backend=count)
         inputs = [subject.make() for _ in range(3)]  # all alive, so that no id is reused
         compiled(inputs[0], subject.plain())
-        first = compile_.graphs
+        first = len(graphs)
         for x in inputs[1:]:
             compiled(x, subject.plain())
-        expect(compile_.graphs == first, f"three equal inputs compiled {compile_.graphs} graphs")
+    if not graphs:
+        raise Refused(_NO_GRAPH, ())
+    expect(len(graphs) == first, f"three equal inputs compiled {len(graphs)} graphs")
 
 
 class _Model(torch.nn.Module):

@@ -14,7 +14,7 @@ from subclass_lab.checks._compare import (
     geometry_mismatch,
     unchanged,
 )
-from subclass_lab.checks._inputs import FORM, SLICE_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.checks._inputs import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
 from subclass_lab.checks._params import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.checks._registry import check
 from subclass_lab.checks._signals import Skip, expect, refusable
@@ -164,6 +164,10 @@ def deepcopy_self_reference(subject: Subject, reducer: Reducer) -> None:
     round_trips.expect_cycle_survives(subject, reducer.deepcopy)
 
 
+def _uses_all(tensor: Any, clones: list[list[Any]]) -> bool:
+    return all(snapshot.shared_memory(tensor, memory) for memory in clones if memory)
+
+
 @check(params=(REDUCER,), level="advisory")
 def deepcopy_copies_once(subject: Subject, reducer: Reducer) -> None:
     """A deep copy does not clone the data and then throw the clone away.
@@ -181,8 +185,7 @@ def deepcopy_copies_once(subject: Subject, reducer: Reducer) -> None:
 
     with dispatch.Recorder(note_clone):
         copy = reducer.deepcopy(original)
-    for memory in filter(None, clones):
-        expect(snapshot.shared_memory(copy, memory), "a clone of the data was made and dropped")
+    expect(_uses_all(copy, clones), "a clone of the data was made and dropped")
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -193,22 +196,25 @@ def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
     Fix: build the copy from ``__getstate__`` in your ``__deepcopy__``.
     """
 
-    def getstate(x: Any) -> Any:
-        attributes, slots = shell.attributes_of(x), shell.slot_values(x)
-        del attributes["lab_lock"]
-        return attributes, slots
-
     if any(overrides(subject.cls, name) for name in ("__reduce_ex__", "__setstate__")):
         raise Skip("it has a pickle format of its own")
     original = subject.make()
     with refusable():
-        namespace = {"__getstate__": getstate, "__slots__": ()}
-        original.__class__ = type("WithLock", (subject.cls,), namespace)
+
+        class WithLock(subject.cls):  # type: ignore[name-defined]
+            __slots__ = ()
+
+            def __getstate__(self) -> Any:
+                attributes = shell.attributes_of(self)
+                del attributes["lab_lock"]
+                return attributes, shell.slot_values(self)
+
+        original.__class__ = WithLock
         original.lab_lock = threading.Lock()
     expect(not hasattr(reducer.deepcopy(original), "lab_lock"), "the copy has the lock")
 
 
-@check(params=(FORM.only("strided", "sliced"), REDUCER, TRANSPORT), crashes=(SLICE_SEGFAULT,))
+@check(params=(FORM.only("strided", "sliced"), REDUCER, TRANSPORT), crashes=OFFSET_SEGFAULT)
 def inner_geometry_agrees(
     subject: Subject, form: Form, reducer: Reducer, transport: Transport
 ) -> None:

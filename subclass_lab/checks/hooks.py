@@ -228,12 +228,12 @@ def disabling_raises_the_message(subject: Subject, first: str) -> None:
     Why: the message tells the user which feature cannot run with hooks.
     Fix: this is a regression in torch; report it there.
     """
-    contexts = [disable_saved_tensors_hooks("not here"), saved_tensors_hooks(_same, _same)]
+    contexts: Any = disable_saved_tensors_hooks("not here"), saved_tensors_hooks(_same, _same)
+    outer, inner = contexts if first == "disable" else reversed(contexts)
     message = None
     try:
-        with contextlib.ExitStack() as stack:
-            for context in contexts if first == "disable" else reversed(contexts):
-                stack.enter_context(context)  # type: ignore[arg-type]
+        with outer, inner:
+            _refusal()
     except RuntimeError as error:
         message = str(error)
     expect(message == "not here", f"expected the error 'not here', got {message!r}")

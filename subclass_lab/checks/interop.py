@@ -12,7 +12,7 @@ from torch.overrides import BaseTorchFunctionMode
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Raised, Refused, Skip, Violation, expect, refusable
+from subclass_lab.checks._signals import Accepted, Raised, Refused, Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._twins import (
     LOST_WRITE,
@@ -70,14 +70,14 @@ def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
             refusals.append(Refused.of(error))
             continue
         variables = operands(subject, program)
+        variables["p"], what = stranger(variables["p"]), f"with p of an unknown subclass, `{program}`"
         try:
-            run(program, variables | {"p": stranger(variables["p"])})
-            ending = "returned"
+            run(program, variables)
         except _Reached:
             continue
         except Exception as error:
-            ending = f"raised {Raised.of(error).message}"
-        raise Violation(f"with p of an unknown subclass, `{program}` {ending} without asking it")
+            raise Violation(f"{what} raised {Raised.of(error).message} without asking it") from None
+        raise Accepted(f"{what} returned without asking it")
     if len(refusals) == len(programs):
         raise refusals[0]
 

@@ -7,7 +7,7 @@ import torch
 from subclass_lab.checks import _sweep as sweep
 from subclass_lab.checks._opinfo_trials import OPERATORS
 from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, expect, summarize
+from subclass_lab.checks._signals import Accepted, Skip, expect, summarize
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._twins import Twins, lines, of_dtype, operands, run, twin_of
 from subclass_lab.checks._values import expect_close
@@ -319,7 +319,8 @@ def refuses_mistakes(subject: Subject) -> None:
         before = plain["x"].clone()
         if _error_in(program, plain) is None:
             continue  # no mistake at this shape
-        expect(_error_in(program, ours), f"`{program}` was accepted; a plain tensor raises")
+        if _error_in(program, ours) is None:
+            raise Accepted(f"`{program}` was accepted; a plain tensor raises")
         expect_close(subject.read(ours["x"]), before, f"x, after `{program}` raised")
 
 

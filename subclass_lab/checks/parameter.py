@@ -306,6 +306,10 @@ def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
     expect(not problem, f"the value after two steps: {problem}")
 
 
+def _hook_handles(tensor: Tensor, ignore: Any) -> list[str]:
+    return [path for path, part in snapshot.walk(tensor, ignore) if type(part) is RemovableHandle]
+
+
 @check(params=(REDUCER,), level="advisory")
 def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     """A Parameter whose optimizer runs in backward still pickles, and carries no hook handle.
@@ -322,8 +326,8 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
         except ImportError:
             raise Skip("this torch cannot run an optimizer in backward") from None
         work.forward(parameter, work.inputs()[1]).sum().backward()
-    for path, part in snapshot.walk(parameter, subject.info.ignore):
-        expect(not isinstance(part, RemovableHandle), f"x{path} is a hook handle")
+    handles = _hook_handles(parameter, subject.info.ignore)
+    expect(not handles, f"x{', x'.join(handles)} holds a hook handle")
     loaded = reducer.loads(reducer.dumps(parameter))
     expect_close(
         subject.read(loaded), subject.read(parameter), "the loaded value", "lost the value"

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from subclass_lab import _process, snapshot
 from subclass_lab._torch import shell
 from subclass_lab.checks import _round_trips as round_trips
 from subclass_lab.checks._compare import (
+    expect_on_meta,
     expect_preserved,
     expect_same_behaviour,
     expect_same_state,
     unchanged,
 )
-from subclass_lab.checks._inputs import FORM, SLICE_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.checks._inputs import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
 from subclass_lab.checks._params import AS_PARAM, REDUCER, WIRE, Reducer, Transport
 from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Raised, Skip, Violation, expect, refusable
@@ -94,10 +96,14 @@ def _needed_globals(checkpoint: bytes) -> set[Any]:
     return {resolver.find_class(*name.rsplit(".", 1)) for name in names}
 
 
+def _not_yet_allowed(wanted: set[Any]) -> list[Any]:
+    """On leaving ``safe_globals`` torch forgets what it was given, even if allowed before."""
+    by_default = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, tuple, list, dict}
+    return sorted(wanted - by_default - set(torch.serialization.get_safe_globals()), key=repr)
+
+
 def _load_allowing(reducer: Reducer, checkpoint: bytes, allowed: set[Any]) -> Any:
-    # On exit torch forgets whatever it was given here, even what was allowed before.
-    added = allowed - set(torch.serialization.get_safe_globals())
-    with torch.serialization.safe_globals(list(added)):
+    with torch.serialization.safe_globals(_not_yet_allowed(allowed)):
         return reducer.load(io.BytesIO(checkpoint), weights_only=True)
 
 
@@ -125,11 +131,13 @@ def allowlist_is_types_only(subject: Subject, reducer: Reducer) -> None:
     pickles name, or keep such values out of the state.
     """
     original = subject.make()
-    extra = (
-        _needed_globals(reducer.saved(original)) - _types_in(original) - {*rebuild_v1.ALLOWLISTED}
-    )
-    names = sorted(f"{item.__module__}.{item.__qualname__}" for item in extra)
-    expect(not names, f"the checkpoint also needs {', '.join(names)}")
+    checkpoint, types = reducer.saved(original), _types_in(original)
+    if extra := _needed_globals(checkpoint) - types - {*rebuild_v1.ALLOWLISTED}:
+        try:
+            _load_allowing(reducer, checkpoint, types)
+        except pickle.UnpicklingError:
+            names = sorted(f"{item.__module__}.{item.__qualname__}" for item in extra)
+            raise Violation(f"the checkpoint also needs {', '.join(names)}") from None
 
 
 @check(params=(AS_PARAM, LOCATION, REDUCER))
@@ -156,9 +164,8 @@ def map_location(
         on_meta = load("meta")
     expect(on_meta.device.type == "meta", f"mapped to meta, it reports {on_meta.device}")
     left = snapshot.tensors_with_memory(on_meta, subject.info.ignore)
-    if left and left.keys() == snapshot.tensors_with_memory(on_cpu, subject.info.ignore).keys():
-        path = next(iter(left))
-        raise Violation(f"it reports meta, but x{path} is on {left[path].device}", None, path)
+    if left.keys() == snapshot.tensors_with_memory(on_cpu, subject.info.ignore).keys():
+        expect_on_meta(left)
 
 
 def _receive(importer: Any, transport: Transport, reducer: str, packed: bytes) -> Any:
@@ -267,7 +274,7 @@ def share_memory(subject: Subject, reducer: Reducer) -> None:
             raise Violation(f"x{path} is not in shared memory", None, path or None)
 
 
-@check(params=(FORM, REDUCER, WIRE), crashes=(SLICE_SEGFAULT,))
+@check(params=(FORM, REDUCER, WIRE), crashes=OFFSET_SEGFAULT)
 def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Transport) -> None:
     """Transposed, sliced, empty and 0-d instances, and other dtypes, survive a round trip too.
 

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from subclass_lab import _process, snapshot
 from subclass_lab._location import user_line
-from subclass_lab._torch import files, modes, shell
+from subclass_lab._torch import compiler, files, modes, shell
 from subclass_lab.checks import CHECKS, Check
 from subclass_lab.checks._audit import first_faulty_operator
 from subclass_lab.checks._building import Given, build_subject, name_of
 from subclass_lab.checks._signals import LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.checks._subject import Subject, seed_everything
 from subclass_lab.reducers import ReducibleMixin
+from subclass_lab.repro import writer
+from subclass_lab.repro.subject_code import Origin
 from subclass_lab.results import LabError, matches
 from subclass_lab.runner import targets
 from subclass_lab.runner.cells import (
@@ -109,6 +111,31 @@ class Bench:
             described = Raised.of(error)
             return Outcome("raised", described.message, stack=described.stack)
         return Outcome("pass")
+
+    def script(self, check_id: str, labels: Labels) -> str | None:
+        """A script that fails as this cell does."""
+        check = CHECKS[check_id]
+        try:
+            with self._clean_slate():
+                check.function(self._subject, **check.arguments(labels))
+        except Violation as violation:
+            return writer.script_for(self._job(check, labels), True, violation.cause)
+        except Exception:
+            return writer.script_for(self._job(check, labels), False)
+        return None
+
+    def _job(self, check: Check, labels: Labels) -> writer.Job:
+        @contextlib.contextmanager
+        def clean_slate() -> Iterator[None]:
+            compiling = compiler.fresh_compiler if check.area == "compile" else contextlib.nullcontext
+            with self._clean_slate(), compiling():
+                yield
+
+        assert self._address
+        origin = Origin(*targets.import_code(self._address))
+        return writer.Job(
+            self._subject, origin, check.function, check.arguments(labels), clean_slate
+        )
 
     def _traced(self, violation: Violation, check: Check, labels: Labels) -> Outcome:
         outcome = Outcome("wrong", violation.message, violation.cause, violation.path)

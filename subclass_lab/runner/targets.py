@@ -101,6 +101,20 @@ def load(address: Address) -> Given:
     return as_given(obj, f"{address.module}:{address.attribute}")
 
 
+def import_code(address: Address) -> tuple[str, str, str]:
+    """The name that an import binds, that import, and the expression for what is at the address."""
+    obj, expression = _fetch(address), address.attribute
+    for index in address.indexes:
+        expression = f"list({expression}.values())" if isinstance(obj, Mapping) else expression
+        obj, expression = (_members(obj) or [])[index], f"{expression}[{index}]"
+    name = address.attribute.partition(".")[0]
+    statement = f"from {address.module} import {name}"
+    if isinstance(obj, type) and obj in subclass_db:
+        statement += "\nfrom subclass_lab.zoo import subclass_db"
+        expression = f"subclass_db[{expression}]"
+    return name, statement, expression
+
+
 def _fetch(address: Address) -> Any:
     obj: Any = import_home(address)
     for name in address.attribute.split("."):

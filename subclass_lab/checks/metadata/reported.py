@@ -3,9 +3,7 @@
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab.checks._compare import (
-    geometry_mismatch,
-)
+from subclass_lab.checks._compare import expect_on_meta, geometry_mismatch
 from subclass_lab.checks._inputs import FORM, RANKS, Form
 from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Skip, expect, refusable
@@ -80,8 +78,9 @@ def moves_between_devices(subject: Subject) -> None:
     moved = x.to("meta")
     expect(moved.is_meta, f"after to('meta') it reports {moved.device}")
     had = snapshot.tensors_with_memory(x, subject.info.ignore).keys()
-    left = snapshot.tensors_with_memory(moved, subject.info.ignore).keys()
-    expect(not left or left != had, f"it reports meta, but x{next(iter(left), '')} did not move")
+    left = snapshot.tensors_with_memory(moved, subject.info.ignore)
+    if left.keys() == had:
+        expect_on_meta(left)
 
 
 @check(level="optional")
