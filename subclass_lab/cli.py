@@ -1,12 +1,19 @@
 """The ``subclass-lab`` command. Each command imports what it needs, to keep ``--help`` quick."""
 
 import contextlib
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+if TYPE_CHECKING:
+    from subclass_lab.results import Report
+
 __all__ = ["main"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _CannotRun(click.ClickException):
@@ -31,38 +38,103 @@ def main() -> None:
     """Find the silent faults of torch.Tensor subclasses."""
 
 
+def _read_config(context: click.Context, _: click.Parameter, is_ignored: bool) -> None:
+    if not is_ignored and not context.resilient_parsing:
+        from subclass_lab import _config
+
+        with _without_traceback():
+            defaults = _config.load(Path.cwd())
+        if context.command.name == "fuzz":  # its reports must not replace those of `check`
+            defaults = {key: defaults[key] for key in _SHARED_DEFAULTS if key in defaults}
+        context.default_map = defaults
+
+
+def _file(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, type=Path, metavar="FILE", help=help)
+
+
+_SHARED_DEFAULTS = ("targets", "device", "seed", "timeout", "jobs", "strict")
+_FORMATS = ("json", "junit", "markdown", "html")
+_targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
+_json = _file("--json", "Write every result here.")
+_repro_dir = click.option(
+    "--repro-dir", type=Path, metavar="DIR", help="Write a script for each finding here."
+)
+_strict = click.option("--strict/--no-strict", help="Also fail on warn and upstream.")
+_jobs = click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Workers at once.")
+_device = click.option("--device", default="cpu", show_default=True, help="Where tensors are made.")
+_no_config = click.option(
+    "--no-config",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_read_config,
+    help="Ignore [tool.subclass-lab] in pyproject.toml.",
+)
+
+
+def _timeout(default: float, of: str) -> Callable[[F], F]:
+    return click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=default,
+        show_default=True,
+        metavar="SECONDS",
+        help=f"The time limit of one {of}.",
+    )
+
+
+def _require_writable(options: dict[str, Any]) -> None:
+    from subclass_lab import _files
+    from subclass_lab.results import LabError
+
+    taken: dict[Path, str] = {}
+    for name in ("baseline", *_FORMATS):
+        if (path := options.get(name)) is None:
+            continue
+        if name in _FORMATS:
+            _files.require_writable(path)
+        if (other := taken.setdefault(path.resolve(), name)) != name and not path.is_char_device():
+            raise LabError(f"--{other} and --{name} both name {path}")
+
+
+def _publish(report: "Report", options: dict[str, Any]) -> None:
+    from subclass_lab import _files
+    from subclass_lab.reports import terminal
+
+    try:
+        for name in (name for name in _FORMATS if options.get(name)):
+            if name == "json":
+                text = report.to_json()
+            else:
+                text = importlib.import_module(f"subclass_lab.reports.{name}").render(report)
+            _files.write(options[name], text)
+    finally:
+        terminal.show_report(report)
+
+
 @main.command()
-@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@_targets
 @click.option("--only", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Run only these.")
 @click.option("--skip", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Leave these out.")
-@click.option("--json", "json_path", type=Path, metavar="FILE", help="Write every result here.")
+@_file("--baseline", "Fail only on what differs from this file.")
+@click.option("--update-baseline", is_flag=True, help="Accept this run's results into it.")
+@_json
+@_file("--junit", "Write JUnit XML here.")
+@_file("--markdown", "Write a job summary here.")
+@_file("--html", "Write a page with a heat map here.")
+@_repro_dir
+@click.option("--pdb", is_flag=True, help="Run in this process, and debug the first finding.")
 @click.option(
-    "--thorough", is_flag=True, help="Try every OpInfo sample and dtype, and the inductor backend."
+    "--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and the inductor backend."
 )
-@click.option("--strict", is_flag=True, help="Also fail on warn and upstream.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=60.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="The time limit of one cell.",
-)
-@click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Subjects to run at once.")
-@click.option("--device", default="cpu", show_default=True, help="Where to make the tensors.")
+@_strict
+@_timeout(60.0, "cell")
+@_jobs
+@_device
 @click.option("--seed", type=int, default=0, show_default=True, help="Seeds the input values.")
-def check(
-    targets: tuple[str, ...],
-    only: tuple[str, ...],
-    skip: tuple[str, ...],
-    json_path: Path | None,
-    thorough: bool,
-    strict: bool,
-    timeout: float,
-    jobs: int | None,
-    device: str,
-    seed: int,
-) -> None:
+@_no_config
+def check(targets: tuple[str, ...], **options: Any) -> None:
     """Check subclasses; with no TARGET, the zoo.
 
     A TARGET is module:name or file.py:name, where the name is a class, a from_dense function, a
@@ -70,27 +142,62 @@ def check(
 
     Exit status: 0 nothing failed, 1 findings, 2 the run could not be done.
     """
-    from subclass_lab.reports import files, terminal
+    from subclass_lab.reports import terminal
     from subclass_lab.runner.cells import Settings, split_selectors
-    from subclass_lab.runner.session import Session, survey
+    from subclass_lab.runner.entries import survey
+    from subclass_lab.runner.run import Run
 
-    settings = Settings(device, seed, timeout, thorough)
+    settings = Settings(
+        **{name: options[name] for name in ("device", "seed", "timeout", "thorough")},
+        is_configured=bool(click.get_current_context().default_map),
+    )
     with _without_traceback():
-        if json_path:
-            files.require_writable(json_path)
-        with terminal.Progress() as progress:
-            selectors = split_selectors(only), split_selectors(skip)
-            environment, cells, entries = survey(targets, *selectors, settings)
-            progress.begin(len(cells) * len(entries))
-            report = Session(entries, cells, settings, progress.advance).run(
-                environment, jobs, strict
-            )
-        try:
-            if json_path:
-                files.write(json_path, report.to_json())
-        finally:
-            terminal.show_report(report)
+        _require_writable(options)
+        names = "jobs", "strict", "baseline", "update_baseline", "repro_dir", "pdb"
+        run = Run(settings, *(options[name] for name in names))
+        with terminal.Progress(hidden=options["pdb"]) as progress:
+            selectors = split_selectors(options["only"]), split_selectors(options["skip"])
+            found = survey(targets, *selectors, settings)
+            progress.begin(len(found.cells) * len(found.entries))
+            report = run.execute(found, progress.advance)
+        _publish(report, options)
+        if options["update_baseline"]:
+            terminal.show_update(report)
+        if options["pdb"] and report.complete:
+            from subclass_lab.runner import debugging
+
+            debugging.post_mortem(report, found)
     raise SystemExit(report.exit_code)
+
+
+@main.command()
+@click.argument("old", type=Path, metavar="OLD.json")
+@click.argument("new", type=Path, metavar="NEW.json")
+def diff(old: Path, new: Path) -> None:
+    """Say what broke and what was fixed between two reports.
+
+    Exit status: 0 no regression, 1 a regression, 2 they cannot be compared.
+    """
+    from subclass_lab import changes
+    from subclass_lab.reports import difference, stored
+
+    with _without_traceback():
+        before, after = stored.load(old), stored.load(new)
+        found = changes.between(before, after)
+    difference.show_difference(before, after, found)
+    raise SystemExit(1 if found.regressions else 0 if after.complete else 2)
+
+
+@main.command()
+@click.argument("target")
+@click.option("-o", "--output", type=Path, metavar="FILE", help="By default, a new file in tests/.")
+def init(target: str, output: Path | None) -> None:
+    """Write a pytest file with the SubclassInfo that the lab infers. Overwrites nothing."""
+    from subclass_lab.reports import terminal
+    from subclass_lab.runner import scaffold
+
+    with _without_traceback():
+        terminal.show_next_steps(*scaffold.write_test_file(target, output))
 
 
 @main.command("list")

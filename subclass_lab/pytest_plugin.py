@@ -1,83 +1,109 @@
-"""The same cells as pytest items. Loading this plugin does not import torch."""
+"""The same cells as pytest items. Until a test uses the lab, this loads nothing more of it."""
 
-import warnings
-from collections.abc import Iterable
+import functools
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from subclass_lab._areas import AREAS
+
 if TYPE_CHECKING:
-    from subclass_lab.results import Result
-    from subclass_lab.runner.cells import Cell
-    from subclass_lab.runner.single import OneAtATime
+    from subclass_lab._plugin.lab import Lab
 
 __all__ = ["parametrize_with_checks"]
 
-_RUNNER: "pytest.StashKey[OneAtATime]" = pytest.StashKey()
-_configs: list[pytest.Config] = []  # a stack, since pytest can run inside pytest
+_sessions: list["_Session"] = []  # a stack, since pytest can run inside pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("subclass_lab").addoption(
+    group = parser.getgroup("subclass_lab")
+    group.addoption(
         "--lab-isolate",
         action="store_true",
         help="run each subclass in a worker process, so that a crash or a hang is one failed test",
     )
+    group.addoption("--lab-baseline", metavar="FILE", help="fail only on what differs from it")
+    group.addoption(
+        "--lab-update-baseline", action="store_true", help="accept this run's results into it"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    _configs.append(config)
+    config.addinivalue_line("markers", "lab: every case of subclass-lab")
+    for area in AREAS:
+        config.addinivalue_line("markers", f"lab_{area}: the {area} checks of subclass-lab")
+    session = _Session(config)
+    config.pluginmanager.register(session)
+    config.add_cleanup(session.close)
+    _sessions.append(session)
+    if config.getoption("lab_baseline") or config.getoption("lab_update_baseline"):
+        session.lab()  # a bad file is one error, before any test
 
 
-def pytest_unconfigure(config: pytest.Config) -> None:
-    if config in _configs:
-        _configs.remove(config)
-    if _RUNNER in config.stash:
-        config.stash[_RUNNER].close()
+class _Session:
+    """Results ride on the test reports, which is how pytest-xdist brings them to one process."""
+
+    def __init__(self, config: pytest.Config | None) -> None:
+        self._config = config
+        self._lab: Lab | None = None
+        self._records: list[dict[str, Any]] = []
+        self._last_word = ""
+
+    def lab(self) -> "Lab":
+        from subclass_lab._plugin.lab import Lab
+        from subclass_lab.results import LabError, printable
+
+        try:
+            self._lab = self._lab or Lab(self._config)
+        except LabError as error:
+            raise pytest.UsageError(printable(str(error))) from None
+        return self._lab
+
+    def close(self) -> None:
+        _sessions.remove(self)
+        if self._lab:
+            self._lab.close()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if self._lab and self._lab.unreported:
+            outcome.get_result().lab_results, self._lab.unreported = self._lab.unreported, []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._records += getattr(report, "lab_results", ())
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not self._records or hasattr(session.config, "workerinput"):
+            return
+        from subclass_lab.results import LabError
+
+        is_complete = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        try:
+            self._last_word, is_well = self.lab().finish(self._records, is_complete)
+        except LabError as error:
+            self._last_word, is_well = str(error), False
+        if not is_well and not exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._last_word:
+            terminalreporter.section("subclass-lab")
+            terminalreporter.write_line(self._last_word)
 
 
-def _runner() -> "OneAtATime":
-    from subclass_lab.runner import single
-
-    if not _configs:  # the plugin is turned off
-        return single.shared()
-    config = _configs[-1]
-    if _RUNNER not in config.stash:
-        config.stash[_RUNNER] = single.OneAtATime(config.getoption("lab_isolate"))
-    return config.stash[_RUNNER]
+@functools.cache
+def _without_plugin() -> _Session:
+    return _Session(None)
 
 
-class Case:
-    """One cell on one subject."""
+def _lab() -> "Lab":
+    return (_sessions[-1] if _sessions else _without_plugin()).lab()
 
-    def __init__(self, entry: Any, cell: "Cell") -> None:
-        self._entry, self._cell = entry, cell
-        self.subject: str = entry.name
-        self.id = cell.id
-        self.area = cell.area
 
-    def __repr__(self) -> str:
-        return f"{self.subject}-{self.id}"
-
-    def run(self) -> "Result":
-        """Fail, skip, xfail or warn as the verdict says."""
-        from subclass_lab.results import explain, stale_message
-
-        __tracebackhide__ = True
-        result, stale = _runner().run(self._entry, self._cell)
-        if result.known:
-            pytest.xfail(result.known)
-        if result.status == "upstream":
-            pytest.xfail(f"torch's doing: {result.message}")
-        if result.status in ("skip", "unsupported"):
-            pytest.skip(f"{result.status}: {result.message}")
-        if result.status in ("fail", "error"):
-            pytest.fail(f"{self!r}\n{explain(result)}", pytrace=False)
-        if stale:
-            pytest.fail(stale_message(stale), pytrace=False)
-        if result.status == "warn":
-            warnings.warn(f"{self!r}\n{explain(result)}", stacklevel=2)
-        return result
+def _marks(area: str) -> list[pytest.MarkDecorator]:
+    return [pytest.mark.lab, getattr(pytest.mark, f"lab_{area}")] if _sessions else []
 
 
 def parametrize_with_checks(
@@ -87,10 +113,18 @@ def parametrize_with_checks(
     skip: str | Iterable[str] | None = None,
 ) -> pytest.MarkDecorator:
     """Give a test's ``case`` argument each cell of each subject; the test calls ``case.run()``."""
+    from subclass_lab._plugin.case import Case
     from subclass_lab.runner.api import entries_for
     from subclass_lab.runner.cells import split_selectors
+    from subclass_lab.runner.entries import distinct
     from subclass_lab.runner.plan import plan
 
+    _lab()  # a bad configuration is one error, at collection
     cells = plan(split_selectors(only), split_selectors(skip))
-    cases = [Case(entry, cell) for entry in entries_for(subjects) for cell in cells]
+    entries, marks = entries_for(subjects), {area: _marks(area) for area in AREAS}
+    cases = [
+        pytest.param(Case(entry, name, cell, _lab), marks=marks[cell.area])
+        for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True)
+        for cell in cells
+    ]
     return pytest.mark.parametrize("case", cases, ids=repr)

@@ -1,6 +1,8 @@
 """Results and reports: plain data, with no torch."""
 
 import dataclasses
+import fnmatch
+import functools
 import json
 import re
 from collections import Counter
@@ -8,13 +10,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from subclass_lab import _notebook
+
 __all__ = ["Report", "Result"]
 
 SCHEMA = 1
 
 Status = Literal["pass", "fail", "warn", "upstream", "unsupported", "skip", "error"]
 Kind = Literal["wrong", "raised", "crash", "timeout"]
+Change = Literal["new", "worse", "lost", "fixed"]
 
+CHANGES: tuple[Change, ...] = ("new", "worse", "lost", "fixed")
+FINDINGS = ("fail", "warn", "upstream")
 STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
 _SWEEP = "ops.opinfo["
 _COVERAGE_OF = {
@@ -24,7 +31,7 @@ _COVERAGE_OF = {
     "skip": "not_tried",
 }
 COVERAGE_COUNTS = ("right", "wrong", "unsupported", "upstream", "not_tried")
-_STATUS_ORDER = ("error", "fail", "warn", "upstream")
+_STATUS_ORDER = ("error", *FINDINGS, "unsupported", "skip", "pass")
 _KIND_ORDER = ("wrong", "crash", "timeout", "raised", None)  # silent corruption first
 
 
@@ -41,7 +48,11 @@ class Result:
         location: the subject's own line in the traceback, as ``file:line: source``.
         cause: equal for the cells of a subject that fail for one reason. Its text may change.
         operator: the ATen operator that first goes wrong, or that the OpInfo sweep missed.
-        known: the reason given for this failure in ``expected_failures``.
+        known: the reason given for this failure, in ``expected_failures`` or the baseline.
+        repro: the path of a script that fails for the same cause.
+        rerun: the command that runs this one cell.
+        change: how it differs from the baseline, and ``was`` what the baseline says.
+        program: the script that ``fuzz`` found.
     """
 
     subject: str
@@ -58,6 +69,10 @@ class Result:
     operator: str | None = None
     known: str | None = None
     repro: str | None = None
+    rerun: str | None = None
+    change: Change | None = None
+    was: str | None = None
+    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,8 @@ class Report:
         notes: by subject, what the lab inferred and where it could not isolate.
         stale: by subject, the ``expected_failures`` whose cells now pass.
         complete: False if the run was interrupted.
+        baseline: the path of the baseline that the results were compared with.
+        searches: by subject, how many programs and steps ``fuzz`` ran.
     """
 
     environment: Mapping[str, str]
@@ -76,18 +93,21 @@ class Report:
     stale: Mapping[str, list[str]] = field(default_factory=dict)
     strict: bool = False
     complete: bool = True
+    baseline: str | None = None
+    searches: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     @property
     def failures(self) -> tuple[Result, ...]:
         """The results that fail the run."""
         failing = ("error", "fail", "warn", "upstream") if self.strict else ("error", "fail")
-        return tuple(r for r in self.results if r.status in failing and r.known is None)
+        return tuple(r for r in self.results if r.change or (r.status in failing and not r.known))
 
     @property
     def exit_code(self) -> int:
         """0: nothing failed. 1: findings. 2: the run could not be done."""
         seen = {result.status for result in self.results}
-        if not self.complete or "error" in seen or seen <= {"skip", "unsupported"}:
+        is_idle = seen <= {"skip", "unsupported"} and not self.failures
+        if not self.complete or "error" in seen or is_idle:
             return 2
         return int(bool(self.failures or self.stale))
 
@@ -96,9 +116,10 @@ class Report:
         return self.exit_code == 0
 
     def to_json(self) -> str:
-        document = {"schema": SCHEMA, **dataclasses.asdict(self)}
+        document = {"schema": SCHEMA, **dataclasses.asdict(dataclasses.replace(self, results=()))}
         document["coverage"] = operator_coverage(self.results)
-        document["results"] = document.pop("results")  # last, so that the rest is easy to find
+        del document["results"]  # they go last, so that the rest is easy to find
+        document["results"] = [vars(result) for result in self.results]
         return json.dumps(document, indent=1) + "\n"
 
     def __bool__(self) -> bool:
@@ -110,27 +131,42 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
         for finding in findings(self.results):
-            first = finding[0]
             lines += [
                 "",
-                f"{first.status} {first.subject} {first.id} ({plural(len(finding), 'cell')})",
+                _title(finding),
+                *(f"  {line}" for line in explain(finding[0]).split("\n")),
             ]
-            lines += [f"  {line}" for line in explain(first).splitlines()]
         for name, globs in self.stale.items():
             lines += ["", *(f"{name}: {stale_message(glob)}" for glob in globs)]
-        return "\n".join([*lines, "", tally(self.results)]).lstrip()
+        return printable("\n".join([*lines, "", tally(self.results)]).lstrip())
+
+    def _repr_html_(self) -> str:
+        failures = set(self.failures)
+        sections = [(_title(f), explain(f[0]), f[0] in failures) for f in findings(self.results)]
+        sections += [(n, stale_message(g), True) for n, globs in self.stale.items() for g in globs]
+        sections += [
+            (f"about {n}", "\n".join(said), False) for n, said in self.notes.items() if said
+        ]
+        plain = [(printable(title), printable(text), is_open) for title, text, is_open in sections]
+        return _notebook.folded(tally(self.results), self.ok, plain)
+
+
+def _title(finding: list[Result]) -> str:
+    first = finding[0]
+    status = f"{first.change}: {first.status}" if first.change else first.status
+    return f"{status} {first.subject} {first.id} ({plural(len(finding), 'cell')})"
 
 
 def findings(results: Iterable[Result]) -> list[list[Result]]:
-    """The cells that did not hold, grouped by cause, most urgent first.
+    """The cells that did not hold or that changed, grouped by cause, most urgent first.
 
     Torch's own faults are grouped across subjects, since they have one remedy.
     """
     groups: dict[tuple[object, ...], list[Result]] = {}
     for result in results:
-        if result.status in _STATUS_ORDER:
+        if result.status in ("error", *FINDINGS) or result.change:
             owner = None if result.status == "upstream" else result.subject
-            key = owner, result.status, result.known, result.cause or result.message
+            key = owner, result.status, result.known, result.change, result.cause or result.message
             groups.setdefault(key, []).append(result)
     return sorted(groups.values(), key=lambda group: _urgency(group[0]))
 
@@ -166,6 +202,9 @@ def details(result: Result) -> list[tuple[str, str]]:
         ("at", result.location),
         (remedy, result.fix),
         ("known", result.known),
+        ("was", result.was and f"{result.was}; now {result.status}"),
+        ("repro", result.repro),
+        ("rerun", result.rerun),
     ]
     return [(label, text) for label, text in labelled if text]
 
@@ -199,10 +238,17 @@ def tally(results: Iterable[Result]) -> str:
 
 def matches(glob: str, cell_id: str) -> bool:
     """Only ``*`` and ``?`` are wild, since ids hold brackets. A check's name matches its cells."""
-    pattern = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
-    return re.fullmatch(rf"{pattern}(\[.*\])?", cell_id) is not None
+    pattern = _compiled(glob)
+    return bool(pattern.match(cell_id) or pattern.match(cell_id.partition("[")[0]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(glob: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(glob.replace("[", "[[]")))
 
 
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that none can drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

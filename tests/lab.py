@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 from subclass_lab.runner.api import entries_for
+from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.plan import plan
-from subclass_lab.runner.single import shared
+from subclass_lab.runner.single import OneAtATime
 
 TESTS = Path(__file__).parent
 COMMAND = Path(sys.executable).with_name("subclass-lab")
+_RUNNER = OneAtATime(False, Settings())
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def _entry(subject):
 def judged(subject, *selectors):
     """The results of some cells, one at a time, in this process."""
     for cell in plan(selectors):
-        yield shared().run(_entry(subject), cell)[0]
+        yield _RUNNER.run(_entry(subject), cell)[0]
 
 
 def statuses(subject, *selectors):

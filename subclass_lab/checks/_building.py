@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -128,13 +129,16 @@ def _completed(subject: Subject, given: Given) -> Subject:
 
 
 def _template(given: Given) -> str:
-    return f"""
+    info = textwrap.indent(f"INFO = {info_template(given, name_of(given))}", "    ")
+    return f"\n\nSay how to build and read it, and name INFO as the target:\n\n{info}"
 
-Say how to build and read it, and name INFO as the target:
 
-    INFO = SubclassInfo(
-        {name_of(given)!r},
-        from_dense=lambda dense: ...,  # a plain tensor to an instance
-        to_dense=lambda x: ...,        # and back
-        shapes=[(32, 64)],             # if it accepts only some
-    )"""
+def info_template(given: Given, spelled: str) -> str:
+    """The info to fill in, for what the source code ``spelled`` names."""
+    call = inference.likeliest_call(given, spelled) if isinstance(given, type) else "..."
+    return f"""SubclassInfo(
+    {name_of(given)!r},
+    from_dense=lambda dense: {call},  # a plain tensor to an instance
+    # to_dense=lambda x: ...,  and back, if the lab finds no way
+    # shapes=[(32, 64)],  if it accepts only some
+)"""

@@ -43,13 +43,36 @@ def dense_values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tenso
 def factories(cls: type) -> Iterator[tuple[str, Callable[[Tensor], Any]]]:
     """The ways in which ``cls`` may take a plain tensor."""
     yield f"{cls.__name__}(dense)", cls
-    others = (name for name in dir(cls) if name.startswith("from_") and name not in _FACTORY_NAMES)
-    for name in (*_FACTORY_NAMES, *others):
+    for name in _factory_names(cls):
+        if _takes_one_argument(method := getattr(cls, name)):
+            yield f"{cls.__name__}.{name}(dense)", method
+
+
+def _factory_names(cls: type) -> Iterator[str]:
+    others = (name for name in dir(cls) if name.startswith(("from_", "to_")))
+    for name in dict.fromkeys([*_FACTORY_NAMES, *others]):
         member = inspect.getattr_static(cls, name, None)
         if isinstance(member, classmethod | staticmethod) and not hasattr(Tensor, name):
-            method = getattr(cls, name)
-            if _takes_one_argument(method):
-                yield f"{cls.__name__}.{name}(dense)", method
+            yield name
+
+
+def likeliest_call(cls: type, spelled: str) -> str:
+    """A call of the class's factory, with ``...`` for each argument that only its author knows."""
+    named = [name for name in _factory_names(cls) if _required(getattr(cls, name))]
+    if named:
+        spelled, needed = f"{spelled}.{named[0]}", _required(getattr(cls, named[0]))
+    else:
+        needed = max((_required(getattr(cls, n))[1:] for n in ("__new__", "__init__")), key=len)
+    return f"{spelled}({', '.join(['dense', *(f'{name}=...' for name in needed[1:])])})"
+
+
+def _required(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    variable = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in variable]
 
 
 def _takes_one_argument(function: Callable[..., Any]) -> bool:

@@ -12,7 +12,15 @@ from torch.overrides import BaseTorchFunctionMode
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Accepted, Raised, Refused, Skip, Violation, expect, refusable
+from subclass_lab.checks._signals import (
+    Accepted,
+    Raised,
+    Refused,
+    Skip,
+    Violation,
+    expect,
+    refusable,
+)
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._twins import (
     LOST_WRITE,
@@ -70,7 +78,10 @@ def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
             refusals.append(Refused.of(error))
             continue
         variables = operands(subject, program)
-        variables["p"], what = stranger(variables["p"]), f"with p of an unknown subclass, `{program}`"
+        variables["p"], what = (
+            stranger(variables["p"]),
+            f"with p of an unknown subclass, `{program}`",
+        )
         try:
             run(program, variables)
         except _Reached:

@@ -1,7 +1,10 @@
 """The report of a run, for a person."""
 
+import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 import rich.progress
@@ -9,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from subclass_lab.reports import summary
 from subclass_lab.reports.console import labelled, open_console, show, text
 from subclass_lab.results import (
     COVERAGE_COUNTS,
@@ -18,8 +22,6 @@ from subclass_lab.results import (
     findings,
     operator_coverage,
     plural,
-    stale_message,
-    tally,
 )
 
 _STYLES = {
@@ -32,14 +34,14 @@ _STYLES = {
     "skip": "dim",
     "known": "dim",
 }
-_KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
+_COPIED = ("repro", "rerun")
 _REASONS_SHOWN = 8
 
 
 class Progress:
     """A bar on standard error, when that is a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: bool = False) -> None:
         console = open_console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}"),
@@ -48,7 +50,7 @@ class Progress:
             rich.progress.TimeElapsedColumn(),
             console=console,
             transient=True,
-            disable=not console.is_terminal,
+            disable=hidden or not console.is_terminal,
         )
         self._task = self._bar.add_task("importing", total=None)
 
@@ -70,38 +72,52 @@ def show_report(report: Report, console: Console | None = None) -> None:
     console = console or open_console()
     ran = [result for result in report.results if result.area != "setup"]
     if ran or not report.results:
-        console.print(text(", ".join(f"{k} {v}" for k, v in report.environment.items()), "dim"))
+        console.print(text(summary.environment(report), "dim"))
         show(console, labelled(((k, "; ".join(v)) for k, v in report.notes.items() if v), indent=0))
-    if ran:
+    if ran and not report.searches:
         console.print()
         _show_grid(console, ran)
-    groups = findings(ran)
-    for finding in (group for group in groups if group[0].status != "upstream"):
-        _show_finding(console, finding)
-    _show_upstream(console, [group for group in groups if group[0].status == "upstream"])
-    for status, title in (("unsupported", "Refused by the class"), ("skip", "Skipped")):
-        _show_reasons(
-            console,
-            title,
-            [r for r in ran if r.status == status and not (status == "unsupported" and r.operator)],
-        )
-    _show_coverage(console, ran)
-    for name, globs in report.stale.items():
-        console.print(text("".join(f"\n{name}: {stale_message(glob)}" for glob in globs), "red"))
+    # Against a baseline, what matters is what differs from it.
+    groups = findings(r for r in ran if not (report.baseline and r.known))
+    torchs_own = [g for g in groups if g[0].status == "upstream" and not g[0].change]
+    for finding in (group for group in groups if group not in torchs_own):
+        show_finding(console, finding)
+    _show_upstream(console, torchs_own)
+    if not report.baseline:
+        refused = [r for r in ran if r.status == "unsupported" and not r.operator]
+        _show_reasons(console, "Refused by the class", refused)
+        _show_reasons(console, "Skipped", [r for r in ran if r.status == "skip"])
+        _show_coverage(console, ran)
+    for line in summary.stale(report):
+        console.print(text(f"\n{line}", "red"))
     if ran:
-        console.print(text(f"\n{tally(ran)}"))
-    _show_ending(console, report, ran)
+        console.print(text(f"\n{summary.totals(ran)}"))
+    if conclusion := summary.conclusion(report):
+        console.print(text(conclusion, "bold green" if report.ok else "bold red"), soft_wrap=True)
+    for error in summary.errors(report):
+        open_console(stderr=True).print(text("Error: ", "bold red") + text(error), soft_wrap=True)
 
 
-def _shown_status(result: Result) -> str:
-    return "known" if result.known else result.status
+def show_update(report: Report) -> None:
+    if report.exit_code == 2:
+        open_console(stderr=True).print(text(f"{report.baseline} is left as it was."))
+    else:
+        said = f"Wrote {report.baseline}. Review it, and commit it."
+        open_console().print(text(said), soft_wrap=True)
+
+
+def show_next_steps(test_file: Path, incomplete: Sequence[str]) -> None:
+    command = f"pytest {shlex.quote(str(test_file))}"
+    lines = [f"Wrote {test_file}."]
+    if incomplete:
+        lines.append(f"The lab could not build {', '.join(incomplete)}: complete the info there.")
+    lines += ["Run it:", f"  {command}", "Accept today's findings, to fail only on a change:"]
+    lines.append(f"  {command} --lab-baseline lab-baseline.toml --lab-update-baseline")
+    open_console().print(text("\n".join(lines)), soft_wrap=True)
 
 
 def _show_grid(console: Console, results: Sequence[Result]) -> None:
-    counts: dict[str, dict[str, Counter[str]]] = {}
-    for result in results:
-        by_area = counts.setdefault(result.subject, {})
-        by_area.setdefault(result.area, Counter())[_shown_status(result)] += 1
+    counts = summary.counts_by_area(results)
     areas = list(dict.fromkeys(result.area for result in results))
     cells = {(s, a): _grid_cell(counts[s].get(a, Counter())) for s in counts for a in areas}
     # As many areas side by side as fit; the rest go into another block below.
@@ -124,29 +140,29 @@ def _show_grid(console: Console, results: Sequence[Result]) -> None:
 
 
 def _grid_cell(counts: Counter[str]) -> Text:
-    judged = counts.total() - counts["skip"] - counts["unsupported"]
-    if not judged:
-        return text("-", "dim")
-    worst = next((s for s in ("error", "fail", "warn", "known") if counts[s]), None)
-    label = f" {counts[worst]} {worst}" if worst else ""
-    return text(f"{counts['pass']}/{judged}{label}", _STYLES[worst or "pass"])
+    score, status = summary.score(counts)
+    return text(score, _STYLES[status])
 
 
-def _cells(finding: Sequence[Result]) -> str:
-    checks = Counter(result.id.partition("[")[0] for result in finding)
-    shown = [f"{check} ({count})" for check, count in list(checks.items())[:4]]
-    more = f" and {plural(len(checks) - 4, 'more check')}" if len(checks) > 4 else ""
-    return f"{len(finding)}, in {', '.join(shown)}{more}"
-
-
-def _show_finding(console: Console, finding: Sequence[Result]) -> None:
+def show_finding(console: Console, finding: Sequence[Result]) -> None:
     first = finding[0]
-    status = _shown_status(first)
-    kind = f", {_KINDS[first.kind]}" if first.kind else ""
-    heading = text(f"\n{status.upper()}", _STYLES[status]) + text(f" {first.subject}{kind}: ")
+    style = _STYLES["fail" if first.change == "lost" else summary.shown_status(first)]
+    heading = text(f"\n{summary.badge(first)}", style) + text(f" {summary.whose(first)}: ")
     console.print(heading + text(first.id, "bold"), soft_wrap=True)
-    rows = details(first) + ([("cells", _cells(finding))] if len(finding) > 1 else [])
-    show(console, labelled(rows))
+    _show_rows(console, summary.rows(finding), first.program, indent=2)
+
+
+def _show_rows(
+    console: Console, rows: Sequence[tuple[str, str]], program: str | None, indent: int
+) -> None:
+    """What is to be copied stays on one line, however long."""
+    width = max((len(label) for label, _ in rows), default=0)
+    show(console, labelled([(k.ljust(width), v) for k, v in rows if k not in _COPIED], indent))
+    for label, content in (row for row in rows if row[0] in _COPIED):
+        lead = text(" " * indent + label.ljust(width + 2), "dim")
+        console.print(Text.assemble(lead, text(content)), soft_wrap=True)
+    if program:
+        console.print(text("\n" + textwrap.indent(program.rstrip(), "    ")), soft_wrap=True)
 
 
 def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None:
@@ -159,8 +175,10 @@ def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None
         whose = subjects[0] if len(subjects) == 1 else plural(len(subjects), "subject")
         scope = f" ({plural(len(finding), 'cell')}, {whose})"
         console.print(text(f"  {first.id}", "cyan") + text(scope, "dim"), soft_wrap=True)
-        rows = [row for row in details(first) if row[0] in ("seen", "workaround", "known")]
-        show(console, labelled(rows, indent=4))
+        rows = [
+            row for row in details(first) if row[0] in ("seen", "workaround", "known", *_COPIED)
+        ]
+        _show_rows(console, rows, first.program, indent=4)
 
 
 def _show_reasons(console: Console, title: str, results: Sequence[Result]) -> None:
@@ -187,18 +205,3 @@ def _show_coverage(console: Console, results: Sequence[Result]) -> None:
     if rows:
         console.print(text("\nOperators in torch's OpInfo database", "bold"))
         show(console, labelled(rows))
-
-
-def _show_ending(console: Console, report: Report, ran: Sequence[Result]) -> None:
-    errors = [result.message for result in report.results if result.area == "setup"]
-    if not report.complete:
-        errors.append("interrupted; the report holds the cells that had finished")
-    elif not errors and {result.status for result in ran} <= {"skip", "unsupported"}:
-        errors.append("nothing ran: every chosen cell was skipped or refused")
-    failing = findings(result for result in report.failures if result.area != "setup")
-    if failing:
-        console.print(text(f"{plural(len(failing), 'finding')}.", "bold red"))
-    elif report.ok:
-        console.print(text("Nothing failed.", "bold green"))
-    for error in errors:
-        open_console(stderr=True).print(text("Error: ", "bold red") + text(error), soft_wrap=True)

@@ -76,7 +76,7 @@ class Expressions:
         return values
 
     def _entries(self, pairs: Sequence[tuple[Any, Any]], scope: Scope) -> dict[Any, Value]:
-        members = {}
+        members: dict[Any, Any] = {}
         for key, node in pairs:
             if key is None:
                 other = self.evaluate(node, scope)

@@ -104,11 +104,14 @@ class Interpreter(Statements):
 
     def _is_step(self, held: Any, arguments: list[Value]) -> bool:
         owner, home = getattr(held, "__self__", None), home_of(held)
-        if owner is torch.default_generator or getattr(held, "__objclass__", None) in (
-            torch.Tensor.__mro__[:-1]
+        if (
+            owner is torch.default_generator
+            or getattr(held, "__objclass__", None) in (torch.Tensor.__mro__[:-1])
         ):
             return True
-        if type(owner) in (list, dict, set, str, tuple, frozenset) or any(held is f for f in _LOOPS):
+        if type(owner) in (list, dict, set, str, tuple, frozenset) or any(
+            held is f for f in _LOOPS
+        ):
             return False
         if home in _STANDARD:
             return any(value.code for value in arguments)

@@ -31,10 +31,8 @@ def as_text(script: Script, steps: Sequence[Step], guarded: bool = False) -> str
         body = [ast.If(ast.parse("__name__ == '__main__'", mode="eval").body, body, [])]
     texts = [ast.unparse(definition) for definition in chosen]
     imports = [text for text in texts if text.startswith(("import ", "from "))]
-    paths = [text for text in texts if text.startswith("sys.path")]
-    standard, others = _grouped(imports)
-    sections = ["\n\n".join(filter(None, [standard, *paths, others]))]
-    sections += [text for text in texts if text not in imports and text not in paths]
+    sections = ["\n\n".join(filter(None, _grouped(imports)))]
+    sections += [text for text in texts if text not in imports]
     sections.append(ast.unparse(ast.fix_missing_locations(ast.Module(body, []))))
     text = "\n\n\n".join(filter(None, sections)) + "\n"
     return re.sub(r"(?m)^( +sys\.exit\(\))$", r"\1  # raising here is right", text)

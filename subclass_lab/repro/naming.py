@@ -3,6 +3,7 @@
 import builtins
 import functools
 import importlib
+import keyword
 import sys
 import weakref
 from types import ModuleType
@@ -38,6 +39,12 @@ def _module_name(name: str) -> Name:
         return Name(name, "torch", "import torch")
     package, _, last = name.rpartition(".")
     return Name(last, last, f"from {package} import {last}" if package else f"import {name}")
+
+
+def import_statement(module: str, name: str) -> str:
+    if all(part.isidentifier() and not keyword.iskeyword(part) for part in module.split(".")):
+        return f"from {module} import {name}"
+    return f"{name} = __import__('importlib').import_module({module!r}).{name}"  # my-file.py
 
 
 @functools.cache
@@ -79,5 +86,5 @@ def name_of(obj: Any) -> Name | None:
             return Name(f"torch.{path}", "torch", "import torch")
         if found is obj:
             first = path.partition(".")[0]
-            return Name(path, first, f"from {module} import {first}")
+            return Name(path, first, import_statement(module, first))
     return None

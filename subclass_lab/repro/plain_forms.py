@@ -80,7 +80,7 @@ def hook_handles(tensor: Tensor, ignore: Any) -> list[str]:
 
 @_instead_of(shell.to_dlpack)
 def to_dlpack(tensor: Tensor) -> Any:
-    return torch.to_dlpack(tensor)
+    return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
 
 
 @_instead_of(dispatch.share_storage)
@@ -90,7 +90,7 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
 
 @_instead_of(compiler.run_optimizer_in_backward)
 def run_optimizer_in_backward(weight: Any) -> None:
-    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torch.distributed.optim import _apply_optimizer_in_backward  # type: ignore[attr-defined]
 
     _apply_optimizer_in_backward(torch.optim.SGD, [weight], {"lr": 0.5})
 
@@ -105,7 +105,7 @@ def compiled(self: Any, function: Any, **options: Any) -> Any:
 @contextlib.contextmanager
 def scribbled(tensor: Tensor) -> Iterator[None]:
     saved = shell.byte_tensor(tensor.untyped_storage()).clone()
-    tensor.untyped_storage().fill_(1)
+    tensor.untyped_storage().fill_(1)  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -81,8 +81,7 @@ def related(script: Script, steps: Sequence[Step]) -> list[Step]:
     """The steps that share variables with the last, at any remove, and the global ones."""
     variables = {step.target for step in steps} | {b.target for s in steps for b in s.blocks}
     touched = {
-        step: (reachable(step.uses, script.definitions) | {step.target})
-        & (variables - {None})
+        step: (reachable(step.uses, script.definitions) | {step.target}) & (variables - {None})
         for step in steps
     }
     linked, size = set(touched[steps[-1].after or steps[-1]]), -1
@@ -102,7 +101,9 @@ def related(script: Script, steps: Sequence[Step]) -> list[Step]:
 def _hands_over_callback(script: Script, step: Step) -> bool:
     names = names_in(step.code)
     is_direct = "lambda" in step.code or ".append" in step.code.partition("(")[2]
-    reached = reachable(names if is_direct else names & script.definitions.keys(), script.definitions)
+    reached = reachable(
+        names if is_direct else names & script.definitions.keys(), script.definitions
+    )
     return not reached.isdisjoint(script.captured)
 
 

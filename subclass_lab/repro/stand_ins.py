@@ -43,11 +43,11 @@ _BOOKKEEPING = (
 _FINDERS = (snapshot.walk, snapshot.tensors_with_memory, snapshot.attributes, cache._flags)
 _SHARING = (snapshot.shared_memory, snapshot.shared_containers)
 _COPIED = (hooks._refusal, shell.flags_of, copy._uses_all, parameter._hook_handles)
-_OTHER_PROCESS = '''
+_OTHER_PROCESS = """
 def in_new_process(function, packed):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, packed).result()
-'''
+"""
 
 
 class StandIns:
@@ -181,7 +181,7 @@ class StandIns:
             codes[1] = spell(wanted)
         allowed = _values.tolerance(subject, values[1])
         rtol, atol = (limits.get(name, 0) + allowed.get(name, 0) for name in ("rtol", "atol"))
-        return endings.agreement(*codes, *values, rtol, atol)
+        return endings.agreement(codes[0], codes[1], *values, rtol, atol)
 
     def _write_was_lost(self, _: Value, before: Value, after: Value, expected: Value) -> Value:
         is_lost = _twins.write_was_lost(self._subject, before.held, after.held, expected.held)
@@ -232,7 +232,9 @@ class StandIns:
         given = {"unpack": transport.held.unpack, "reducer": REDUCER.values[reducer.held]}
         unpacked = recording.quote(self._interpreter.function(node, Scope(given)))[1:-1]
         recording.define("multiprocessing", "import multiprocessing")
-        recording.define("ProcessPoolExecutor", "from concurrent.futures import ProcessPoolExecutor")
+        recording.define(
+            "ProcessPoolExecutor", "from concurrent.futures import ProcessPoolExecutor"
+        )
         recording.define("in_new_process", _OTHER_PROCESS)
 
         def at(question: str) -> str:

@@ -1,16 +1,18 @@
 """The Python entry point."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from subclass_lab.checks._building import name_of
 from subclass_lab.results import LabError, Report
 from subclass_lab.runner import targets
-from subclass_lab.runner.bench import Surveyor
 from subclass_lab.runner.cells import Settings, split_selectors
+from subclass_lab.runner.entries import Entry, Survey
 from subclass_lab.runner.executors import preload_for, unwrapped
-from subclass_lab.runner.plan import plan
-from subclass_lab.runner.session import Entry, Session
+from subclass_lab.runner.run import Run
+from subclass_lab.runner.surveyor import Surveyor
 
 
 def entries_for(subjects: Any) -> list[Entry]:
@@ -26,6 +28,10 @@ def entries_for(subjects: Any) -> list[Entry]:
     return entries
 
 
+def _path(given: str | os.PathLike[str] | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
 def check_subclass(
     subject: Any,
     *,
@@ -37,6 +43,9 @@ def check_subclass(
     jobs: int | None = None,
     device: str = Settings.device,
     seed: int = Settings.seed,
+    baseline: str | os.PathLike[str] | None = None,
+    update_baseline: bool = False,
+    repro_dir: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Run the checks, each subject in a worker of its own.
 
@@ -47,11 +56,12 @@ def check_subclass(
     if not timeout > 0 or (jobs is not None and jobs < 1):
         raise LabError(f"timeout and jobs must be positive, got {timeout} and {jobs}")
     settings = Settings(str(device), seed, timeout, thorough)
+    run = Run(settings, jobs, strict, _path(baseline), update_baseline, _path(repro_dir))
     only, skip = split_selectors(only), split_selectors(skip)
     preload_for(only, skip)
-    cells = plan(only, skip)
+    cells, every_id = unwrapped(Surveyor().cells(only, skip))
     environment = unwrapped(Surveyor().environment(settings.device))
-    report = Session(entries_for(subject), cells, settings).run(environment, jobs, strict)
+    report = run.execute(Survey(environment, cells, every_id, entries_for(subject)))
     if not report.complete:
         raise KeyboardInterrupt
     return report

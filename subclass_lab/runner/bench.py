@@ -3,37 +3,36 @@
 import contextlib
 import functools
 import inspect
-import platform
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from subclass_lab import _process, snapshot
 from subclass_lab._location import user_line
-from subclass_lab._torch import compiler, files, modes, shell
+from subclass_lab._torch import files, modes, shell
 from subclass_lab.checks import CHECKS, Check
 from subclass_lab.checks._audit import first_faulty_operator
 from subclass_lab.checks._building import Given, build_subject, name_of
 from subclass_lab.checks._signals import LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.checks._subject import Subject, seed_everything
 from subclass_lab.reducers import ReducibleMixin
-from subclass_lab.repro import writer
-from subclass_lab.repro.subject_code import Origin
 from subclass_lab.results import LabError, matches
-from subclass_lab.runner import targets
+from subclass_lab.runner import starter, targets
 from subclass_lab.runner.cells import (
     Address,
-    Cell,
     Family,
     Labels,
     Outcome,
     Profile,
     Settings,
+    Starter,
     unknown_selector,
 )
-from subclass_lab.runner.plan import all_cells, plan
+from subclass_lab.runner.plan import all_cells
+from subclass_lab.runner.scripting import Scripter
 from subclass_lab.zoo import controls
 
 Source = Address | Family | Given
@@ -113,29 +112,36 @@ class Bench:
         return Outcome("pass")
 
     def script(self, check_id: str, labels: Labels) -> str | None:
-        """A script that fails as this cell does."""
         check = CHECKS[check_id]
-        try:
-            with self._clean_slate():
-                check.function(self._subject, **check.arguments(labels))
-        except Violation as violation:
-            return writer.script_for(self._job(check, labels), True, violation.cause)
-        except Exception:
-            return writer.script_for(self._job(check, labels), False)
-        return None
+        return self.scripter().script(check.function, check.arguments(labels))
 
-    def _job(self, check: Check, labels: Labels) -> writer.Job:
-        @contextlib.contextmanager
-        def clean_slate() -> Iterator[None]:
-            compiling = compiler.fresh_compiler if check.area == "compile" else contextlib.nullcontext
-            with self._clean_slate(), compiling():
-                yield
+    def draft(self, check_id: str, labels: Labels, path: str) -> None:
+        check = CHECKS[check_id]
+        self.scripter().draft(check.function, check.arguments(labels), path)
 
+    def execute(self, script: str) -> None:
+        """To see whether a draft stops the process."""
+        with self._clean_slate(), contextlib.suppress(Exception, SystemExit):
+            exec(compile(script, "<script>", "exec"), {"__name__": "__repro__"})
+
+    def scripter(self) -> Scripter:
         assert self._address
-        origin = Origin(*targets.import_code(self._address))
-        return writer.Job(
-            self._subject, origin, check.function, check.arguments(labels), clean_slate
-        )
+        return Scripter(self._subject, self._address, self._clean_slate)
+
+    def debug(self, check_id: str, labels: Labels, debugger: Callable[[Any], object]) -> None:
+        check = CHECKS[check_id]
+        with self._clean_slate():
+            try:
+                check.function(self._subject, **check.arguments(labels))
+            except Exception as error:
+                debugger((error.__cause__ or error).__traceback__)
+
+    def starter(self) -> Starter:
+        """Call it after ``set_up``."""
+        assert self._address
+        subject = None if isinstance(self.build(), LabError) else self._subject
+        name = subject.info.name if subject else name_of(self._given)
+        return starter.describe(self._address, self._given, subject, name)
 
     def _traced(self, violation: Violation, check: Check, labels: Labels) -> Outcome:
         outcome = Outcome("wrong", violation.message, violation.cause, violation.path)
@@ -242,34 +248,3 @@ def _mixed_in(cls: type, wanted: bool) -> Iterator[None]:
         yield
     finally:
         cls.__bases__ = bases
-
-
-class Surveyor:
-    """Answers what the runner must know before it starts, so that it need not import torch."""
-
-    def cells(self, only: Sequence[str], skip: Sequence[str]) -> list[Cell] | LabError:
-        try:
-            return plan(only, skip)
-        except LabError as error:
-            return error
-
-    def environment(self, device: str) -> dict[str, str] | LabError:
-        try:
-            if torch.ones(1, device=device).is_meta:
-                return LabError("the meta device holds no values to check")
-        except Exception as error:
-            return LabError(f"the device {device!r} cannot be used: {Raised.of(error).message}")
-        return {
-            "torch": str(torch.__version__),
-            "python": platform.python_version(),
-            "device": device,
-        }
-
-    def resolve(self, names: Sequence[str]) -> list[Address] | LabError:
-        try:
-            found = [
-                address for name in names or [targets.ZOO] for address in targets.resolve(name)
-            ]
-        except LabError as error:
-            return error
-        return list(dict.fromkeys(found))

@@ -17,6 +17,8 @@ class Settings:
     seed: int = 0
     timeout: float = 60.0
     thorough: bool = False
+    writes_repros: bool = False
+    is_configured: bool = False  # by pyproject.toml, which a rerun must not apply again
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Address(NamedTuple):
     indexes: tuple[int, ...] = ()
     # Found in a whole module, where a class may be only a base, or be covered by an info.
     optional: bool = False
+    # The module's file, where a command would not find it by its name.
+    seen_in: str | None = None
 
 
 class Family(NamedTuple):
@@ -93,6 +97,16 @@ class Outcome(NamedTuple):
     path: str | None = None
     stack: Stack = ()
     operator: str | None = None
+
+
+class Starter(NamedTuple):
+    """One subject's part of the file that ``init`` writes."""
+
+    name: str
+    imports: list[str]
+    root: str | None  # the directory to import from, unless the code is installed
+    info: str
+    is_complete: bool
 
 
 def split_selectors(selectors: str | Iterable[str] | None) -> list[str]:

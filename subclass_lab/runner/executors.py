@@ -1,16 +1,20 @@
 """Where cells run: in a worker, or in this process."""
 
 import contextlib
+import importlib
+import json
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from subclass_lab import _process
 from subclass_lab._location import user_frame, user_line
 from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
 from subclass_lab.results import LabError
-from subclass_lab.runner.cells import Address, Cell, Outcome, Profile, Settings
+from subclass_lab.runner.cells import Address, Cell, Outcome, Profile, Settings, Starter
 
 T = TypeVar("T")
 
@@ -46,10 +50,9 @@ def host(name: str, *args: Any) -> Any:
     """Runs in a worker. Naming the class keeps torch out of the process that starts one."""
     import torch
 
-    from subclass_lab.runner import bench
-
+    module = importlib.import_module(f"subclass_lab.runner.{name.lower()}")
     torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
-    return getattr(bench, name)(*args)
+    return getattr(module, name)(*args)
 
 
 def _with_one_thread(bench: Any) -> Any:
@@ -95,16 +98,29 @@ class WorkerExecutor:
         self._new_hangs: Counter[str] = Counter()
         self._cancelled = False
 
-    def open(self) -> Profile:
+    def sibling(self) -> "WorkerExecutor":
+        """Another worker for the same subject. They learn of its hangs together."""
+        other = WorkerExecutor(self._source, self._settings)
+        other._hangs, other._new_hangs = self._hangs, self._new_hangs
+        return other
+
+    def _start(self) -> Worker:
         worker = self._worker = Worker(host, "Bench", self._source, self._settings)
         if self._cancelled:
             raise Cancelled
-        start = time.monotonic()
         try:
             self.name = setup_call(worker, f"importing {self.name}", "load", timeout=IMPORT_SECONDS)
         except LabError as error:
             raise CannotImport(*error.args) from None
         setup_call(worker, f"running the setup of {self.name}", "set_up", timeout=None)
+        return worker
+
+    def starter(self) -> Starter:
+        return setup_call(self._start(), f"building {self.name}", "starter", timeout=IMPORT_SECONDS)
+
+    def open(self) -> Profile:
+        start = time.monotonic()
+        worker = self._start()
         # The first use of an operator may import or compile, so building gets extra time.
         limit = self._settings.timeout + 10
         profile = setup_call(worker, f"building {self.name}", "build", timeout=limit)
@@ -137,12 +153,41 @@ class WorkerExecutor:
             self.close()
         return outcome
 
+    def script(self, cell: Cell, stops: bool) -> str | None:
+        """A script that has been seen to fail as the cell does; ``stops`` for a crash or hang."""
+        limit = cell.time_limit(self._settings)
+        if not stops:
+            return self._attempt("script", cell.check, cell.labels, timeout=5 * limit)[0]
+        with tempfile.TemporaryDirectory(prefix="lab-") as folder:
+            kept = Path(folder, "drafts")
+            _, stop = self._attempt("draft", cell.check, cell.labels, str(kept), timeout=limit)
+            drafts = json.loads(kept.read_text() or "[]") if stop and kept.exists() else []
+        for draft in dict.fromkeys(drafts):
+            if type(self._attempt("execute", draft, timeout=limit)[1]) is type(stop):
+                return draft if isinstance(stop, Died) else _with_deadline(draft, limit)
+        return None
+
+    def _attempt(self, method: str, *args: Any, timeout: float) -> tuple[Any, Exception | None]:
+        """What the call returned, or how it stopped the worker."""
+        try:
+            if self._worker is None:
+                self.open()
+            assert self._worker
+            is_stuck = self._is_known_hang if self._hangs else None
+            return self._worker.call(method, *args, timeout=timeout, is_stuck=is_stuck), None
+        except (Died, TimedOut) as stop:
+            self.close()
+            if self._cancelled:
+                raise Cancelled from None
+            return None, stop
+        except (RemoteError, LabError):
+            return None, None
+
     def _site(self, stack: Stack) -> Any:
         innermost = stack[0].file, stack[0].function
         frame = user_frame(stack, self._class_files)
-        return innermost, frame if frame != stack[0] or frame.function.startswith(
-            "__torch_"
-        ) else None
+        is_telling = frame is None or frame != stack[0] or frame.function.startswith("__torch_")
+        return innermost, frame if is_telling else None
 
     def _is_known_hang(self, stack: Stack) -> bool:
         """A cell that sits where an earlier one hung need not use up the time limit too."""
@@ -157,6 +202,11 @@ class WorkerExecutor:
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
+
+
+def _with_deadline(script: str, seconds: float) -> str:
+    watchdog = f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # it hangs"
+    return f"import faulthandler\n\n{watchdog}\n\n{script}"
 
 
 class LocalExecutor:
@@ -180,6 +230,14 @@ class LocalExecutor:
             return Outcome("skip", "it can crash the process, and this platform cannot fork")
         with contextlib.closing(Worker(_with_one_thread, self._bench, forked=True)) as worker:
             return _ask(worker, cell, with_mixin, cell.time_limit(self._settings))
+
+    def script(self, cell: Cell, stops: bool) -> str | None:
+        return (
+            None if stops or cell.can_crash_torch else self._bench.script(cell.check, cell.labels)
+        )
+
+    def debug(self, cell: Cell, debugger: Callable[[Any], object]) -> None:
+        self._bench.debug(cell.check, cell.labels, debugger)
 
     def cancel(self) -> None:
         """Only the calling thread runs these, and an interrupt has stopped it already."""

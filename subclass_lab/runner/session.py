@@ -2,82 +2,31 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from typing import Any
 
-from subclass_lab._process import Worker
 from subclass_lab.results import LabError, Report, Result, matches
+from subclass_lab.runner import repros
 from subclass_lab.runner.blame import Controls, judge
-from subclass_lab.runner.cells import Address, Cell, Profile, Settings
-from subclass_lab.runner.executors import (
-    IMPORT_SECONDS,
-    Cancelled,
-    CannotImport,
-    Executor,
-    LocalExecutor,
-    WorkerExecutor,
-    host,
-    preload_for,
-    setup_call,
+from subclass_lab.runner.cells import Cell, Profile, Settings
+from subclass_lab.runner.entries import (
+    Entry,
+    Survey,
+    distinct,
+    open_here,
+    open_in_worker,
+    rerun_command,
 )
+from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
 
 BUILD_ID = "setup.build"
 IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
-
-
-@dataclass
-class Entry:
-    """A subject to run. ``obj`` is set when the caller passed the object itself."""
-
-    address: Address | None
-    obj: Any = None
-    name: str = ""
-    results: list[Result] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    stale: list[str] = field(default_factory=list)
-    executor: Executor | None = None
-
-
-def survey(
-    targets: Sequence[str], only: Sequence[str], skip: Sequence[str], settings: Settings
-) -> tuple[dict[str, str], list[Cell], list[Entry]]:
-    """The environment, the cells and the subjects. The user's code is imported in a child."""
-    preload_for(only, skip)
-    with contextlib.closing(Worker(host, "Surveyor")) as worker:
-
-        def ask(doing: str, method: str, *args: Any) -> Any:
-            return setup_call(worker, doing, method, *args, timeout=IMPORT_SECONDS)
-
-        cells = ask("loading the checks", "cells", only, skip)
-        environment = ask(f"trying the device {settings.device}", "environment", settings.device)
-        addresses = ask(f"importing {', '.join(targets)}", "resolve", targets)
-    return environment, cells, [Entry(address) for address in addresses]
-
-
-def open_in_worker(entry: Entry, settings: Settings) -> Profile | None:
-    """None, with the address dropped, if a worker does not find the caller's object there."""
-    executor = entry.executor = WorkerExecutor(entry.address, settings)
-    try:
-        profile = executor.open()
-    except LabError as error:
-        if entry.obj is None or (
-            executor.name == entry.name and not isinstance(error, CannotImport)
-        ):
-            raise
-    else:
-        if entry.obj is None or executor.name == entry.name:
-            return profile
-    executor.close()
-    entry.address = None
-    return None
-
-
-def open_here(entry: Entry, settings: Settings) -> Profile:
-    entry.executor = LocalExecutor(entry.obj, settings, entry.address)
-    return entry.executor.open()
+_BATCH = 16  # cells that a worker takes at a time
 
 
 def default_jobs() -> int:
@@ -85,30 +34,52 @@ def default_jobs() -> int:
     return min(cores or 1, 8)
 
 
+@dataclass
+class _Work:
+    """The cells of one subject. A core with no subject of its own helps, from the far end."""
+
+    entry: Entry
+    batches: deque[Sequence[Cell]]
+    profile: Profile | None = None
+    opened: threading.Event = field(default_factory=threading.Event)
+    results: dict[str, Result] = field(default_factory=dict)
+    helpers: list[WorkerExecutor] = field(default_factory=list)
+
+    def cells(self, from_far_end: bool) -> Iterator[Cell]:
+        with contextlib.suppress(IndexError):
+            while True:
+                yield from self.batches.pop() if from_far_end else self.batches.popleft()
+
+
 class Session:
     def __init__(
         self,
-        entries: Sequence[Entry],
-        cells: Sequence[Cell],
+        survey: Survey,
         settings: Settings,
         on_progress: Callable[[int], object] = lambda cells_done: None,
     ) -> None:
-        self._entries, self._cells, self._settings = entries, cells, settings
-        self._on_progress = on_progress
+        self._survey, self._settings, self._on_progress = survey, settings, on_progress
+        cells = survey.cells
+        batches = [cells[start : start + _BATCH] for start in range(0, len(cells), _BATCH)]
+        self._work = [_Work(entry, deque(batches)) for entry in survey.entries]
         self._controls = Controls(lambda family: WorkerExecutor(family, settings))
+        self._lock = threading.Lock()
         self._cancelled = False
 
-    def run(self, environment: Mapping[str, str], jobs: int | None, strict: bool) -> Report:
+    def run(self, jobs: int | None, strict: bool, in_process: bool = False) -> Report:
         """After Ctrl-C, the report holds the cells that had finished."""
-        pool = ThreadPoolExecutor(jobs or default_jobs())
+        jobs = jobs or default_jobs()
+        isolated = [work for work in self._work if work.entry.address and not in_process]
+        pool = ThreadPoolExecutor(jobs)
         try:
-            futures = [pool.submit(self._run_subject, e, True) for e in self._entries if e.address]
-            for future in futures:
+            futures = [pool.submit(self._lead, work, True) for work in isolated]
+            futures += [pool.submit(self._help, isolated) for _ in range(jobs - 1)]
+            for future in as_completed(futures):
                 future.result()
             # Afterwards, and in this thread: they change process-wide state, such as the seeds.
-            for entry in self._entries:
-                if entry.address is None:
-                    self._run_subject(entry, False)
+            for work in self._work:
+                if in_process or work.entry.address is None:
+                    self._lead(work, False)
         except KeyboardInterrupt:
             self._cancel()
         except BaseException:
@@ -116,48 +87,66 @@ class Session:
             raise
         finally:
             pool.shutdown(cancel_futures=True)
-            for entry in self._entries:
-                if entry.executor:
-                    entry.executor.close()
+            for executor in self._executors():
+                executor.close()
             self._controls.close()
-        return self._report(environment, strict)
+        return self._report(strict)
+
+    def _executors(self) -> list[Executor]:
+        every = itertools.chain.from_iterable([w.entry.executor, *w.helpers] for w in self._work)
+        return [executor for executor in every if executor]
 
     def _cancel(self) -> None:
         self._cancelled = True
         self._controls.cancel()
-        for entry in self._entries:
-            if entry.executor:
-                entry.executor.cancel()
+        for work in self._work:
+            work.opened.set()
+        for executor in self._executors():
+            executor.cancel()
 
-    def _run_subject(self, entry: Entry, in_worker: bool) -> None:
+    def _lead(self, work: _Work, in_worker: bool) -> None:
+        entry = work.entry
         try:
-            profile = (open_in_worker if in_worker else open_here)(entry, self._settings)
-            if profile:
-                entry.name = profile.name
-                entry.notes += profile.notes if in_worker else [*profile.notes, IN_PROCESS]
-                self._run_cells(entry, profile)
+            work.profile = (open_in_worker if in_worker else open_here)(entry, self._settings)
+            if work.profile and entry.executor:
+                entry.name = work.profile.name
+                entry.notes += [*work.profile.notes, *[IN_PROCESS] * (entry.address is None)]
+                work.opened.set()
+                self._run_cells(work, entry.executor, from_far_end=False)
         except LabError as error:
             if not self._cancelled:
                 self._give_up(entry, error)
         except Cancelled:
             pass
         finally:
+            work.opened.set()
             if entry.executor:
                 entry.executor.close()
 
-    def _run_cells(self, entry: Entry, profile: Profile) -> None:
-        assert entry.executor
-        for cell in self._cells:
-            result = judge(cell, entry.executor, profile, self._controls)
+    def _help(self, candidates: Sequence[_Work]) -> None:
+        for work in reversed(candidates):
+            work.opened.wait()
+            leader = work.entry.executor
+            is_worth_it = work.profile and len(work.batches) > 2 * (1 + len(work.helpers))
+            if is_worth_it and isinstance(leader, WorkerExecutor) and not self._cancelled:
+                work.helpers.append(helper := leader.sibling())
+                # A subject whose setup cannot run twice at once simply gets no help.
+                with contextlib.closing(helper), contextlib.suppress(LabError, Cancelled):
+                    helper.open()
+                    self._run_cells(work, helper, from_far_end=True)
+
+    def _run_cells(self, work: _Work, executor: Executor, from_far_end: bool) -> None:
+        assert work.profile
+        for cell in work.cells(from_far_end):
+            result = judge(cell, executor, work.profile, self._controls)
             if self._cancelled:
                 return
-            entry.results.append(result)
+            with self._lock:
+                work.results[cell.id] = result
+                is_last = len(work.results) == len(self._survey.cells)
             self._on_progress(1)
-        for glob in profile.expected_failures:
-            statuses = [result.status for result in entry.results if matches(glob, result.id)]
-            ran_all = len(statuses) == profile.cells_expected_to_fail[glob]
-            if ran_all and "pass" in statuses and {*statuses} <= {"pass", "skip", "unsupported"}:
-                entry.stale.append(glob)
+            if is_last and self._settings.writes_repros and work.entry.address:
+                work.entry.scripts = repros.scripts(executor, self._survey.cells, work.results)
 
     def _give_up(self, entry: Entry, error: LabError) -> None:
         entry.name = entry.executor.name if entry.executor else entry.name
@@ -165,21 +154,42 @@ class Session:
             entry.notes.append("left out: it cannot be built alone; name it as a target to see why")
         else:
             entry.results.append(Result(entry.name, BUILD_ID, "setup", "error", message=str(error)))
-        self._on_progress(len(self._cells))
+        self._on_progress(len(self._survey.cells))
 
-    def _report(self, environment: Mapping[str, str], strict: bool) -> Report:
-        results: list[Result] = []
-        notes: dict[str, list[str]] = {}
-        stale = {}
-        for entry in self._entries:
-            if not (entry.results or entry.notes):
-                continue
-            name, count = entry.name, 1
-            while name in notes:  # two subjects of one name must not be taken for one
-                count += 1
-                name = f"{entry.name} ({count})"
-            results += [dataclasses.replace(result, subject=name) for result in entry.results]
-            notes[name] = entry.notes
-            if entry.stale:
-                stale[name] = entry.stale
-        return Report(environment, tuple(results), notes, stale, strict, not self._cancelled)
+    def _report(self, strict: bool) -> Report:
+        for work in self._work:
+            ordered = (work.results.get(cell.id) for cell in self._survey.cells)
+            work.entry.results += [self._with_rerun(work.entry, r) for r in ordered if r]
+            work.entry.stale = _stale(work.profile, work.entry.results) if work.profile else []
+        return report_of(self._survey, strict, not self._cancelled)
+
+    def _with_rerun(self, entry: Entry, result: Result) -> Result:
+        if result.status in ("pass", "skip", "unsupported"):
+            return result
+        return dataclasses.replace(result, rerun=rerun_command(entry, result.id, self._settings))
+
+
+def _stale(profile: Profile, results: Sequence[Result]) -> list[str]:
+    stale = []
+    for glob in profile.expected_failures:
+        statuses = [result.status for result in results if matches(glob, result.id)]
+        ran_all = len(statuses) == profile.cells_expected_to_fail[glob]
+        if ran_all and "pass" in statuses and {*statuses} <= {"pass", "skip", "unsupported"}:
+            stale.append(glob)
+    return stale
+
+
+def report_of(survey: Survey, strict: bool, complete: bool) -> Report:
+    entries = [entry for entry in survey.entries if entry.results or entry.notes]
+    for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True):
+        if name != entry.name:
+            entry.name = name
+            entry.results = [dataclasses.replace(r, subject=name) for r in entry.results]
+    return Report(
+        survey.environment,
+        tuple(result for entry in entries for result in entry.results),
+        {entry.name: entry.notes for entry in entries},
+        {entry.name: entry.stale for entry in entries if entry.stale},
+        strict,
+        complete,
+    )

@@ -1,17 +1,17 @@
 """Run cells one at a time, in whatever order a test runner asks for them."""
 
-import functools
+import dataclasses
 
-from subclass_lab.results import LabError, Result, matches
+from subclass_lab.results import FINDINGS, LabError, Result, matches
 from subclass_lab.runner.blame import Controls, judge
 from subclass_lab.runner.cells import Cell, Profile, Settings
+from subclass_lab.runner.entries import Entry, open_here, open_in_worker, rerun_command
 from subclass_lab.runner.executors import LocalExecutor, WorkerExecutor
-from subclass_lab.runner.session import Entry, open_here, open_in_worker
 
 
 class OneAtATime:
-    def __init__(self, isolate: bool) -> None:
-        self._isolate, self._settings = isolate, Settings()
+    def __init__(self, isolate: bool, settings: Settings) -> None:
+        self._isolate, self._settings = isolate, settings
         executor = WorkerExecutor if isolate else LocalExecutor
         self._controls = Controls(lambda family: executor(family, self._settings))
         self._opened: dict[int, tuple[Entry, Profile | LabError]] = {}
@@ -26,6 +26,9 @@ class OneAtATime:
             return Result(entry.name, cell.id, cell.area, "error", message=str(profile)), None
         assert entry.executor
         result = judge(cell, entry.executor, profile, self._controls)
+        if result.status in FINDINGS:
+            rerun = rerun_command(entry, cell.id, self._settings)
+            result = dataclasses.replace(result, rerun=rerun)
         # A wider glob may cover cells that still fail, which one cell cannot know.
         exact = (glob for glob, count in profile.cells_expected_to_fail.items() if count == 1)
         stale = next((glob for glob in exact if matches(glob, cell.id)), None)
@@ -45,8 +48,3 @@ class OneAtATime:
             if entry.executor:
                 entry.executor.close()
         self._controls.close()
-
-
-@functools.cache
-def shared() -> OneAtATime:
-    return OneAtATime(isolate=False)

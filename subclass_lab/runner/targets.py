@@ -18,6 +18,7 @@ from subclass_lab._location import user_line
 from subclass_lab.checks._building import Given
 from subclass_lab.checks._signals import Raised
 from subclass_lab.info import SubclassInfo
+from subclass_lab.repro.naming import import_statement
 from subclass_lab.results import LabError
 from subclass_lab.runner.cells import Address
 from subclass_lab.zoo import subclass_db
@@ -40,7 +41,12 @@ def resolve(target: str) -> list[Address]:
         base = Address(place, None, attribute)
     if not attribute:
         return _defined_in(import_home(base), base, target)
-    found = [base._replace(indexes=indexes) for indexes, _ in flatten(_fetch(base), target)]
+    name, *positions = attribute.replace("]", "").split("[")
+    if not all(map(str.isdecimal, positions)):
+        raise LabError(f"in {target}, only a position such as [0] may follow the name")
+    base = base._replace(attribute=name, indexes=tuple(map(int, positions)))
+    members = flatten(_member_at(base), target)
+    found = [base._replace(indexes=base.indexes + indexes) for indexes, _ in members]
     if not found:
         raise LabError(f"{target} is empty")
     return found
@@ -91,14 +97,18 @@ def as_given(obj: Any, label: str) -> Given:
     )
 
 
-def load(address: Address) -> Given:
+def _member_at(address: Address) -> Any:
     obj = _fetch(address)
     for index in address.indexes:
         members = _members(obj) or []
         if index >= len(members):
-            raise LabError(f"{address.module}:{address.attribute} is shorter in a new process")
+            raise LabError(f"{address.module}:{address.attribute} has no member {index}")
         obj = members[index]
-    return as_given(obj, f"{address.module}:{address.attribute}")
+    return obj
+
+
+def load(address: Address) -> Given:
+    return as_given(_member_at(address), f"{address.module}:{address.attribute}")
 
 
 def import_code(address: Address) -> tuple[str, str, str]:
@@ -108,7 +118,7 @@ def import_code(address: Address) -> tuple[str, str, str]:
         expression = f"list({expression}.values())" if isinstance(obj, Mapping) else expression
         obj, expression = (_members(obj) or [])[index], f"{expression}[{index}]"
     name = address.attribute.partition(".")[0]
-    statement = f"from {address.module} import {name}"
+    statement = import_statement(address.module, name)
     if isinstance(obj, type) and obj in subclass_db:
         statement += "\nfrom subclass_lab.zoo import subclass_db"
         expression = f"subclass_db[{expression}]"
@@ -133,6 +143,16 @@ def _package_root(file: Path) -> Path:
 def _module_name(file: Path) -> str:
     parts = file.with_suffix("").relative_to(_package_root(file)).parts
     return ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
+
+
+def root_of(module: str) -> str | None:
+    """The directory that a module is imported from, unless it is installed."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file or module.partition(".")[0] == "subclass_lab":
+        return None
+    path = Path(file).resolve()
+    root = path.parents[module.count(".") + (path.stem == "__init__")]
+    return None if root.name in ("site-packages", "dist-packages") else str(root)
 
 
 def import_home(address: Address) -> ModuleType:
@@ -228,7 +248,9 @@ def _search(obj: Any) -> Address | None:
         if file and (
             found := _find_in(module, obj, deep=name == home or "site-packages" not in file)
         ):
-            return Address(name, None if _is_importable(name) else file, *found)
+            address = Address(name, None if _is_importable(name) else file, *found)
+            is_local = root_of(name) and _module_name(Path(file).resolve()) == name
+            return address._replace(seen_in=file) if is_local else address
     return None
 
 

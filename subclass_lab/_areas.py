@@ -1,0 +1,17 @@
+"""The areas of checks, for code that must not import torch."""
+
+# In the order of running and of reports.
+AREAS = (
+    "serialization",
+    "copy",
+    "cache",
+    "parameter",
+    "module",
+    "autograd",
+    "hooks",
+    "aliasing",
+    "metadata",
+    "interop",
+    "compile",
+    "ops",
+)

@@ -1,0 +1,75 @@
+"""Reading and writing the user's files, with errors that name the cause."""
+
+import codecs
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from subclass_lab.results import LabError
+
+
+def read(path: Path, what: str, most_megabytes: int) -> str:
+    """The text, in whichever Unicode encoding an editor or a shell saved it."""
+    limit = most_megabytes * 2**20
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size to ask for.
+            content = None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)
+    except OSError as error:
+        raise LabError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if content is None or len(content) > limit:
+        raise LabError(f"the {what} {path} is larger than the limit of {most_megabytes} MB")
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise LabError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+
+
+def require_writable(path: Path, what: str = "report") -> None:
+    """Refuse before the run what would fail after it."""
+    if path.is_dir():
+        raise LabError(f"cannot write the {what} to {path}: it is a directory")
+    try:
+        if path.is_file():
+            path.open("a").close()
+        elif not path.exists():
+            path.touch()
+            path.resolve().unlink()
+    except FileNotFoundError:
+        problem = (
+            "its directory does not exist" if not path.parent.is_dir() else "it cannot be created"
+        )
+        raise LabError(f"cannot write the {what} to {path}: {problem}") from None
+    except OSError as error:
+        raise LabError(f"cannot write the {what} to {path}: {error.strerror}") from None
+
+
+def make_directory(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LabError(f"cannot make the directory {path}: {error.strerror}") from None
+
+
+def write(path: Path, text: str, what: str = "report") -> None:
+    """An older file stays whole until the new one is."""
+    content = text.encode("utf-8", "backslashreplace")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a terminal
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise LabError(f"cannot write the {what} to {path}: {error.strerror}") from None

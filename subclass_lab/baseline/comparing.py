@@ -1,0 +1,103 @@
+"""A run against a baseline."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from subclass_lab.baseline.document import Baseline
+from subclass_lab.baseline.entries import Entry
+from subclass_lab.baseline.globs import Catalogue, alternatives
+from subclass_lab.changes import is_worse, verdict
+from subclass_lab.results import FINDINGS, Change, Report, Result, printable
+
+
+class Accepted(NamedTuple):
+    """What a baseline says of one subject, on one torch and device."""
+
+    known: list[tuple[Entry, set[str]]]
+    coverage: Entry | None
+    passed: set[str]
+
+
+class Comparison:
+    def __init__(
+        self,
+        baseline: Baseline,
+        catalogue: Catalogue,
+        environment: Mapping[str, str],
+        strict: bool,
+    ) -> None:
+        self._baseline, self._catalogue, self._strict = baseline, catalogue, strict
+        self._entries = [entry for entry in baseline.entries if entry.applies(environment)]
+        self.accepted = functools.cache(self._accepted)
+
+    def _accepted(self, subject: str) -> Accepted:
+        name = printable(subject).strip()
+        entries = [entry for entry in self._entries if entry.subject == name]
+        entries = entries or [e for e in self._entries if e.subject.lower() == name.lower()]
+        known = [(e, self._catalogue.cells(e.ids)) for e in entries if e.table == "known"]
+        coverage = max(
+            (entry for entry in entries if entry.table == "passed"),
+            key=lambda entry: bool(entry.torch) + bool(entry.device),
+            default=None,
+        )
+        if coverage is None:
+            return Accepted(known, None, set())
+        passed = self._catalogue.cells(coverage.ids) - self._catalogue.cells(coverage.excepted)
+        return Accepted(known, coverage, {i for i in passed if i in self._baseline.seen})
+
+    def entries_for(self, result: Result) -> list[Entry]:
+        return [entry for entry, cells in self.accepted(result.subject).known if result.id in cells]
+
+    def judge(self, result: Result) -> Result:
+        """The result, marked as known or as a change. One cell is enough to tell."""
+        accepted, entries = self.accepted(result.subject), self.entries_for(result)
+        was = "pass" if result.id in accepted.passed else None
+        if result.known:
+            return result
+        if result.status in FINDINGS:
+            for entry in entries:
+                if not is_worse(entry.status, entry.kind, result):
+                    return dataclasses.replace(result, known=entry.reason or "in the baseline")
+            if entries:
+                return _changed(result, "worse", entries[0])
+            if result.status != "warn" or self._strict:
+                return dataclasses.replace(result, change="new", was=was)
+        elif result.status in ("skip", "unsupported") and was and not entries:
+            return dataclasses.replace(result, change="lost", was=was)
+        # A glob that someone widened also matches cells that passed all along.
+        did_not_pass = accepted.coverage and not was and result.id in self._baseline.seen
+        if result.status == "pass" and entries and did_not_pass:
+            return _changed(result, "fixed", entries[0])
+        return result
+
+    def judge_all(self, results: Sequence[Result]) -> list[Result]:
+        """Also finds the globs that none of their cells needs any longer."""
+        statuses: dict[str, dict[str, str]] = {}
+        for result in results:
+            statuses.setdefault(result.subject, {})[result.id] = result.status
+        needless: dict[tuple[str, str], Entry] = {}
+        for subject, status_of in statuses.items():
+            for entry, _ in self.accepted(subject).known:
+                for glob in (one for written in entry.ids for one in alternatives(written)):
+                    cells = self._catalogue.matching(glob)
+                    if {status_of.get(i) for i in cells} <= {"pass", "skip", "unsupported"}:
+                        needless |= {(subject, i): entry for i in cells if status_of[i] == "pass"}
+        return [
+            _changed(result, "fixed", needless[result.subject, result.id])
+            if (result.subject, result.id) in needless
+            else self.judge(result)
+            for result in results
+        ]
+
+
+def _changed(result: Result, change: Change, entry: Entry) -> Result:
+    was = verdict(entry.status or "fail", entry.kind)
+    return dataclasses.replace(result, change=change, was=was)
+
+
+def compared(report: Report, baseline: Baseline, catalogue: Catalogue) -> Report:
+    comparison = Comparison(baseline, catalogue, report.environment, report.strict)
+    results = tuple(comparison.judge_all(report.results))
+    return dataclasses.replace(report, results=results, baseline=str(baseline.path))

@@ -1,0 +1,127 @@
+"""Id globs with ``{a,b}`` alternatives: matching them, and writing few for many cells."""
+
+import base64
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence, Set
+
+from subclass_lab.results import matches
+
+_WIDTH = 92
+_MOST_ALTERNATIVES = 10_000
+_HASH_BYTES = 3
+
+
+def alternatives(glob: str) -> list[str]:
+    """The globs without braces. Raises ValueError if there are too many."""
+    parts = re.split(r"\{([^{}]*)\}", "".join(glob.split()))
+    choices = [part.split(",") if index % 2 else [part] for index, part in enumerate(parts)]
+    found = list(itertools.islice(itertools.product(*choices), _MOST_ALTERNATIVES + 1))
+    if len(found) > _MOST_ALTERNATIVES:
+        raise ValueError(f"{glob[:60]!r} has more than {_MOST_ALTERNATIVES} alternatives")
+    return ["".join(choice) for choice in found]
+
+
+def _split(cell_id: str) -> tuple[str, list[str]]:
+    check, _, labels = cell_id.partition("[")
+    return check, labels.removesuffix("]").split(",") if labels else []
+
+
+class Catalogue:
+    """Every cell that the lab has, whether or not it is in this run."""
+
+    def __init__(self, ids: Iterable[str]) -> None:
+        self.ids = list(dict.fromkeys(ids))
+        self.by_check: dict[str, list[str]] = {}
+        for cell_id in self.ids:
+            self.by_check.setdefault(_split(cell_id)[0], []).append(cell_id)
+        self._matched = {cell_id: frozenset([cell_id]) for cell_id in self.ids}
+
+    def matching(self, glob: str) -> frozenset[str]:
+        """Letter case counts only where it tells cells apart, as with ``op=T`` and ``op=t``."""
+        if glob not in self._matched:
+            pool = self.by_check.get(_split(glob)[0], self.ids)
+            found = [i for i in pool if matches(glob, i)]
+            self._matched[glob] = frozenset(
+                found or (i for i in pool if matches(glob.lower(), i.lower()))
+            )
+        return self._matched[glob]
+
+    def cells(self, globs: Iterable[str]) -> set[str]:
+        return {i for glob in globs for one in alternatives(glob) for i in self.matching(one)}
+
+    def absent(self, globs: Iterable[str]) -> list[str]:
+        """The globs for cells that another torch or another release of the lab may have."""
+        return [one for glob in globs for one in alternatives(glob) if not self.matching(one)]
+
+    def describe(self, wanted: Set[str]) -> list[str]:
+        """Globs without braces that match these cells and no other."""
+        return [
+            glob
+            for check, ids in self.by_check.items()
+            for glob in self._describe_check(check, {i for i in ids if i in wanted})
+        ]
+
+    def _describe_check(self, check: str, wanted: set[str]) -> Iterator[str]:
+        if len(wanted) == len(self.by_check[check]):
+            yield check
+            return
+        left = set(wanted)
+        for cell_id in sorted(wanted):
+            if cell_id in left:
+                exact = [glob for glob in _widenings(cell_id) if self.matching(glob) <= wanted]
+                best = max(exact, key=lambda glob: len(self.matching(glob) & left))
+                left -= self.matching(best)
+                yield best
+
+
+def _widenings(cell_id: str) -> Iterator[str]:
+    check, labels = _split(cell_id)
+    for choice in itertools.product(*((label, f"{label.partition('=')[0]}=*") for label in labels)):
+        yield f"{check}[{','.join(choice)}]"
+
+
+def packed(globs: Iterable[str]) -> list[str]:
+    """Sorted, with globs that differ in their last name joined in braces, a line at a time."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for glob in sorted(set(globs)):
+        found = re.fullmatch(r"(.*=)([^=,]*)(\])|(\w+\.)([\w-]+)()", glob)
+        head, name, tail = (g for g in found.groups() if g is not None) if found else (glob, "", "")
+        families.setdefault((head, tail), []).append(name)
+    lines = []
+    for (head, tail), names in families.items():
+        rows: list[list[str]] = [[]]
+        for name in names:
+            if rows[-1] and len(head + ",".join([*rows[-1], name]) + tail) > _WIDTH - 2:
+                rows.append([])
+            rows[-1].append(name)
+        lines += [head + (f"{{{','.join(row)}}}" if row[1:] else row[0]) + tail for row in rows]
+    return sorted(lines)
+
+
+class Seen:
+    """Hashes of the checks and parameter values that existed when a baseline was written.
+
+    A glob such as ``*`` also matches the operators of a later torch and the checks of a later
+    release. Those never passed, so that one is skipped must not count as lost coverage.
+    """
+
+    def __init__(self, text: str = "") -> None:
+        """Raises ValueError if the text is damaged."""
+        data = base64.b64decode("".join(text.split()), validate=True)
+        self._hashes = {data[i : i + _HASH_BYTES] for i in range(0, len(data), _HASH_BYTES)}
+
+    def add(self, ids: Sequence[str]) -> None:
+        self._hashes.update(*map(self._hashes_of, ids))
+
+    def __contains__(self, cell_id: str) -> bool:
+        return not self._hashes or self._hashes_of(cell_id) <= self._hashes
+
+    def __str__(self) -> str:
+        return base64.b64encode(b"".join(sorted(self._hashes))).decode()
+
+    @staticmethod
+    def _hashes_of(cell_id: str) -> set[bytes]:
+        check, labels = _split(cell_id)
+        return {hashlib.sha256(word.encode()).digest()[:_HASH_BYTES] for word in (check, *labels)}

@@ -1,0 +1,63 @@
+"""A job summary, in GitHub's Markdown."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from subclass_lab.reports import summary
+from subclass_lab.results import Report, Result, findings, plural, printable
+
+_MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 MiB
+
+
+def render(report: Report) -> str:
+    ran = [result for result in report.results if result.area != "setup"]
+    lines = ["# subclass-lab", "", _text(summary.environment(report)), ""]
+    if conclusion := summary.conclusion(report):
+        lines += [f"**{_text(conclusion)}**", ""]
+    for problem in (*summary.errors(report), *summary.stale(report)):
+        lines += _block(problem)
+    if ran:
+        lines += [*_grid(ran), "", f"Passed/judged. In all: {summary.totals(ran)}.", ""]
+    groups = findings(ran)
+    is_quiet = [g[0].known or (g[0].status == "upstream" and not g[0].change) for g in groups]
+    lines += _findings([g for g, quiet in zip(groups, is_quiet, strict=True) if not quiet])
+    if rest := [g for g, quiet in zip(groups, is_quiet, strict=True) if quiet]:
+        title = f"{plural(len(rest), 'finding')}: known, or torch's doing"
+        lines += [f"<details><summary>{title}</summary>", "", *_findings(rest), "</details>"]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def _text(content: str) -> str:
+    """No markup, link, mention or emoji can start where each such character is an entity."""
+    one_line = printable(content).replace("\n", " ")
+    # An underscore inside a word is no emphasis.
+    special = r"[\\`*\[\]<>&|~#!@$]|(?<![^\W_])_|_(?![^\W_])|:(?! )|(?<=www)\.|^[-+]"
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", one_line)
+
+
+def _block(content: str) -> list[str]:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return [f"{fence}text", printable(content), fence, ""]
+
+
+def _grid(results: Sequence[Result]) -> list[str]:
+    areas = list(dict.fromkeys(result.area for result in results))
+    table = [["subject", *areas], ["---"] * (1 + len(areas))]
+    for subject, counts in summary.counts_by_area(results).items():
+        scores = [summary.score(counts.get(area, Counter())) for area in areas]
+        bold = [f"**{text}**" if status in ("fail", "error") else text for text, status in scores]
+        table.append([_text(subject), *bold])
+    return [f"| {' | '.join(row)} |" for row in table]
+
+
+def _findings(groups: Sequence[Sequence[Result]]) -> list[str]:
+    lines = []
+    for finding in groups[:_MOST_FINDINGS]:
+        first = finding[0]
+        lines += [f"### {summary.badge(first)} {_text(summary.whose(first))}", ""]
+        rows = [("cell", first.id), *summary.rows(finding)]
+        lines += _block("\n".join(f"{label:<6} {text}" for label, text in rows))
+    if (rest := len(groups) - _MOST_FINDINGS) > 0:
+        lines += [f"And {rest} more, which `--html` and `--json` hold.", ""]
+    return lines

@@ -1,0 +1,49 @@
+"""Reading a JSON report back. ``report.schema.json`` describes the format."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, get_args
+
+from subclass_lab import _files
+from subclass_lab.results import SCHEMA, STATUSES, Kind, LabError, Report, Result
+
+MOST_MEGABYTES = 100
+_FIELDS = [field.name for field in dataclasses.fields(Result)]
+
+
+def load(path: Path) -> Report:
+    try:
+        document = json.loads(_files.read(path, "report", MOST_MEGABYTES))
+    except json.JSONDecodeError as error:
+        raise LabError(
+            f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}"
+        ) from None
+    except RecursionError:
+        raise LabError(f"{path} is no report: it is nested too deeply") from None
+    if not isinstance(document, dict) or type(document.get("schema")) is not int:
+        raise LabError(f"{path} is no report of subclass-lab; --json writes one")
+    if document["schema"] > SCHEMA:
+        raise LabError(
+            f"{path} has schema {document['schema']}, and this release reads up to {SCHEMA}; "
+            "upgrade subclass-lab"
+        )
+    for key, kind in {"results": list, "environment": dict}.items():
+        if not isinstance(document.get(key), kind):
+            raise LabError(f"{path} is damaged: it has no {key}")
+    results = [_result(r, f"{path}, result {n}") for n, r in enumerate(document["results"], 1)]
+    optional = ("notes", "stale", "strict", "complete", "baseline")
+    rest = {key: document[key] for key in optional if key in document}
+    return Report(document["environment"], tuple(results), **rest)
+
+
+def _result(record: Any, where: str) -> Result:
+    if not isinstance(record, dict):
+        raise LabError(f"{where} is damaged: it is no object")
+    values = {name: record[name] for name in _FIELDS if record.get(name) is not None}
+    choices = {"status": STATUSES, "kind": get_args(Kind)}
+    for name in dict.fromkeys([*_FIELDS[:4], *values]):
+        value = values.get(name)
+        if not isinstance(value, str) or value not in choices.get(name, [value]):
+            raise LabError(f"{where} is damaged: its {name} is {value!r:.60}")
+    return Result(**values)

@@ -1,0 +1,103 @@
+"""What every format says of a run, in the same words."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from subclass_lab.results import (
+    CHANGES,
+    Report,
+    Result,
+    details,
+    findings,
+    plural,
+    stale_message,
+    tally,
+)
+
+_KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
+_CHECKS_NAMED = 4
+
+
+def shown_status(result: Result) -> str:
+    return "known" if result.known else result.status
+
+
+def counts_by_area(results: Sequence[Result]) -> dict[str, dict[str, Counter[str]]]:
+    counts: dict[str, dict[str, Counter[str]]] = {}
+    for result in results:
+        by_area = counts.setdefault(result.subject, {})
+        status = "upstream" if result.status == "upstream" else shown_status(result)
+        by_area.setdefault(result.area, Counter())[status] += 1
+    return counts
+
+
+def score(counts: Counter[str]) -> tuple[str, str]:
+    """Such as "3/8 4 fail", and the status that colours it."""
+    judged = counts.total() - counts["skip"] - counts["unsupported"]
+    if not judged:
+        return "-", "skip"
+    worst = next((s for s in ("error", "fail", "warn", "known") if counts[s]), None)
+    label = f" {counts[worst]} {worst}" if worst else ""
+    return f"{counts['pass']}/{judged}{label}", worst or "pass"
+
+
+def badge(result: Result) -> str:
+    if result.change in ("new", "worse"):
+        return f"{result.change} {result.status}".upper()
+    return (result.change or shown_status(result)).upper()
+
+
+def whose(result: Result) -> str:
+    is_finding = result.kind and result.change not in ("lost", "fixed")
+    return f"{result.subject}, {_KINDS[result.kind or '']}" if is_finding else result.subject
+
+
+def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
+    """The labelled lines of a finding or a change."""
+    found = details(finding[0])
+    if len(finding) > 1:
+        checks = Counter(result.id.partition("[")[0] for result in finding)
+        shown = [f"{check} ({count})" for check, count in list(checks.items())[:_CHECKS_NAMED]]
+        rest = len(checks) - _CHECKS_NAMED
+        more = f" and {plural(rest, 'more check')}" if rest > 0 else ""
+        found.append(("cells", f"{len(finding)}, in {', '.join(shown)}{more}"))
+    return found
+
+
+def environment(report: Report) -> str:
+    return ", ".join(f"{name} {value}" for name, value in report.environment.items())
+
+
+def errors(report: Report) -> list[str]:
+    """Why the run could not be done."""
+    found = [result.message for result in report.results if result.area == "setup"]
+    if not report.complete:
+        found.append("interrupted; the report holds the cells that had finished")
+    elif not found and {result.status for result in report.results} <= {"skip", "unsupported"}:
+        found.append("nothing ran: every chosen cell was skipped or refused")
+    return found
+
+
+def stale(report: Report) -> list[str]:
+    return [f"{name}: {stale_message(g)}" for name, globs in report.stale.items() for g in globs]
+
+
+def conclusion(report: Report) -> str:
+    failing = [result for result in report.failures if result.area != "setup"]
+    changes = Counter(result.change for result in failing)
+    if report.baseline and (said := [c for c in CHANGES if changes[c]]):
+        counts = ", ".join(f"{changes[change]} {change}" for change in said)
+        return (
+            f"Cells that differ from {report.baseline}: {counts}. "
+            "To accept them, run this again with --update-baseline."
+        )
+    if failing:
+        return f"{plural(len(findings(failing)), 'finding')}."
+    if report.ok:
+        return f"Nothing differs from {report.baseline}." if report.baseline else "Nothing failed."
+    return ""
+
+
+def totals(results: Sequence[Result]) -> str:
+    known = sum(bool(result.known) for result in results)
+    return tally(results) + (f" ({known} known)" if known else "")
