@@ -7,6 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from subclass_lab.cli import main
 from subclass_lab.runner.api import entries_for
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.plan import plan
@@ -33,10 +36,21 @@ def statuses(subject, *selectors):
     return {result.status for result in judged(subject, *selectors)}
 
 
-def run_command(*args, cwd, **env):
+def invoke(*args):
+    """The command in this process, which keeps its fork server from one test to the next."""
+    return CliRunner(env={"COLUMNS": "120"}).invoke(main, list(map(str, args)))
+
+
+def run_command(*args, cwd, input=None, **env):
     env = {**os.environ, "PYTHONPATH": str(TESTS), "COLUMNS": "120", **env}
     return subprocess.run(
-        [COMMAND, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True, timeout=300
+        [COMMAND, *map(str, args)],
+        cwd=cwd,
+        env=env,
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
 
 

@@ -3,24 +3,17 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 from expecttest import assert_expected_inline
 
-from lab import TESTS, read_results, run_command
+from lab import TESTS, invoke, read_results, run_command
 from subclass_lab.checks import AREAS, CHECKS
-from subclass_lab.cli import main
 
 CORE = "serialization,copy,cache,hooks"
 
 
-def invoke(*args):
-    """The command in this process, which keeps its fork server from one test to the next."""
-    return CliRunner(env={"COLUMNS": "120"}).invoke(main, list(map(str, args)))
-
-
 def test_help_and_the_plugin_do_not_import_torch():
     code = (
-        "import sys, subclass_lab.pytest_plugin, subclass_lab.runner.session\n"
+        "import sys, subclass_lab.pytest_plugin, subclass_lab.runner.run\n"
         "import subclass_lab.reports.terminal\n"
         "from subclass_lab.cli import main\n"
         "main(['check', '--help'], standalone_mode=False)\n"
@@ -68,7 +61,7 @@ FAIL ForgetsTags, silently wrong: serialization.weights-only[as_param=False,redu
   path   .tags[0]
   fix    Keep the state to tensors, numbers, strings, lists, dicts and plain objects.
   cells  4, in serialization.weights-only (4)
-""",
+  rerun  subclass-lab check broken.serialization:ForgetsTags --only 'serialization.weights-only[as_param=False,reducer=torch]'""",
     )
     assert "Skipped: 40 cells" in lines
     assert lines[-1] == "2 findings."

@@ -1,4 +1,6 @@
-from lab import TESTS
+import pytest
+
+from lab import TESTS, invoke
 
 SUITE = """
     from broken.copy import ResultsShareTags
@@ -45,3 +47,65 @@ def test_isolation_survives_a_segfault(pytester, monkeypatch):
         """
     )
     pytester.runpytest_subprocess("--lab-isolate").assert_outcomes(passed=4, failed=4)
+
+
+GATED = """
+    import os
+    from sound import Measured
+    from subclass_lab import parametrize_with_checks
+
+    class Mine(Measured):
+        def clone(self):
+            result = super().clone()
+            result.unit = os.environ.get("UNIT", self.unit)
+            return result
+
+    @parametrize_with_checks([Mine], only="copy.clone-equal,copy.shallow-copy-equal,prints")
+    def test_subclass(case):
+        case.run()
+"""
+
+
+def test_a_baseline_under_xdist(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("UNIT", "lost")
+    pytester.makepyfile(test_gated=GATED)
+    pytester.makepyprojecttoml(
+        '[tool.pytest.ini_options]\n[tool.subclass-lab]\nbaseline = "b.toml"'
+    )
+    accept = ["--lab-baseline", "b.toml", "--lab-update-baseline", "--strict-markers"]
+    pytester.runpytest_subprocess("-n2", *accept).assert_outcomes(passed=6, xfailed=4)
+    written = (pytester.path / "b.toml").read_text()
+    pytester.runpytest_subprocess("-m", "lab_copy").assert_outcomes(passed=4, xfailed=4)
+
+    command = ["check", "test_gated.py", "--only", "clone-equal,shallow-copy-equal,prints"]
+    assert invoke(*command, "--baseline", "same.toml", "--update-baseline").exit_code == 0
+    assert (pytester.path / "same.toml").read_text() == written
+
+    monkeypatch.delenv("UNIT")
+    stale = pytester.runpytest_subprocess()
+    stale.assert_outcomes(passed=6, failed=4)
+    stale.stdout.fnmatch_lines(["*--lab-update-baseline*"])
+
+
+def test_a_bad_baseline_is_one_error(pytester):
+    result = pytester.runpytest_subprocess("--lab-baseline", "missing.toml")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*there is no baseline*missing.toml*"])
+
+
+def test_a_project_that_does_not_use_the_lab_is_left_alone(pytester):
+    pytester.makepyprojecttoml("[tool.subclass-lab]\nnonsense = 1")
+    pytester.makepyfile(
+        """
+        import sys
+
+        def test_little_is_loaded():
+            ours = {name.partition(".")[2] for name in sys.modules if name.startswith("subclass_lab")}
+            assert ours == {"", "pytest_plugin", "_areas"}
+            assert "torch" not in sys.modules
+        """
+    )
+    result = pytester.runpytest_subprocess("-W", "error")
+    result.assert_outcomes(passed=1)
+    assert "subclass-lab =" not in result.stdout.str()

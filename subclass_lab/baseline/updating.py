@@ -142,7 +142,7 @@ def _set_globs(entry: Entry, ids: list[str], excepted: Sequence[str] = ()) -> No
     table: Any = next(iter(document.values()))[0]
     for key, globs in (("ids", entry.ids), ("except", entry.excepted)):
         written = next((name for name in table if _toml.plain_key(name) == key), key)
-        if globs or written in table:
+        if globs or key == "ids" or written in table:
             old = table[written].as_string() if written in table else ""
             table[written] = tomlkit.array(_array_text(globs, old))
     entry.text = document.as_string()

@@ -25,6 +25,11 @@ from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, overwrite
 Primer = Callable[[Tensor], object]
 
 
+def _ask_from_python(tensor: Tensor) -> None:
+    tensor.size()
+    tensor.stride()
+
+
 def _ask_from_cpp(tensor: Tensor) -> None:
     # Both call sizes() in C++; either may then fail for want of an operator or of real memory.
     for call in (shell.to_dlpack, lambda t: torch.kron(t, t)):
@@ -32,9 +37,7 @@ def _ask_from_cpp(tensor: Tensor) -> None:
             call(tensor)
 
 
-PRIMED_FROM = Param(
-    "primed_from", {"python": lambda t: (t.size(), t.stride()), "cpp": _ask_from_cpp}
-)
+PRIMED_FROM = Param("primed_from", {"python": _ask_from_python, "cpp": _ask_from_cpp})
 _CAPSULES_BY_PRIMER: dict[Primer, set[str]] = {
     _ask_from_cpp: {"_sizes_capsule", "_strides_capsule"}
 }

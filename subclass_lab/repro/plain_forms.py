@@ -14,6 +14,7 @@ from subclass_lab import snapshot
 from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab.checks import _twins, _writes, compile, copy, parameter
 from subclass_lab.checks._subject import Subject
+from subclass_lab.zoo.controls import WrapperControl
 
 PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
 
@@ -60,6 +61,26 @@ class Watcher(dispatch.TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.on_result(func, result)
         return result
+
+
+@_instead_of(WrapperControl)
+class Wrapper(Tensor):
+    __torch_function__ = dispatch.disabled_torch_function
+
+    def __new__(cls, inner: Tensor) -> Any:
+        geometry = inner.shape, inner.stride(), inner.storage_offset()
+        return cls._make_wrapper_subclass(cls, *geometry, dtype=inner.dtype, device=inner.device)
+
+    def __init__(self, inner: Tensor) -> None:
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        bare = dispatch.tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+        result = dispatch.tree_map_only(Tensor, cls, func(*bare[0], **bare[1]))
+        return dispatch.return_and_correct_aliasing(func, args, kwargs or {}, result)
 
 
 @_instead_of(snapshot.tensors_with_memory)

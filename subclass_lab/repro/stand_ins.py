@@ -77,6 +77,7 @@ class StandIns:
             _twins.run: self._run,
             _compare.geometry_mismatch: self._geometry_mismatch,
             cache._dropped: self._dropped,
+            cache._ask_from_python: self._ask_from_python,
             compiler.fresh_compiler: self._fresh_compiler,
             _process.call_in_fresh_process: self._in_other_process,
         }
@@ -156,6 +157,8 @@ class StandIns:
 
     def _difference(self, _: Value, actual: Value, expected: Value, **limits: Value) -> Value:
         subject, numbers = self._subject, {name: value.held for name, value in limits.items()}
+        if isinstance(actual.held, Tensor) and actual.code:
+            self._code.read(actual)  # which is where a corrupt tensor raises or crashes
         problem = _twins.difference(subject, actual.held, expected.held, **numbers)
         if not problem:
             return Value(None)
@@ -198,6 +201,11 @@ class StandIns:
                 outer, inner = (f"({one}.stride(), {one}.storage_offset())" for one in both)
                 self._note(problem.held, f"assert {outer} == {inner}")
         return problem
+
+    def _ask_from_python(self, tensor: Value) -> Value:
+        """An action: what it leaves behind is the point, and not what it returns."""
+        code = "{0}.size(), {0}.stride()".format(self._recording.spell(tensor))
+        return self._recording.run(code, lambda: cache._ask_from_python(tensor.held), "action")
 
     def _run(self, program: Value, variables: Value) -> Value:
         recording = self._recording

@@ -206,7 +206,8 @@ class WorkerExecutor:
 
 def _with_deadline(script: str, seconds: float) -> str:
     watchdog = f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # it hangs"
-    return f"import faulthandler\n\n{watchdog}\n\n{script}"
+    definitions, _, steps = script.rpartition("\n\n\n")
+    return f"import faulthandler\n{definitions}\n\n\n{watchdog}\n{steps}"
 
 
 class LocalExecutor:

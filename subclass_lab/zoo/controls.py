@@ -50,8 +50,10 @@ class WrapperControl(Tensor):
             return dispatch.answer_query(func, args[0].wrapped, *args[1:])
         source = _first(cls, args, kwargs)
         bare_args, bare_kwargs = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs))
+        is_clone = func is torch.ops.aten.clone.default
+        extras = tuple(map(torch.clone, source.extras)) if is_clone else source.extras
         result = dispatch.tree_map_only(
-            Tensor, lambda t: cls(t, source.flags, source.extras), func(*bare_args, **bare_kwargs)
+            Tensor, lambda t: cls(t, source.flags, extras), func(*bare_args, **bare_kwargs)
         )
         return dispatch.return_and_correct_aliasing(func, args, kwargs, result)
 
@@ -90,7 +92,7 @@ class FunctionControl(Tensor):
 
 
 class ParameterControl(torch.nn.Parameter):
-    pass
+    label = "control"  # a default, so that only an edited one can be lost
 
 
 def _first(cls: type, *trees: Any) -> Any:
@@ -111,6 +113,8 @@ def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...])
             return cls(dense, flags, extras)
         control = shell.make_subclass(cls, dense, False, {})
         control.extras = extras
+        if cls is ParameterControl:
+            vars(control).update(label=cls.label)
         return control
 
     return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=build)

@@ -92,8 +92,17 @@ class Placed(Labelled):
         self.labels = {"origin": torch.ones(3)}
 
 
+class OwnsItsOrigin(Placed):
+    def clone(self):
+        result = super().clone()
+        result.labels["origin"] = result.labels["origin"].clone()
+        return result
+
+
 @caught_by("conversions-keep-state")
 class CastResetsTheOrigin(Placed):
+    fixed = Placed
+
     def double(self):
         result = super().double()
         result.labels = {"origin": torch.zeros(3)}
@@ -103,6 +112,8 @@ class CastResetsTheOrigin(Placed):
 @caught_by("copy.clone-owns-metadata")
 class CloneSharesTheOrigin(Placed):
     """Its results get a new dict, with the same tensor in it."""
+
+    fixed = OwnsItsOrigin
 
 
 @caught_by("instances-own-their-state")

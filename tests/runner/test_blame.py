@@ -27,7 +27,8 @@ def test_one_mistake_is_one_finding():
 rule: A pickled instance comes back with its type, value, geometry, attributes and slots.
 seen: in the copy: x.tags[0] is missing; it was 'raw'
 path: .tags[0]
-fix: Make `__getstate__` or `__reduce_ex__` carry all of the state, and nothing that pickle refuses.""",
+fix: Make `__getstate__` or `__reduce_ex__` carry all of the state, and nothing that pickle refuses.
+rerun: subclass-lab check tests/broken/serialization.py:ForgetsTags --only 'serialization.pickle-round-trip[as_param=False,protocol=0,reducer=torch]'""",
     )
 
 

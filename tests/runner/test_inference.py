@@ -69,9 +69,9 @@ Say how to build and read it, and name INFO as the target:
 
     INFO = SubclassInfo(
         'Pair',
-        from_dense=lambda dense: ...,  # a plain tensor to an instance
-        to_dense=lambda x: ...,        # and back
-        shapes=[(32, 64)],             # if it accepts only some
+        from_dense=lambda dense: Pair(dense, second=...),  # a plain tensor to an instance
+        # to_dense=lambda x: ...,  and back, if the lab finds no way
+        # shapes=[(32, 64)],  if it accepts only some
     )""",
     )
 

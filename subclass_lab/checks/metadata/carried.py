@@ -236,9 +236,11 @@ def conversions_keep_state(subject: Subject) -> None:
     Fix: hand the metadata on unchanged in ``to``, ``double`` and ``contiguous``.
     """
     # What differs between two instances encodes the value, and may be encoded again.
-    other = subject.snapshot(subject.make(variant=1))
-    ignored = {change.path for change in snapshot.diff(subject.fresh, other) if change.path}
-    ignored |= volatile.paths(subject)
+    others = [subject.make(variant=1)]
+    with contextlib.suppress(Skip):  # with its zeros in other places
+        others.append(subject.wrap(subject.recipe.dense().roll(1)))
+    changes = [c for other in others for c in snapshot.diff(subject.fresh, subject.snapshot(other))]
+    ignored = {change.path for change in changes if change.path} | volatile.paths(subject)
     compared = 0
     for program, _, state, result in supported_results(subject, _CONVERSIONS):
         if type(result) is not subject.cls:
