@@ -6,6 +6,7 @@ killing it kills whatever it started, and it can say where it crashed or hangs.
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,15 +24,19 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 # A clean fork server starts a child in milliseconds; spawn pays for importing torch each time.
 START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 
-PRELOAD = ["subclass_lab.runner._preload"]
+PRELOAD = ["subclass_lab.runner._preload_first", "subclass_lab.runner._preload"]
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_TO_AGREE = 3
 _CHILD_SECONDS = 600.0
+# How much one call may grow its process, well before the system would start to kill at random.
+MOST_GROWTH = min(4 * 2**30, psutil.virtual_memory().total // 4)
 
 _start_lock = threading.Lock()
 _parent: Any = None  # in a worker, the connection to the process that started it
@@ -124,16 +129,22 @@ class Worker:
     def _wait(self, timeout: float | None, is_stuck: Callable[[Stack], bool] | None) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))
         same: list[Stack] = []
+        size_at_first = 0
         while True:
             left = deadline - time.monotonic()
             watched = [self._connection, self._process.sentinel]
-            ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS if is_stuck else 60)))
+            ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS)))
             if self._connection in ready:
                 return
             if ready:
                 raise self._death()
             if left <= 0:
                 raise TimedOut(self._sample_stack())
+            size_at_first = size_at_first or self._size()
+            if timeout and self._size() - size_at_first > MOST_GROWTH:
+                stack = self._sample_stack()
+                self.kill()
+                raise Died(f"took more than {MOST_GROWTH / 2**30:.2g} GiB, and was stopped", stack)
             if is_stuck:
                 stack = self._sample_stack()
                 # The innermost line may move, in a busy loop; its callers may not.
@@ -141,6 +152,12 @@ class Worker:
                 same = [sample for sample in same if sample[1:] == stack[1:]]
                 if len(same) == _SAMPLES_TO_AGREE:
                     raise TimedOut(stack)
+
+    def _size(self) -> int:
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
 
     def _sample_stack(self) -> Stack:
         if _STACK_SIGNAL is None:
@@ -228,6 +245,7 @@ def _serve(
     global _parent
     _parent = connection
     os.environ.update(environ)  # the fork server's is as old as the server
+    gc.enable()  # in case the fork server's preload broke off
     _isolate(stacks)
     host = None
     while True:

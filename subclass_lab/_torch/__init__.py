@@ -4,4 +4,7 @@
 ``files``     torch's serialization internals
 ``dispatch``  what a ``__torch_dispatch__`` handler needs
 ``modes``     global and thread-local state
+``compiler``  the private side of ``torch.compile``
+``opinfo``    torch's operator database
+``lookup``    what happens when one of these has gone
 """

@@ -1,26 +1,27 @@
 """Torch's serialization internals. Its rebuild functions are private, but files name them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.multiprocessing.reductions as reductions
 import torch.utils.hooks
-from torch import Tensor, _tensor, _utils
+from torch import Tensor
 
-Rebuild = Callable[..., Any]
+from subclass_lab._torch.lookup import private
 
-rebuild_with_state: Rebuild = _tensor._rebuild_from_type_v2
-rebuild_typed: Rebuild = _utils._rebuild_tensor_v2  # takes its dtype from the storage
-rebuild_retyped: Rebuild = _utils._rebuild_tensor_v3
-rebuild_meta: Rebuild = _utils._rebuild_meta_tensor_no_storage
-rebuild_wrapper: Rebuild = _utils._rebuild_wrapper_subclass
-rebuild_parameter: Rebuild = _utils._rebuild_parameter
-rebuild_parameter_with_state: Rebuild = _utils._rebuild_parameter_with_state
-rebuild_typed_storage: Rebuild = reductions.rebuild_typed_storage
-reduce_for_other_process: Rebuild = reductions.reduce_tensor
-restore_location: Rebuild = _utils._get_restore_location  # applies torch.load's map_location
+rebuild_with_state = private("torch._tensor._rebuild_from_type_v2")
+rebuild_typed = private("torch._utils._rebuild_tensor_v2")  # takes its dtype from the storage
+rebuild_retyped = private("torch._utils._rebuild_tensor_v3")
+rebuild_meta = private("torch._utils._rebuild_meta_tensor_no_storage")
+rebuild_wrapper = private("torch._utils._rebuild_wrapper_subclass")
+rebuild_parameter = private("torch._utils._rebuild_parameter")
+rebuild_parameter_with_state = private("torch._utils._rebuild_parameter_with_state")
+rebuild_typed_storage = private("torch.multiprocessing.reductions.rebuild_typed_storage")
+reduce_for_other_process = private("torch.multiprocessing.reductions.reduce_tensor")
+restore_location = private(
+    "torch._utils._get_restore_location"
+)  # applies torch.load's map_location
 
 # The dtypes that have a legacy storage class; files can name no other.
 STORAGE_DTYPES = frozenset(torch.storage._dtype_to_storage_type_map())

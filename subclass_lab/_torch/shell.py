@@ -14,11 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._mode_utils import no_dispatch
 
+from subclass_lab._torch.lookup import private
+
 T = TypeVar("T", bound=Tensor)
 Flags = Mapping[str, Any]
 
 no_torch_function = torch._C.DisableTorchFunction
-to_dlpack = torch._C._to_dlpack  # reads sizes and strides from C++, and needs no operator
+to_dlpack = private("torch._C._to_dlpack")  # reads sizes and strides from C++, with no operator
 
 POLICY = "dispatch_sizes_strides_policy"
 # C++ hands out pointers to a Python-computed size or stride. The array lives in the instance's

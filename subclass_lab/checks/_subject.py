@@ -22,9 +22,14 @@ PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of i
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed % 2**63)
+    seed_torch(seed % 2**63)
+
+
+def seed_torch(seed: int) -> None:
+    """``torch.manual_seed`` formats the stack for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed % 2**63)
+        torch.cuda.manual_seed_all(seed)
 
 
 class Recipe(NamedTuple):

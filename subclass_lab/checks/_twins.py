@@ -22,7 +22,7 @@ from subclass_lab._torch import dispatch
 from subclass_lab.checks._compare import is_packed
 from subclass_lab.checks._inference import identical, relative_error
 from subclass_lab.checks._signals import LabBug, Raised, Signal, Skip, Violation, summarize
-from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._subject import Subject, seed_torch
 from subclass_lab.checks._values import magnitude, mismatch, tolerance
 from subclass_lab.checks._writes import holder
 
@@ -203,7 +203,7 @@ class Twins:
             for name, tensor in variables.items():
                 if self.subject.trains or name not in "xy":
                     tensor.requires_grad_()
-        torch.manual_seed(self.subject.recipe.seed % 2**63)
+        seed_torch(self.subject.recipe.seed % 2**63)
         with self.context():
             result = run(program, variables)
         if self.backward and result is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab.checks import _twins, _writes, compile, copy, parameter
-from subclass_lab.checks._subject import Subject
+from subclass_lab.checks._subject import Subject, seed_torch
 from subclass_lab.zoo.controls import WrapperControl
 
 PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
@@ -21,6 +21,11 @@ PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
 
 def _instead_of(helper: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda form: PLAIN_FORMS.setdefault(helper, form)
+
+
+@_instead_of(seed_torch)
+def manual_seed(seed: int) -> None:
+    torch.manual_seed(seed)
 
 
 @_instead_of(shell.storage_of)

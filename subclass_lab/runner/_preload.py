@@ -1,10 +1,13 @@
-"""Imported once by the fork server, so that each worker starts in milliseconds."""
+"""Imported once by the fork server, last, so that each worker starts in milliseconds."""
 
+import contextlib
 import gc
-
-import torch._dynamo  # noqa: F401  (optimizers and checkpointing would import it in every worker)
 
 import subclass_lab.runner.bench
 import subclass_lab.runner.surveyor  # noqa: F401
 
+with contextlib.suppress(Exception):
+    import torch._dynamo  # noqa: F401  (optimizers would import it in every worker)
+
 gc.freeze()  # collections in a worker then skip torch's objects, and leave their pages shared
+gc.enable()

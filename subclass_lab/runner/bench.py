@@ -12,7 +12,7 @@ from torch import Tensor
 
 from subclass_lab import _process, snapshot
 from subclass_lab._location import user_line
-from subclass_lab._torch import files, modes, shell
+from subclass_lab._torch import files, lookup, modes, shell
 from subclass_lab.checks import CHECKS, Check
 from subclass_lab.checks._audit import first_faulty_operator
 from subclass_lab.checks._building import Given, build_subject, name_of
@@ -86,6 +86,14 @@ class Bench:
         return Profile(subject.info.name, family, subject.notes, expected, counts, class_files)
 
     def run(self, check_id: str, labels: Labels, with_mixin: bool = False) -> Outcome:
+        outcome = self._run(check_id, labels, with_mixin)
+        if outcome.stack and lookup.is_gone(outcome.message, outcome.stack[0].file):
+            return Outcome(
+                "skip", f"this torch lacks a private API that it needs: {outcome.message}"
+            )
+        return outcome
+
+    def _run(self, check_id: str, labels: Labels, with_mixin: bool) -> Outcome:
         check, subject = CHECKS[check_id], self._subject
         if check.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")

@@ -5,7 +5,7 @@ import importlib
 import json
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 IMPORT_SECONDS = 600.0
 _HANGS_PER_AREA = 3
+_LEAST_SECONDS_LOST = 180.0  # to crashes, hangs and restarts in one area, before it is given up
 
 
 class Cancelled(Exception):
@@ -43,7 +44,7 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
     """
     for area in ("compile", "ops"):
         if area not in skip and (not only or any(s.startswith((area, "*")) for s in only)):
-            _process.PRELOAD.insert(0, f"subclass_lab.runner._preload_{area}")
+            _process.PRELOAD.insert(1, f"subclass_lab.runner._preload_{area}")
 
 
 def host(name: str, *args: Any) -> Any:
@@ -96,12 +97,14 @@ class WorkerExecutor:
         self._startup_seconds = 0.0
         self._hangs: set[Any] = set()
         self._new_hangs: Counter[str] = Counter()
+        self._seconds_lost: defaultdict[str, float] = defaultdict(float)
         self._cancelled = False
 
     def sibling(self) -> "WorkerExecutor":
         """Another worker for the same subject. They learn of its hangs together."""
         other = WorkerExecutor(self._source, self._settings)
         other._hangs, other._new_hangs = self._hangs, self._new_hangs
+        other._seconds_lost = self._seconds_lost
         return other
 
     def _start(self) -> Worker:
@@ -131,8 +134,12 @@ class WorkerExecutor:
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
         if self._new_hangs[cell.area] >= _HANGS_PER_AREA:
             return Outcome("skip", f"not run: {_HANGS_PER_AREA} cells of this area timed out")
+        allowed = max(_LEAST_SECONDS_LOST, _HANGS_PER_AREA * cell.time_limit(self._settings))
+        if self._seconds_lost[cell.area] > allowed:
+            return Outcome("skip", f"not run: crashes and hangs took {allowed:g} s in this area")
         if self._worker is None:
             self.open()
+        start = time.monotonic()
         assert self._worker
         outcome = _ask(
             self._worker,
@@ -150,6 +157,7 @@ class WorkerExecutor:
             if outcome.stack:
                 self._hangs.add(self._site(outcome.stack))
         if outcome.ending in ("crash", "timeout"):
+            self._seconds_lost[cell.area] += time.monotonic() - start + self._startup_seconds
             self.close()
         return outcome
 

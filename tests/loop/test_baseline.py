@@ -95,7 +95,9 @@ def test_the_file(file):
     text = file.accept(
         dict.fromkeys(IDS, "pass") | {A: "fail wrong", C: "fail wrong", UPPER: "skip"}
     )
-    assert_expected_inline(text.partition("\n# Generated")[0], """\
+    assert_expected_inline(
+        text.partition("\n# Generated")[0],
+        """\
 # Results that subclass-lab accepts. --update-baseline keeps your comments and reasons.
 version = 1
 
@@ -113,7 +115,8 @@ ids = [
   "copy.x[p=*,q=b]",
   "ops.opinfo[op=t]",
 ]
-""")
+""",
+    )
 
 
 VERDICTS = st.dictionaries(

@@ -5,8 +5,11 @@ import os
 import time
 from pathlib import Path
 
+import torch
+
 from sound import Measured
 from subclass_lab import SubclassInfo
+from subclass_lab._torch import dispatch
 
 
 class Segfaults(Measured):
@@ -30,3 +33,30 @@ class Hangs(Measured):
 SLOW_SETUP = SubclassInfo(
     "slow_setup", from_dense=lambda d: Measured(d), setup=lambda: time.sleep(3)
 )
+
+
+class AllocatesWithoutEnd(Measured):
+    def __copy__(self):
+        hoard = []
+        while True:
+            hoard.append(b"x" * 2**24)
+
+
+class HangsEverywhere(Measured):
+    """In a new place each time, so that the lab cannot recognize it."""
+
+    def __reduce_ex__(self, protocol):
+        exec(compile("time.sleep(600)", f"place-{os.getpid()}", "exec"))
+
+
+class LeaksModes(Measured):
+    def __copy__(self):
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+        DoublesEverything().__enter__()
+        raise KeyError
+
+
+class DoublesEverything(dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return 2 * func(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,12 +8,15 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import hazards
 from broken.serialization import ForgetsTags
-from lab import COMMAND, TESTS
+from lab import COMMAND, TESTS, judged, run_command
 from sound import Measured
-from subclass_lab import SubclassInfo, check_subclass, register, zoo
+from subclass_lab import SubclassInfo, _process, check_subclass, register, zoo
+from subclass_lab._torch import files, lookup
+from subclass_lab.runner import executors
 
 CELLS = ["copy.shallow-copy-equal", "copy.clone-equal"]
 
@@ -112,3 +116,54 @@ def test_ctrl_c_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_
     with pytest.raises(ProcessLookupError):
         os.kill(int(marker.read_text()), 0)
     assert [path for path in Path(scratch).iterdir() if "torchinductor" not in path.name] == []
+
+
+def test_endless_allocation_is_stopped(monkeypatch):
+    monkeypatch.setattr(_process, "MOST_GROWTH", 2**28)
+    report = check_subclass(hazards.AllocatesWithoutEnd, only=CELLS)
+    assert [result.kind for result in report.results] == ["crash"] * 4 + [None] * 4
+    assert "took more than 0.25 GiB" in report.results[0].message
+
+
+def test_a_class_that_hangs_in_every_cell_is_given_up():
+    report = check_subclass(hazards.HangsEverywhere, only="pickle-round-trip", timeout=1, jobs=1)
+    assert [result.kind for result in report.results] == ["timeout"] * 3 + [None] * 21
+    assert report.results[-1].message == "not run: 3 cells of this area timed out"
+
+
+def test_restarts_cannot_take_for_ever_either(monkeypatch):
+    monkeypatch.setattr(executors, "_LEAST_SECONDS_LOST", 0)
+    monkeypatch.setattr(executors, "_HANGS_PER_AREA", 1e-9)
+    report = check_subclass(hazards.Exits, only=CELLS[0])
+    assert [result.status for result in report.results] == ["fail"] + ["skip"] * 3
+
+
+def test_leaked_modes_do_not_change_later_cells():
+    report = check_subclass(hazards.LeaksModes, only=[*CELLS, "autograd.gradients"], jobs=1)
+    later = [result.status for result in report.results if "shallow" not in result.id]
+    assert (len(report.failures), set(later)) == (4, {"pass"})
+
+
+def test_one_subject_spread_over_workers_gives_the_same_report():
+    reports = [check_subclass(ForgetsTags, only="copy", jobs=jobs).to_json() for jobs in (1, 3, 3)]
+    assert reports[0] == reports[1] == reports[2]
+
+
+def test_a_private_api_that_has_gone_is_a_skip(monkeypatch):
+    monkeypatch.delattr(torch._C, "_is_alias_of")
+    monkeypatch.setattr(files, "rebuild_wrapper", lookup.private("torch._utils._no_longer"))
+    [result, *_] = judged(Measured, "aliasing.view-shares-outer-storage")
+    assert result.status == "skip"
+    assert "torch lacks a private API" in result.message
+    assert "_is_alias_of" in result.message
+    with pytest.raises(AttributeError, match="'torch._utils' has no attribute '_no_longer'"):
+        files.rebuild_wrapper()
+
+
+def test_no_color(tmp_path):
+    def colours(**env):
+        done = run_command("diff", *[TESTS / "loop/golden/report-v1.json"] * 2, cwd=tmp_path, **env)
+        return re.findall(r"\x1b\[[\d;]*3\dm", done.stdout)
+
+    assert colours(FORCE_COLOR="1", TERM="xterm", NO_COLOR="")
+    assert not colours(FORCE_COLOR="1", TERM="xterm", NO_COLOR="1")

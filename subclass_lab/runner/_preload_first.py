@@ -1,0 +1,5 @@
+"""Imported by the fork server before torch, whose import spends a fifth of its time collecting."""
+
+import gc
+
+gc.disable()
