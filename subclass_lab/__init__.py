@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from subclass_lab.info import SubclassInfo
-    from subclass_lab.pytest_plugin import parametrize_with_checks
+    from subclass_lab.pytest_plugin import parametrize_with_checks, parametrize_with_fuzzing
     from subclass_lab.results import Report, Result
-    from subclass_lab.runner.api import check_subclass
+    from subclass_lab.runner.api import check_subclass, fuzz_subclass
     from subclass_lab.zoo import register
 
 __all__ = [
@@ -15,7 +15,9 @@ __all__ = [
     "Result",
     "SubclassInfo",
     "check_subclass",
+    "fuzz_subclass",
     "parametrize_with_checks",
+    "parametrize_with_fuzzing",
     "register",
 ]
 
@@ -26,6 +28,8 @@ _HOMES = {
     "SubclassInfo": "info",
     "check_subclass": "runner.api",
     "parametrize_with_checks": "pytest_plugin",
+    "fuzz_subclass": "runner.api",
+    "parametrize_with_fuzzing": "pytest_plugin",
     "register": "zoo",
 }
 

@@ -93,14 +93,16 @@ class Worker:
         timeout: float | None,
         is_stuck: Callable[[Stack], bool] | None = None,
         helper_allowance: float = 0,
+        pulse: Callable[[], object] | None = None,
     ) -> Any:
         """Raises Died, TimedOut or RemoteError. ``is_stuck`` can end the wait early.
 
         A process that the call asks for gets ``helper_allowance`` more seconds, for its imports.
+        The time limit starts again whenever ``pulse`` returns something new.
         """
         self._send((method, args))
         while True:
-            self._wait(timeout, is_stuck)
+            self._wait(timeout, is_stuck, pulse)
             try:
                 tag, value = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
@@ -126,11 +128,18 @@ class Worker:
         finally:
             self._helper.close()
 
-    def _wait(self, timeout: float | None, is_stuck: Callable[[Stack], bool] | None) -> None:
+    def _wait(
+        self,
+        timeout: float | None,
+        is_stuck: Callable[[Stack], bool] | None,
+        pulse: Callable[[], object] | None,
+    ) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))
         same: list[Stack] = []
-        size_at_first = 0
+        size_at_first, beat = 0, None
         while True:
+            if pulse and beat != (beat := pulse()):
+                deadline, same = time.monotonic() + (timeout or float("inf")), []
             left = deadline - time.monotonic()
             watched = [self._connection, self._process.sentinel]
             ready = wait(watched, max(0, min(left, _SAMPLE_SECONDS)))

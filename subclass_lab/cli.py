@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,6 +11,7 @@ import click
 
 if TYPE_CHECKING:
     from subclass_lab.results import Report
+    from subclass_lab.runner.cells import Settings
 
 __all__ = ["main"]
 
@@ -73,14 +75,25 @@ _no_config = click.option(
 )
 
 
-def _timeout(default: float, of: str) -> Callable[[F], F]:
+def _timeout(of: str) -> Callable[[F], F]:
     return click.option(
         "--timeout",
         type=click.FloatRange(0, min_open=True),
-        default=default,
+        default=60.0,
         show_default=True,
         metavar="SECONDS",
         help=f"The time limit of one {of}.",
+    )
+
+
+def _settings(options: dict[str, Any]) -> "Settings":
+    from subclass_lab.runner.cells import Settings
+
+    if any(map(math.isnan, (options["timeout"], options.get("seconds", 0)))):
+        raise click.UsageError("a time must be a number, not nan")
+    return Settings(
+        **{name: options.get(name, False) for name in ("device", "seed", "timeout", "thorough")},
+        is_configured=bool(click.get_current_context().default_map),
     )
 
 
@@ -129,7 +142,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
     "--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and the inductor backend."
 )
 @_strict
-@_timeout(60.0, "cell")
+@_timeout("cell")
 @_jobs
 @_device
 @click.option("--seed", type=int, default=0, show_default=True, help="Seeds the input values.")
@@ -143,14 +156,11 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
     Exit status: 0 nothing failed, 1 findings, 2 the run could not be done.
     """
     from subclass_lab.reports import terminal
-    from subclass_lab.runner.cells import Settings, split_selectors
+    from subclass_lab.runner.cells import split_selectors
     from subclass_lab.runner.entries import survey
     from subclass_lab.runner.run import Run
 
-    settings = Settings(
-        **{name: options[name] for name in ("device", "seed", "timeout", "thorough")},
-        is_configured=bool(click.get_current_context().default_map),
-    )
+    settings = _settings(options)
     with _without_traceback():
         _require_writable(options)
         names = "jobs", "strict", "baseline", "update_baseline", "repro_dir", "pdb"
@@ -167,6 +177,47 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
             from subclass_lab.runner import debugging
 
             debugging.post_mortem(report, found)
+    raise SystemExit(report.exit_code)
+
+
+@main.command()
+@_targets
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, min_open=True),
+    default=30.0,
+    show_default=True,
+    metavar="N",
+    help="How long to search each subject.",
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="Decides the programs.")
+@_repro_dir
+@_json
+@_strict
+@_timeout("step")
+@_jobs
+@_device
+@_no_config
+def fuzz(targets: tuple[str, ...], **options: Any) -> None:
+    """Search for faults that need a sequence of steps, and shrink the first.
+
+    Targets and exit statuses are those of `check`.
+    """
+    from subclass_lab.reports import terminal
+    from subclass_lab.runner import repros
+    from subclass_lab.runner.entries import survey
+    from subclass_lab.runner.fuzzing import Fuzzing
+
+    settings = _settings(options)
+    with _without_traceback():
+        _require_writable(options)
+        if options["repro_dir"]:
+            repros.prepare(options["repro_dir"])
+        with terminal.Progress() as progress:
+            found = survey(targets, ["copy"], [], settings)
+            fuzzing = Fuzzing(found, settings, options["seconds"], progress.show_search)
+            report = fuzzing.run(options["jobs"], options["strict"], options["repro_dir"])
+        _publish(report, options)
     raise SystemExit(report.exit_code)
 
 

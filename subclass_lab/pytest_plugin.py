@@ -11,7 +11,7 @@ from subclass_lab._areas import AREAS
 if TYPE_CHECKING:
     from subclass_lab._plugin.lab import Lab
 
-__all__ = ["parametrize_with_checks"]
+__all__ = ["parametrize_with_checks", "parametrize_with_fuzzing"]
 
 _sessions: list["_Session"] = []  # a stack, since pytest can run inside pytest
 
@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "lab: every case of subclass-lab")
-    for area in AREAS:
+    for area in (*AREAS, "fuzz"):
         config.addinivalue_line("markers", f"lab_{area}: the {area} checks of subclass-lab")
     session = _Session(config)
     config.pluginmanager.register(session)
@@ -126,5 +126,21 @@ def parametrize_with_checks(
         pytest.param(Case(entry, name, cell, _lab), marks=marks[cell.area])
         for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True)
         for cell in cells
+    ]
+    return pytest.mark.parametrize("case", cases, ids=repr)
+
+
+def parametrize_with_fuzzing(
+    subjects: Any, *, seconds: float = 30, seed: int | None = None
+) -> pytest.MarkDecorator:
+    """Give a test's ``case`` argument a search of each subject; the test calls ``case.run()``."""
+    from subclass_lab._plugin.fuzz_case import FuzzCase
+    from subclass_lab.runner.api import entries_for
+    from subclass_lab.runner.entries import distinct
+
+    entries = entries_for(subjects)
+    cases = [
+        pytest.param(FuzzCase(entry, name, seconds, seed, _lab), marks=_marks("fuzz"))
+        for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True)
     ]
     return pytest.mark.parametrize("case", cases, ids=repr)

@@ -130,6 +130,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
+        lines += [f"{name}: {searched(counts)}" for name, counts in self.searches.items()]
         for finding in findings(self.results):
             lines += [
                 "",
@@ -210,7 +211,8 @@ def details(result: Result) -> list[tuple[str, str]]:
 
 
 def explain(result: Result) -> str:
-    return "\n".join(f"{label}: {text}" for label, text in details(result))
+    lines = [f"{label}: {text}" for label, text in details(result)]
+    return "\n".join([*lines, "", result.program.rstrip()] if result.program else lines)
 
 
 def is_deliberate(message: str) -> bool:
@@ -221,6 +223,11 @@ def is_deliberate(message: str) -> bool:
             message,
         )
     )
+
+
+def searched(counts: Mapping[str, int]) -> str:
+    ran = f"{plural(counts['programs'], 'program')}, {plural(counts['steps'], 'step')}"
+    return f"ran {ran}; the class refused {counts['refused']} more"
 
 
 def stale_message(glob: str) -> str:

@@ -42,7 +42,7 @@ def conclude(title: str, result: Result, stale: str | None, lab: Lab) -> Result:
     if result.change in ("new", "worse"):
         pytest.xfail(printable(f"accepted into the baseline: {result.message}"))
     if result.status in ("fail", "error") or (lab.strict and result.status != "pass"):
-        pytest.fail(told + (f"\n\n{result.program}" if result.program else ""), pytrace=False)
+        pytest.fail(told, pytrace=False)
     if result.status == "upstream":
         pytest.xfail(printable(f"torch's doing: {result.message}"))
     if stale:

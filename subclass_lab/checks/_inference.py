@@ -21,6 +21,7 @@ _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantiz
 _READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
 # The other readers, as reports name them.
 OWN_STORAGE, COPYING = "its own storage", "plain.copy_(x)"
+NO_VALUES = "nothing, as it holds no values"
 ADDITION, INNER = "plain + x", "its inner tensor "
 
 
@@ -145,6 +146,13 @@ def working_readers(instance: Tensor) -> Iterator[tuple[str, Reader, Tensor]]:
             continue
         if not value.is_meta:
             yield name, reader, value
+
+
+def holds_no_values(instance: Tensor) -> bool:
+    """Whether it only stands for a tensor: its storage is on the meta device, and none reads it."""
+    has_storage = shell.kind_of(instance) is not Kind.COMPOUND
+    is_hollow = has_storage and shell.storage_of(instance).device.type == "meta"
+    return is_hollow and not any(working_readers(instance))
 
 
 def choose_reader(instance: Tensor, dense: Tensor | None) -> tuple[str, Reader] | None:

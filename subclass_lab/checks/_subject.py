@@ -16,6 +16,7 @@ from subclass_lab.checks._signals import Skip, refusable, summarize
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take, tensors_with_memory
 
+VARIANT_SEED = 7919
 PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
 
 
@@ -78,11 +79,12 @@ class Subject:
         self._errors: dict[torch.dtype, float] = {}
         instance = recipe.build()
         self.cls: type[Tensor] = type(instance)
-        value = self.read(instance)
+        self.has_values = reader_name != inference.NO_VALUES
+        value = self.read(instance) if self.has_values else instance
         self.shape, self.dtype = tuple(value.shape), value.dtype
         self.encoding_error = (
             inference.relative_error(value, recipe.dense())
-            if self.info.from_dense
+            if self.info.from_dense and self.has_values
             else float("inf")
         )
 
@@ -168,7 +170,7 @@ class Subject:
 
     def make(self, *, as_param: bool = False, requires_grad: bool = False, variant: int = 0) -> Any:
         """A new instance. Each ``variant`` has other values."""
-        instance = self.recipe._replace(seed=self.recipe.seed + 7919 * variant).build()
+        instance = self.recipe._replace(seed=self.recipe.seed + VARIANT_SEED * variant).build()
         if requires_grad:
             self.require_leaf()
         if as_param:
@@ -202,7 +204,7 @@ class Subject:
         try:
             instance = build()
             kind = instance.shape, instance.dtype, instance.is_meta
-            if kind not in self._readable and not instance.is_meta:
+            if kind not in self._readable and not instance.is_meta and self.has_values:
                 self.read(instance)
                 self._readable.add(kind)
         except Exception as error:
@@ -225,6 +227,8 @@ class Subject:
     def read(self, tensor: Tensor) -> Tensor:
         """The value of an instance, or of any tensor that an operation returned."""
         if isinstance(tensor, self.cls) and self.cls is not Tensor:
+            if not self.has_values:
+                raise Skip("it holds no values")
             return inference.read_with(self._reader, tensor)
         if type(tensor) in (Tensor, torch.nn.Parameter):
             return inference.read_with(lambda plain: plain, tensor)
@@ -239,7 +243,7 @@ class Subject:
 
     def observe(self, instance: Tensor) -> dict[str, Any]:
         """What a user sees of an instance: its value, and the result of its own operation."""
-        if instance.is_meta:
+        if instance.is_meta or not self.has_values:
             return {}
         seen = {"the value": self.read(instance)}
         if self.info.use:

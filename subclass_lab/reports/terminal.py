@@ -1,7 +1,9 @@
 """The report of a run, for a person."""
 
 import shlex
+import sys
 import textwrap
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ from subclass_lab.results import (
     findings,
     operator_coverage,
     plural,
+    searched,
 )
 
 _STYLES = {
@@ -36,6 +39,7 @@ _STYLES = {
 }
 _COPIED = ("repro", "rerun")
 _REASONS_SHOWN = 8
+_SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
@@ -53,6 +57,7 @@ class Progress:
             disable=hidden or not console.is_terminal,
         )
         self._task = self._bar.add_task("importing", total=None)
+        self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -66,6 +71,13 @@ class Progress:
 
     def advance(self, cells: int) -> None:
         self._bar.advance(self._task, cells)
+
+    def show_search(self, tally: tuple[int, int, int]) -> None:
+        said = f"searching: {plural(tally[0], 'program')}, {plural(tally[1], 'step')}"
+        self._bar.update(self._task, description=said)
+        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            print(said, file=sys.stderr)  # for a log, which cannot redraw a bar
 
 
 def show_report(report: Report, console: Console | None = None) -> None:
@@ -90,7 +102,10 @@ def show_report(report: Report, console: Console | None = None) -> None:
         _show_coverage(console, ran)
     for line in summary.stale(report):
         console.print(text(f"\n{line}", "red"))
-    if ran:
+    if ran and report.searches:
+        console.print()
+        show(console, labelled(((k, searched(v)) for k, v in report.searches.items()), indent=0))
+    elif ran:
         console.print(text(f"\n{summary.totals(ran)}"))
     if conclusion := summary.conclusion(report):
         console.print(text(conclusion, "bold green" if report.ok else "bold red"), soft_wrap=True)
@@ -178,7 +193,11 @@ def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None
         rows = [
             row for row in details(first) if row[0] in ("seen", "workaround", "known", *_COPIED)
         ]
-        _show_rows(console, rows, first.program, indent=4)
+        _show_rows(console, rows, first.program and _steps_of(first.program), indent=4)
+
+
+def _steps_of(program: str) -> str:
+    return program[program.index("def program(") :].partition("\n\n")[0]
 
 
 def _show_reasons(console: Console, title: str, results: Sequence[Result]) -> None:

@@ -23,7 +23,7 @@ from subclass_lab.repro.statements import Statements
 
 Handler = Callable[..., Value]  # takes the arguments as Values
 
-_FOLLOWED = ("subclass_lab.checks", "subclass_lab.fuzz", "subclass_lab.repro")
+_FOLLOWED = ("subclass_lab.checks", "subclass_lab.repro")
 # These packages only pass values along.
 _PLUMBING = ("contextlib", "functools", "itertools", "re", "dataclasses", "torch.utils._pytree")
 _LOOPS = (zip, enumerate, map, filter, any, all, range)

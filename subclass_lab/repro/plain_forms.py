@@ -77,13 +77,13 @@ class Wrapper(Tensor):
         return cls._make_wrapper_subclass(cls, *geometry, dtype=inner.dtype, device=inner.device)
 
     def __init__(self, inner: Tensor) -> None:
-        self.inner = inner
+        self.wrapped = inner
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        bare = dispatch.tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+        bare = dispatch.tree_map_only(cls, lambda x: x.wrapped, (args, kwargs or {}))
         result = dispatch.tree_map_only(Tensor, cls, func(*bare[0], **bare[1]))
         return dispatch.return_and_correct_aliasing(func, args, kwargs or {}, result)
 

@@ -38,11 +38,15 @@ _READERS = {
 
 
 class Origin(NamedTuple):
-    """How a script gets what the user named: ``statement`` binds a name in ``expression``."""
+    """How a script gets what the user named: ``statement`` binds a name in ``expression``.
+
+    What cannot be imported is ``given``: whoever runs the script must supply it.
+    """
 
     binds: str
     statement: str
     expression: str
+    given: dict[str, Any]
 
 
 class SubjectCode:
@@ -52,6 +56,7 @@ class SubjectCode:
         self._recording, self._subject = recording, subject
         self._origin, self._exact = origin, exact
         self._seeds: dict[int, int] = {}
+        recording.namespace.update(origin.given)
         recording.spell_other = self._spell_other
         recording.define("values", _RANDOM_VALUES)
         recording.define("read", self._reader())

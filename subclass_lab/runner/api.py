@@ -7,10 +7,11 @@ from typing import Any
 
 from subclass_lab.checks._building import name_of
 from subclass_lab.results import LabError, Report
-from subclass_lab.runner import targets
+from subclass_lab.runner import repros, targets
 from subclass_lab.runner.cells import Settings, split_selectors
 from subclass_lab.runner.entries import Entry, Survey
 from subclass_lab.runner.executors import preload_for, unwrapped
+from subclass_lab.runner.fuzzing import Fuzzing
 from subclass_lab.runner.run import Run
 from subclass_lab.runner.surveyor import Surveyor
 
@@ -53,15 +54,59 @@ def check_subclass(
     them. The options are those of ``subclass-lab check``. Findings go into the report; a subject
     or an option of the wrong kind raises ``ValueError``.
     """
-    if not timeout > 0 or (jobs is not None and jobs < 1):
-        raise LabError(f"timeout and jobs must be positive, got {timeout} and {jobs}")
+    _require_positive(timeout=timeout, jobs=jobs)
     settings = Settings(str(device), seed, timeout, thorough)
     run = Run(settings, jobs, strict, _path(baseline), update_baseline, _path(repro_dir))
     only, skip = split_selectors(only), split_selectors(skip)
     preload_for(only, skip)
     cells, every_id = unwrapped(Surveyor().cells(only, skip))
     environment = unwrapped(Surveyor().environment(settings.device))
-    report = run.execute(Survey(environment, cells, every_id, entries_for(subject)))
+    return _if_complete(run.execute(Survey(environment, cells, every_id, entries_for(subject))))
+
+
+def fuzz_subclass(
+    subject: Any,
+    *,
+    seconds: float = 30,
+    seed: int = Settings.seed,
+    strict: bool = False,
+    timeout: float = Settings.timeout,
+    jobs: int | None = None,
+    device: str = Settings.device,
+    repro_dir: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Search random programs for one in which a subject parts from plain tensors.
+
+    ``subject`` is as for ``check_subclass``, and the options are those of ``subclass-lab fuzz``.
+    A finding's ``program`` is a script that fails.
+    """
+    _require_positive(timeout=timeout, jobs=jobs)
+    settings = Settings(str(device), seed, timeout)
+    return fuzz_entries(entries_for(subject), settings, seconds, jobs, strict, _path(repro_dir))
+
+
+def fuzz_entries(
+    entries: list[Entry],
+    settings: Settings,
+    seconds: float,
+    jobs: int | None,
+    strict: bool,
+    repro_dir: Path | None,
+) -> Report:
+    _require_positive(seconds=seconds)
+    if repro_dir:
+        repros.prepare(repro_dir)
+    survey = Survey(unwrapped(Surveyor().environment(settings.device)), [], [], entries)
+    return _if_complete(Fuzzing(survey, settings, seconds).run(jobs, strict, repro_dir))
+
+
+def _require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not value > 0:
+            raise LabError(f"{name} must be positive, got {value}")
+
+
+def _if_complete(report: Report) -> Report:
     if not report.complete:
         raise KeyboardInterrupt
     return report

@@ -133,8 +133,12 @@ class Bench:
             exec(compile(script, "<script>", "exec"), {"__name__": "__repro__"})
 
     def scripter(self) -> Scripter:
-        assert self._address
-        return Scripter(self._subject, self._address, self._clean_slate)
+        return Scripter(self._subject, self._address, self._given, self._clean_slate)
+
+    def fuzz(self, method: str, *args: Any) -> Any:
+        from subclass_lab.runner.fuzzer import Fuzzer  # only a search needs Hypothesis
+
+        return getattr(Fuzzer(self._subject, self._clean_slate, self.scripter()), method)(*args)
 
     def debug(self, check_id: str, labels: Labels, debugger: Callable[[Any], object]) -> None:
         check = CHECKS[check_id]

@@ -1,6 +1,7 @@
 """The subjects of a run: finding them, and opening each where it will run."""
 
 import contextlib
+import dataclasses
 import os
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from subclass_lab._process import Worker
-from subclass_lab.results import LabError, Result
+from subclass_lab.results import LabError, Report, Result
 from subclass_lab.runner.cells import Address, Cell, Profile, Settings
 from subclass_lab.runner.executors import (
     IMPORT_SECONDS,
@@ -21,6 +22,9 @@ from subclass_lab.runner.executors import (
     preload_for,
     setup_call,
 )
+
+BUILD_ID = "setup.build"
+IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
 
 
 @dataclass
@@ -84,6 +88,22 @@ def open_here(entry: Entry, settings: Settings) -> Profile:
     return entry.executor.open()
 
 
+def open_entry(entry: Entry, settings: Settings, in_worker: bool) -> Profile | None:
+    profile = (open_in_worker if in_worker else open_here)(entry, settings)
+    if profile:
+        entry.name = profile.name
+        entry.notes += [*profile.notes, *[IN_PROCESS] * (entry.address is None)]
+    return profile
+
+
+def give_up(entry: Entry, error: LabError) -> None:
+    entry.name = entry.executor.name if entry.executor else entry.name
+    if entry.address and entry.address.optional:
+        entry.notes.append("left out: it cannot be built alone; name it as a target to see why")
+    else:
+        entry.results.append(Result(entry.name, BUILD_ID, "setup", "error", message=str(error)))
+
+
 def target_of(address: Address) -> str:
     """What to type to name this subject."""
     place = address.file or address.seen_in
@@ -93,10 +113,10 @@ def target_of(address: Address) -> str:
     return f"{place or address.module}:{address.attribute}{indexes}"
 
 
-def rerun_command(entry: Entry, cell_id: str, settings: Settings) -> str | None:
+def rerun_command(entry: Entry, command: Sequence[str], settings: Settings) -> str | None:
     if entry.address is None:
         return None
-    words = ["subclass-lab", "check", target_of(entry.address), "--only", cell_id]
+    words = ["subclass-lab", command[0], target_of(entry.address), *command[1:]]
     for name in ("device", "seed", "timeout"):
         if (value := getattr(settings, name)) != getattr(Settings, name):
             words += [f"--{name}", f"{value:g}" if name == "timeout" else str(value)]
@@ -114,3 +134,19 @@ def distinct(names: Sequence[str]) -> list[str]:
             unique = f"{name} ({count})"
         taken[unique] = None
     return list(taken)
+
+
+def report_of(survey: Survey, strict: bool, complete: bool) -> Report:
+    entries = [entry for entry in survey.entries if entry.results or entry.notes]
+    for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True):
+        if name != entry.name:
+            entry.name = name
+            entry.results = [dataclasses.replace(r, subject=name) for r in entry.results]
+    return Report(
+        survey.environment,
+        tuple(result for entry in entries for result in entry.results),
+        {entry.name: entry.notes for entry in entries},
+        {entry.name: entry.stale for entry in entries if entry.stale},
+        strict,
+        complete,
+    )

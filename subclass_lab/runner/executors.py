@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from subclass_lab import _process
 from subclass_lab._location import user_frame, user_line
 from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
-from subclass_lab.results import LabError
+from subclass_lab.results import Kind, LabError
 from subclass_lab.runner.cells import Address, Cell, Outcome, Profile, Settings, Starter
 
 T = TypeVar("T")
@@ -161,35 +161,50 @@ class WorkerExecutor:
             self.close()
         return outcome
 
-    def script(self, cell: Cell, stops: bool) -> str | None:
-        """A script that has been seen to fail as the cell does; ``stops`` for a crash or hang."""
-        limit = cell.time_limit(self._settings)
-        if not stops:
-            return self._attempt("script", cell.check, cell.labels, timeout=5 * limit)[0]
-        with tempfile.TemporaryDirectory(prefix="lab-") as folder:
-            kept = Path(folder, "drafts")
-            _, stop = self._attempt("draft", cell.check, cell.labels, str(kept), timeout=limit)
-            drafts = json.loads(kept.read_text() or "[]") if stop and kept.exists() else []
-        for draft in dict.fromkeys(drafts):
-            if type(self._attempt("execute", draft, timeout=limit)[1]) is type(stop):
-                return draft if isinstance(stop, Died) else _with_deadline(draft, limit)
-        return None
-
-    def _attempt(self, method: str, *args: Any, timeout: float) -> tuple[Any, Exception | None]:
-        """What the call returned, or how it stopped the worker."""
+    def call(
+        self, method: str, *args: Any, timeout: float, pulse: Callable[[], object] | None = None
+    ) -> Any:
+        """Any method of the bench. After Died or TimedOut, the next call gets a new worker."""
+        if self._worker is None:
+            self.open()
+        assert self._worker
+        is_stuck = self._is_known_hang if self._hangs else None
         try:
-            if self._worker is None:
-                self.open()
-            assert self._worker
-            is_stuck = self._is_known_hang if self._hangs else None
-            return self._worker.call(method, *args, timeout=timeout, is_stuck=is_stuck), None
+            return self._worker.call(method, *args, timeout=timeout, is_stuck=is_stuck, pulse=pulse)
         except (Died, TimedOut) as stop:
             self.close()
             if self._cancelled:
                 raise Cancelled from None
-            return None, stop
-        except (RemoteError, LabError):
-            return None, None
+            if isinstance(stop, TimedOut) and stop.stack:
+                self._hangs.add(self._site(stop.stack))
+            raise
+
+    def script(self, cell: Cell, kind: Kind | None) -> str | None:
+        """A script that has been seen to fail as the cell does."""
+        limit = cell.time_limit(self._settings)
+        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+            if kind not in ("crash", "timeout"):
+                return self.call("script", cell.check, cell.labels, timeout=5 * limit)
+            with tempfile.TemporaryDirectory(prefix="lab-") as folder:
+                kept = Path(folder, "drafts")
+                kept.touch()
+                with contextlib.suppress(Died, TimedOut):
+                    self.call("draft", cell.check, cell.labels, str(kept), timeout=limit)
+                return self.confirm(json.loads(kept.read_text() or "[]"), limit, kind)
+        return None
+
+    def confirm(self, drafts: Sequence[str], limit: float, kind: Kind | None) -> str | None:
+        """The first of the scripts that stops a worker in this way."""
+        for draft in dict.fromkeys(drafts):
+            try:
+                self.call("execute", draft, timeout=limit)
+            except Died:
+                if kind == "crash":
+                    return draft
+            except TimedOut:
+                if kind == "timeout":
+                    return _with_deadline(draft, limit)
+        return None
 
     def _site(self, stack: Stack) -> Any:
         innermost = stack[0].file, stack[0].function
@@ -240,10 +255,15 @@ class LocalExecutor:
         with contextlib.closing(Worker(_with_one_thread, self._bench, forked=True)) as worker:
             return _ask(worker, cell, with_mixin, cell.time_limit(self._settings))
 
-    def script(self, cell: Cell, stops: bool) -> str | None:
-        return (
-            None if stops or cell.can_crash_torch else self._bench.script(cell.check, cell.labels)
-        )
+    def call(self, method: str, *args: Any, **limits: Any) -> Any:
+        return getattr(self._bench, method)(*args)
+
+    def script(self, cell: Cell, kind: Kind | None) -> str | None:
+        is_safe = kind in ("wrong", "raised") and not cell.can_crash_torch
+        return self._bench.script(cell.check, cell.labels) if is_safe else None
+
+    def confirm(self, drafts: Sequence[str], limit: float, kind: Kind | None) -> None:
+        """It would stop this very process."""
 
     def debug(self, cell: Cell, debugger: Callable[[Any], object]) -> None:
         self._bench.debug(cell.check, cell.labels, debugger)

@@ -17,6 +17,11 @@ _CELLS_TRIED = 4  # of one finding
 _NAME_LENGTH = 110
 
 
+def prepare(directory: Path) -> None:
+    _files.make_directory(directory)
+    _files.require_writable(directory / "script.py", "scripts")
+
+
 def scripts(
     executor: Executor, cells: Sequence[Cell], results: Mapping[str, Result]
 ) -> dict[str, str]:
@@ -26,15 +31,12 @@ def scripts(
     for finding in findings(results[i] for i in cell_of if results[i].status in FINDINGS):
         # Stock torch first: such a script needs nothing of this package.
         ordered = sorted(finding, key=lambda result: cell_of[result.id].reducer == "lab")
-        for result in ordered[: 1 if _stops_the_process(finding[0]) else _CELLS_TRIED]:
-            if text := executor.script(cell_of[result.id], _stops_the_process(result)):
+        is_slow = finding[0].kind in ("crash", "timeout")
+        for result in ordered[: 1 if is_slow else _CELLS_TRIED]:
+            if text := executor.script(cell_of[result.id], result.kind):
                 found[result.id] = text
                 break
     return found
-
-
-def _stops_the_process(result: Result) -> bool:
-    return result.kind in ("crash", "timeout")
 
 
 def saved(report: Report, entries: Sequence[Entry], directory: Path) -> Report:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from subclass_lab import _files
 from subclass_lab.baseline import comparing, document
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import LabError, Report
@@ -33,8 +32,7 @@ class Run:
         path = self.baseline_path
         self._baseline = document.load(path, self.updates_baseline) if path else None
         if self.repro_dir:
-            _files.make_directory(self.repro_dir)
-            _files.require_writable(self.repro_dir / "script.py", "scripts")
+            repros.prepare(self.repro_dir)
             self.settings = dataclasses.replace(self.settings, writes_repros=True)
 
     def execute(

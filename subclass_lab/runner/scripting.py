@@ -19,10 +19,18 @@ class Scripter:
     def __init__(
         self,
         subject: Subject,
-        address: Address,
+        address: Address | None,
+        given: Any,
         clean_slate: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
         self._subject, self._address, self._clean_slate = subject, address, clean_slate
+        self._given = given
+
+    @property
+    def origin(self) -> Origin:
+        if self._address is None:
+            return Origin("SUBJECT", "", "SUBJECT", {"SUBJECT": self._given})
+        return Origin(*targets.import_code(self._address), {})
 
     def script(self, function: Callable[..., None], arguments: dict[str, Any]) -> str | None:
         """A script that has been seen to fail as ``function`` does."""
@@ -36,13 +44,13 @@ class Scripter:
             text = writer.script_for(job, False)
         else:
             return None
-        return text and self._importable(text)
+        return text and self.importable(text)
 
     def draft(self, function: Callable[..., None], arguments: dict[str, Any], path: str) -> None:
         """For a cell that will not return: keep at ``path`` the scripts for the step under way."""
 
         def keep(texts: list[str]) -> None:
-            Path(path).write_text(json.dumps(list(map(self._importable, texts))))
+            Path(path).write_text(json.dumps(list(map(self.importable, texts))))
 
         writer.keep_drafts(self._job(function, arguments), keep)
 
@@ -55,11 +63,12 @@ class Scripter:
             with self._clean_slate(), fresh():
                 yield
 
-        origin = Origin(*targets.import_code(self._address))
-        return writer.Job(self._subject, origin, function, arguments, clean_slate)
+        return writer.Job(self._subject, self.origin, function, arguments, clean_slate)
 
-    def _importable(self, text: str) -> str:
+    def importable(self, text: str) -> str:
         """So that the script finds the user's code from any directory."""
+        if self._address is None:
+            return text
         homes = self._address.module, self._subject.cls.__module__
         roots = dict.fromkeys(filter(None, map(targets.root_of, homes)))
         if not roots:

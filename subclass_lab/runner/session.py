@@ -17,15 +17,13 @@ from subclass_lab.runner.cells import Cell, Profile, Settings
 from subclass_lab.runner.entries import (
     Entry,
     Survey,
-    distinct,
-    open_here,
-    open_in_worker,
+    give_up,
+    open_entry,
+    report_of,
     rerun_command,
 )
 from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
 
-BUILD_ID = "setup.build"
-IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
 _BATCH = 16  # cells that a worker takes at a time
 
 
@@ -107,15 +105,14 @@ class Session:
     def _lead(self, work: _Work, in_worker: bool) -> None:
         entry = work.entry
         try:
-            work.profile = (open_in_worker if in_worker else open_here)(entry, self._settings)
+            work.profile = open_entry(entry, self._settings, in_worker)
             if work.profile and entry.executor:
-                entry.name = work.profile.name
-                entry.notes += [*work.profile.notes, *[IN_PROCESS] * (entry.address is None)]
                 work.opened.set()
                 self._run_cells(work, entry.executor, from_far_end=False)
         except LabError as error:
             if not self._cancelled:
-                self._give_up(entry, error)
+                give_up(entry, error)
+                self._on_progress(len(self._survey.cells))
         except Cancelled:
             pass
         finally:
@@ -148,14 +145,6 @@ class Session:
             if is_last and self._settings.writes_repros and work.entry.address:
                 work.entry.scripts = repros.scripts(executor, self._survey.cells, work.results)
 
-    def _give_up(self, entry: Entry, error: LabError) -> None:
-        entry.name = entry.executor.name if entry.executor else entry.name
-        if entry.address and entry.address.optional:
-            entry.notes.append("left out: it cannot be built alone; name it as a target to see why")
-        else:
-            entry.results.append(Result(entry.name, BUILD_ID, "setup", "error", message=str(error)))
-        self._on_progress(len(self._survey.cells))
-
     def _report(self, strict: bool) -> Report:
         for work in self._work:
             ordered = (work.results.get(cell.id) for cell in self._survey.cells)
@@ -166,7 +155,8 @@ class Session:
     def _with_rerun(self, entry: Entry, result: Result) -> Result:
         if result.status in ("pass", "skip", "unsupported"):
             return result
-        return dataclasses.replace(result, rerun=rerun_command(entry, result.id, self._settings))
+        rerun = rerun_command(entry, ["check", "--only", result.id], self._settings)
+        return dataclasses.replace(result, rerun=rerun)
 
 
 def _stale(profile: Profile, results: Sequence[Result]) -> list[str]:
@@ -177,19 +167,3 @@ def _stale(profile: Profile, results: Sequence[Result]) -> list[str]:
         if ran_all and "pass" in statuses and {*statuses} <= {"pass", "skip", "unsupported"}:
             stale.append(glob)
     return stale
-
-
-def report_of(survey: Survey, strict: bool, complete: bool) -> Report:
-    entries = [entry for entry in survey.entries if entry.results or entry.notes]
-    for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True):
-        if name != entry.name:
-            entry.name = name
-            entry.results = [dataclasses.replace(r, subject=name) for r in entry.results]
-    return Report(
-        survey.environment,
-        tuple(result for entry in entries for result in entry.results),
-        {entry.name: entry.notes for entry in entries},
-        {entry.name: entry.stale for entry in entries if entry.stale},
-        strict,
-        complete,
-    )

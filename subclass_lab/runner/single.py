@@ -27,7 +27,7 @@ class OneAtATime:
         assert entry.executor
         result = judge(cell, entry.executor, profile, self._controls)
         if result.status in FINDINGS:
-            rerun = rerun_command(entry, cell.id, self._settings)
+            rerun = rerun_command(entry, ["check", "--only", cell.id], self._settings)
             result = dataclasses.replace(result, rerun=rerun)
         # A wider glob may cover cells that still fail, which one cell cannot know.
         exact = (glob for glob, count in profile.cells_expected_to_fail.items() if count == 1)

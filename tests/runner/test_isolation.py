@@ -156,7 +156,7 @@ def test_a_private_api_that_has_gone_is_a_skip(monkeypatch):
     assert result.status == "skip"
     assert "torch lacks a private API" in result.message
     assert "_is_alias_of" in result.message
-    with pytest.raises(AttributeError, match="'torch._utils' has no attribute '_no_longer'"):
+    with pytest.raises(AttributeError, match="_utils' has no attribute '_no_longer'"):
         files.rebuild_wrapper()
 
 

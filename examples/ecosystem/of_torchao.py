@@ -1,0 +1,28 @@
+"""torchao's quantized weights."""
+
+import torch
+from torch.nn import functional as F
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.quantization import Float8Tensor, Int8Tensor, PerRow
+from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor
+
+from subclass_lab import SubclassInfo
+
+
+def linear(weight):
+    return F.linear(torch.ones(2, weight.shape[-1], dtype=weight.dtype), weight)
+
+
+INT8 = SubclassInfo(
+    "Int8Tensor", from_dense=lambda dense: Int8Tensor.from_hp(dense, PerRow()), use=linear
+)
+FLOAT8 = SubclassInfo("Float8Tensor", from_dense=Float8Tensor.from_hp, use=linear)
+MX = SubclassInfo(
+    "MXTensor", from_dense=lambda dense: MXTensor.to_mx(dense, torch.float8_e4m3fn, block_size=32)
+)
+NF4 = SubclassInfo(
+    "NF4Tensor",
+    from_dense=lambda dense: NF4Tensor.from_tensor(dense, block_size=32, scaler_block_size=8),
+    to_dense=NF4Tensor.get_original_weight,
+    use=linear,
+)

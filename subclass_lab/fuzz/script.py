@@ -1,0 +1,101 @@
+"""A program as a plain torch script: one function, called on instances and on plain tensors."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from subclass_lab._torch import dispatch
+from subclass_lab.checks._subject import PLAIN_SEED, VARIANT_SEED, Subject
+from subclass_lab.fuzz.oracle import Mismatch
+from subclass_lab.fuzz.pool import names_for
+from subclass_lab.fuzz.program import ROOTS, Program
+from subclass_lab.repro import endings, layout
+from subclass_lab.repro.interpreter import Interpreter
+from subclass_lab.repro.plain_forms import PLAIN_FORMS
+from subclass_lab.repro.recording import Recording
+from subclass_lab.repro.script import names_in
+from subclass_lab.repro.sources import Value
+from subclass_lab.repro.subject_code import Origin, SubjectCode
+
+
+def drafts(
+    subject: Subject, origin: Origin, program: Program, mismatch: Mismatch | None
+) -> Iterator[str]:
+    """The shortest first. With no mismatch, they are for a crash or a hang, and assert nothing."""
+    # The search reads every variable after each step, which can fill a cache, or be what crashes.
+    for reads, exact in itertools.product((False, True), repeat=2):
+        recording = Recording()
+        Interpreter(recording, PLAIN_FORMS)  # which teaches the recording to copy our helpers
+        code = SubjectCode(recording, subject, origin, exact)
+        roots = _define_program(recording, subject, program, mismatch, reads)
+        arguments = [_root(recording, code, subject, name) for name in roots]
+        _call(recording, arguments, mismatch)
+        yield layout.as_text(recording.script, recording.script.steps)
+
+
+def _define_program(
+    recording: Recording,
+    subject: Subject,
+    program: Program,
+    mismatch: Mismatch | None,
+    reads: bool,
+) -> list[str]:
+    """Returns its parameters."""
+    ending = [f"return {mismatch.expression}"] if mismatch else []
+    used = names_in(
+        "\n".join([*(step.code for step in program), mismatch.expression if mismatch else ""])
+    )
+    roots = [name for name in ROOTS if name in used]
+    lines, defined = [], [*roots]
+    for step in program:
+        lines += [f"read({name})" for name in defined if reads]
+        lines.append(step.code)
+        defined += filter(None, [step.target])
+    lines += ending or [f"read({name})" for name in defined if reads]
+    source = f"def program({', '.join(roots)}):\n" + "".join(f"    {line}\n" for line in lines)
+    for name, helper in (names_for(subject) | {"share_storage": dispatch.share_storage}).items():
+        if name in used:
+            spelled = recording.spell(Value(helper))
+            source = re.sub(rf"(?<![\w.]){name}\b", spelled.replace("\\", r"\\"), source)
+    recording.define("program", source)
+    return roots
+
+
+def _root(recording: Recording, code: SubjectCode, subject: Subject, name: str) -> str:
+    recipe = subject.recipe
+    if name == "p":
+        value = code.values(subject.shape, subject.dtype, recipe.seed + PLAIN_SEED)
+    else:
+        seed = recipe.seed + VARIANT_SEED * ROOTS.index(name)
+        value = code.build(recipe._replace(seed=seed), Value(None))
+    recording.hint(value, name, 0)
+    return value.code or ""
+
+
+def _call(recording: Recording, arguments: list[str], mismatch: Mismatch | None) -> None:
+    def named(code: str, name: str) -> str:
+        value = recording.add(code)
+        recording.hint(value, name, 0)
+        recording.script.pinned.add(value.code or "")
+        return value.code or ""
+
+    def state(code: str) -> None:
+        recording.run(code, lambda: None, "action")
+
+    on_instances = f"program({', '.join(arguments)})"
+    if mismatch is None:
+        state(on_instances)
+    elif mismatch.aspect == "state":
+        part = endings.parts_of(mismatch.expected)[mismatch.got]
+        is_kept = f"{part.is_there} and {part.reach} is not None"
+        state(f"assert {is_kept.replace('@@', named(on_instances, 'got'))}")
+    else:
+        expected = named(f"program({', '.join(f'read({one})' for one in arguments)})", "expected")
+        got: Any = named(on_instances, "got")
+        got = f"read({got})" if isinstance(mismatch.got, Tensor) else got
+        rtol, atol = (mismatch.limits.get(name, 0.0) for name in ("rtol", "atol"))
+        code = endings.agreement(got, expected, mismatch.got, mismatch.expected, rtol, atol)
+        state(f"{code}, {str(mismatch)!r}" if code.startswith("assert") else code)
