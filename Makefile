@@ -1,14 +1,15 @@
-# Every target sets up .venv by itself. `make test TORCH=2.6.0` picks another torch.
+# Every target sets up its environment by itself. `make test TORCH=2.6.0` picks another torch.
 TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv
+ECOSYSTEM_VENV ?= .venv-ecosystem
 
 BIN := $(VENV)/bin
 # A bare version or a whole requirement, such as "torch>=2.14".
 TORCH_REQUIREMENT := $(if $(filter torch%,$(TORCH)),$(TORCH),torch==$(TORCH))
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' | cksum))
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench ecosystem
 
 run: $(INSTALLED)
 	$(BIN)/subclass-lab check
@@ -25,6 +26,11 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/reducers.py
 	$(BIN)/python benchmarks/runs.py
+
+ecosystem:
+	test -x $(ECOSYSTEM_VENV)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM_VENV)
+	$(ECOSYSTEM_VENV)/bin/python -m pip install --quiet -r examples/ecosystem/requirements.txt -e .
+	$(ECOSYSTEM_VENV)/bin/python examples/ecosystem/survey.py
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -52,7 +52,7 @@ def join_a_group_of_one():
 
 @functools.cache
 def mesh_of(device_type):
-    return init_device_mesh(device_type, (1,))
+    return init_device_mesh("cpu" if device_type == "meta" else device_type, (1,))
 
 
 DISTRIBUTED = SubclassInfo(

@@ -62,14 +62,23 @@ def _candidates(given: Given) -> Iterator[tuple[str, SubclassInfo]]:
 
 def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) -> Subject:
     dtypes = info.dtypes or (inference.DTYPES if info.from_dense else inference.DTYPES[:1])
-    first_problem = None
+    first_problem, reshaping = None, None
     for dtype, shape in itertools.product(dtypes, info.shapes or inference.SHAPES):
+        if reshaping and dtype is not reshaping.recipe.dtype:
+            break
         try:
-            return _attempt(Recipe(info, tuple(shape), dtype, device, seed), given)
+            subject = _attempt(Recipe(info, tuple(shape), dtype, device, seed), given)
         except _Unusable as problem:
             first_problem = first_problem or problem
             if info.shapes and (info.dtypes or info.create_fn):
                 break  # the user says that this input works
+            continue
+        # A factory may add dimensions to a small input, and leave a larger one as it is.
+        if info.shapes or info.create_fn or subject.is_ragged or subject.shape == tuple(shape):
+            return subject
+        reshaping = reshaping or subject
+    if reshaping:
+        return reshaping
     raise first_problem or AssertionError("there is always a shape to try")
 
 

@@ -59,14 +59,21 @@ def expect_same_state(
     _report(subject, changes, what, "lost")
 
 
+def _answers_device_itself(tensor: Tensor) -> bool:
+    is_simple = shell.kind_of(tensor) is not shell.Kind.COMPOUND
+    return is_simple and "dispatch_device" in shell.flags_of(tensor)
+
+
 def expect_preserved(
     subject: Subject, original: Tensor, operation: Callable[[Any], Any], what: str = "the copy"
 ) -> Any:
     """Run a round trip, and return its result once that is shown to equal ``original``."""
     before = subject.snapshot(original)
     # A copy may close the gaps between elements, as clone() does.
-    ignoring = () if is_packed(original) else ("stride",)
+    ignoring: tuple[str, ...] = () if is_packed(original) else ("stride",)
     result = operation(original)
+    if _answers_device_itself(original) and getattr(result, "device", None) == original.device:
+        ignoring += ("device",)  # the one that C++ holds is then of no account
     expect_same_state(subject, before, subject.snapshot(result), f"in {what}", ignoring)
     expect_same_behaviour(subject.observe(original), subject.observe(result), what)
     return result

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,19 @@ SHAPES = ((4, 6), (4,), (32, 64), (2, 6), (4, 4), (5, 4), (3, 4, 5), (1, 3, 4, 5
 DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8, torch.bool)
 
 _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
+_FACTORY_VERBS = (
+    "from",
+    "to",
+    "of",
+    "wrap",
+    "make",
+    "create",
+    "build",
+    "pack",
+    "encode",
+    "compress",
+)
+ZEROS_THEN_COPY = ".zeros(dense.shape).copy_(dense)"
 _READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
 # The other readers, as reports name them.
 OWN_STORAGE, COPYING = "its own storage", "plain.copy_(x)"
@@ -35,7 +48,7 @@ def dense_values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tenso
     elif dtype is torch.bool:
         values = values > 0
     elif not dtype.is_floating_point:
-        values = (values.abs() * 4).clamp(max=8)  # small and positive, to pass for indices
+        values = (values.abs() * 4).clamp(max=LARGEST_INTEGER)
     if values.numel() > 2:
         values.view(-1)[1] = 0
     return values.to(dtype)
@@ -47,19 +60,34 @@ def factories(cls: type) -> Iterator[tuple[str, Callable[[Tensor], Any]]]:
     for name in _factory_names(cls):
         if _takes_one_argument(method := getattr(cls, name)):
             yield f"{cls.__name__}.{name}(dense)", method
+    if _is_classmethod(cls, "zeros"):
+        yield cls.__name__ + ZEROS_THEN_COPY, ZerosThenCopy(cls)
+
+
+class ZerosThenCopy(NamedTuple):
+    """The factory of a class that is made empty and then filled, as optimizer state is."""
+
+    cls: Any
+
+    def __call__(self, dense: Tensor) -> Any:
+        return self.cls.zeros(dense.shape).copy_(dense)
+
+
+def _is_classmethod(cls: type, name: str) -> bool:
+    member = inspect.getattr_static(cls, name, None)
+    return isinstance(member, classmethod | staticmethod) and not hasattr(Tensor, name)
 
 
 def _factory_names(cls: type) -> Iterator[str]:
-    others = (name for name in dir(cls) if name.startswith(("from_", "to_")))
-    for name in dict.fromkeys([*_FACTORY_NAMES, *others]):
-        member = inspect.getattr_static(cls, name, None)
-        if isinstance(member, classmethod | staticmethod) and not hasattr(Tensor, name):
-            yield name
+    others = (name for name in dir(cls) if name.partition("_")[0] in _FACTORY_VERBS)
+    names = dict.fromkeys([*_FACTORY_NAMES, *others])
+    return (name for name in names if _is_classmethod(cls, name))
 
 
 def likeliest_call(cls: type, spelled: str) -> str:
     """A call of the class's factory, with ``...`` for each argument that only its author knows."""
     named = [name for name in _factory_names(cls) if _required(getattr(cls, name))]
+    named.sort(key=lambda name: name not in _FACTORY_NAMES and len(_required(getattr(cls, name))))
     if named:
         spelled, needed = f"{spelled}.{named[0]}", _required(getattr(cls, named[0]))
     else:
@@ -139,33 +167,40 @@ def read_with(reader: Reader, instance: Tensor) -> Tensor:
 
 
 def working_readers(instance: Tensor) -> Iterator[tuple[str, Reader, Tensor]]:
+    """A value of another shape comes last: the ``to_dense`` of an edge list is its matrix."""
+    reshaping = []
     for name, reader in readers(instance):
         try:
             value = read_with(reader, instance)
+            keeps_shape = value.shape == instance.shape
         except Exception:
             continue
-        if not value.is_meta:
+        if keeps_shape and not value.is_meta:
             yield name, reader, value
+        elif not value.is_meta:
+            reshaping.append((name, reader, value))
+    yield from reshaping
 
 
 def holds_no_values(instance: Tensor) -> bool:
     """Whether it only stands for a tensor: its storage is on the meta device, and none reads it."""
     has_storage = shell.kind_of(instance) is not Kind.COMPOUND
     is_hollow = has_storage and shell.storage_of(instance).device.type == "meta"
-    return is_hollow and not any(working_readers(instance))
+    return is_hollow and not instance.is_meta and not any(working_readers(instance))
 
 
 def choose_reader(instance: Tensor, dense: Tensor | None) -> tuple[str, Reader] | None:
     """The class's own reader, or else the first that gives back the input, or else the first."""
     fallback = None
     for name, reader, value in working_readers(instance):
-        is_own = name.startswith(".")
+        is_own = name.startswith(".") and (not fallback or value.shape == instance.shape)
         if is_own or dense is None or relative_error(value, dense) < LOSSY_LIMIT:
             return name, reader
         fallback = fallback or (name, reader)
     return fallback
 
 
+LARGEST_INTEGER = 8  # of the inputs, which are small and positive so as to pass for indices
 LOSSY_LIMIT = 0.35  # int4 and fp4 stay below it; unrelated values do not
 
 

@@ -79,6 +79,7 @@ class Subject:
         self._errors: dict[torch.dtype, float] = {}
         instance = recipe.build()
         self.cls: type[Tensor] = type(instance)
+        self.is_ragged = bool(instance.is_nested)
         self.has_values = reader_name != inference.NO_VALUES
         value = self.read(instance) if self.has_values else instance
         self.shape, self.dtype = tuple(value.shape), value.dtype
@@ -146,7 +147,22 @@ class Subject:
             return any(not value.equal(values[0]) for value in values)
         return False
 
+    @functools.cached_property
+    def is_keyed(self) -> bool:
+        """Whether ``x[i]`` looks a key up: it takes any number, and finds no row by its position."""
+        instance = self.make()
+        for look_up in (lambda key: instance[key], lambda key: instance.select(0, key)):
+            with contextlib.suppress(Exception):
+                rows = self.read(instance)
+                self.read(look_up(len(rows) + 1))
+                return not any(self.read(look_up(i)).equal(row) for i, row in enumerate(rows))
+        return False
+
     def require_dense_twin(self) -> None:
+        if not self.has_values:
+            raise Skip("it holds no values")
+        if self.is_ragged:
+            raise Skip("it is ragged, so a plain tensor is no reference for it")
         if self.holds_two_values:
             raise Skip("it holds two different values, so a plain tensor is no reference for it")
         if self.is_masked:

@@ -21,8 +21,14 @@ from subclass_lab.checks._opinfo_trials import (
     trials,
 )
 from subclass_lab.checks._signals import Refused, Signal, Skip, Violation
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import LOST_WRITE, difference, takes_writes, write_was_lost
+from subclass_lab.checks._subject import Subject, seed_torch
+from subclass_lab.checks._twins import (
+    LOST_WRITE,
+    NAMELESS,
+    difference,
+    takes_writes,
+    write_was_lost,
+)
 from subclass_lab.checks._values import magnitude, mismatch
 
 
@@ -40,7 +46,7 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
 
 def _call(op: Any, form: str, arguments: Any) -> Any:
     first, args, kwargs = arguments
-    torch.default_generator.manual_seed(0)
+    seed_torch(0)
     return (forms(op).get(form) or op.op)(first, *args, **kwargs)
 
 
@@ -69,23 +75,26 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
         expected, plain, steps = _reference(op, trial, arguments, before, positions)
     except Skip as reason:
         return reason
+
+    def rerun() -> Any:
+        return _call(op, trial.form, replaced(arguments, ours))
+
     try:
-        got = _call(op, trial.form, replaced(arguments, ours))
+        got = rerun()
         problem = _compare(subject, ours, plain, before, got, expected)
     except Skip as reason:
         return reason
     except Exception as error:
-        return _refusal(error, lambda: _call(op, trial.form, replaced(arguments, ours)))
+        return _refusal(error, rerun)
     if problem is None:
         return None
     if problem.cause != LOST_WRITE and _is_too_sensitive(
-        subject, op, trial, arguments, before, got, expected, steps
+        subject, op, trial, arguments, before, got, expected, steps, rerun
     ):
         return Skip("rounding decides its result")
     shown = _describe(op, trial, replaced(arguments, before), [before[i] for i in positions])
-    raise Violation(
-        f"{shown}: {problem.message}", problem.cause or _blamed_operators(subject, op, steps)
-    )
+    cause = problem.cause or (NAMELESS if NAMELESS in problem.message else None)
+    raise Violation(f"{shown}: {problem.message}", cause or _blamed_operators(subject, op, steps))
 
 
 def _reference(
@@ -140,6 +149,7 @@ def _is_too_sensitive(
     got: Any,
     expected: Any,
     steps: list[Any],
+    rerun: Callable[[], Any],
 ) -> bool:
     """Whether noise of the size of the class's rounding moves the dense result as far."""
     values, wanted = tensors_in(subject.read_all(got)), tensors_in(subject.read_all(expected))
@@ -151,7 +161,7 @@ def _is_too_sensitive(
     # Only between two steps can a class round a value; a single step starts from exact inputs.
     several = sum(not step.is_view for step in steps) > 1
     encoding = subject.rounding_error(floats[0].dtype)
-    if several and encoding and any(isinstance(t, subject.cls) for t in tensors_in(got)):
+    if several and encoding and _encodes_on_the_way(subject, rerun):
         return True
     noise = 4 * torch.finfo(floats[0].dtype).eps
     spread = 0.0
@@ -171,6 +181,14 @@ def _is_too_sensitive(
             ]
             spread = max([spread, *(magnitude(a - b) for a, b in pairs)])
     return not mismatch(values, wanted, atol=4 * spread)
+
+
+def _encodes_on_the_way(subject: Subject, call: Callable[[], Any]) -> bool:
+    results: list[Any] = []
+    with contextlib.suppress(Exception):
+        with dispatch.Recorder(lambda func, result: func.is_view or results.append(result)):
+            results.append(call())
+    return any(isinstance(tensor, subject.cls) for tensor in tensors_in(results))
 
 
 def _blamed_operators(subject: Subject, op: Any, steps: list[Any]) -> str:

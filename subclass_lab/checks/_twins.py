@@ -30,6 +30,7 @@ Make = Callable[[int], Any]  # from a variant number to an instance
 
 PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
 LOST_WRITE = "a write is lost"
+NAMELESS = "expected a result with ."  # a named tuple came back as a plain one
 
 
 def lines(text: str) -> tuple[str, ...]:
@@ -114,7 +115,7 @@ def difference(subject: Subject, got: Any, expected: Any, **limits: float) -> st
     if type(expected).__module__ == "torch.return_types":
         for field in type(expected).__match_args__:
             if not hasattr(got, field):
-                return f"expected a result with .{field}, got a {type(got).__name__}"
+                return f"{NAMELESS}{field}, got a {type(got).__name__}"
     values, wanted = subject.read_all(got), subject.read_all(expected)
     for tensor, value in zip(dispatch.tree_leaves(got), dispatch.tree_leaves(values), strict=True):
         if isinstance(tensor, Tensor) and not tensor.is_nested:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import shell
-from subclass_lab.checks._inference import identical
+from subclass_lab.checks._inference import LARGEST_INTEGER, identical
 from subclass_lab.checks._registry import Param
 from subclass_lab.checks._signals import Raised, Refused, Skip
 from subclass_lab.checks._subject import Subject
@@ -67,11 +67,18 @@ def require_views(subject: Subject) -> None:
         raise Skip("its format cannot alias (views=False)")
 
 
+def leaves_the_inputs_range(value: Tensor) -> bool:
+    is_integer = not (value.is_floating_point() or value.is_complex())
+    return is_integer and bool((value > LARGEST_INTEGER).any())
+
+
 def overwrite(subject: Subject, instance: Tensor) -> None:
     """Change the value of ``instance`` through the class's own operations."""
     before = subject.read(instance)
     refusals: list[Raised] = []
-    for name in ("mul_", "copy_", "zero_"):
+    # Integers may be indices, which doubling would put out of range.
+    is_inexact = before.is_floating_point() or before.is_complex()
+    for name in ("mul_", "copy_", "zero_") if is_inexact else ("copy_", "zero_", "mul_"):
         try:
             with torch.no_grad():
                 WRITES[name](instance, subject.make(variant=2))

@@ -50,12 +50,15 @@ def _view_of(subject: Subject, x: Any, view: str) -> Any:
     """Skips the cell unless the expression is a view for a plain tensor like this one."""
     twin = twin_of(subject, x)
     try:
-        is_view = dispatch.share_storage(run(view, {"x": twin}), twin)
+        expected = run(view, {"x": twin})
     except Exception:
-        is_view = False
-    if not is_view:
+        expected = None
+    if expected is None or not dispatch.share_storage(expected, twin):
         raise Skip("for a plain tensor of its shape this is no view")
-    return run(view, {"x": x})
+    alias = run(view, {"x": x})
+    if (subject.is_ragged or subject.is_keyed) and difference(subject, alias, expected):
+        raise Skip("its indexes mean something else than those of a plain tensor")
+    return alias
 
 
 @check(params=(Param.of("written", "view", "base"), VIEW), level="optional")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
-from subclass_lab._torch import shell
+from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks._compare import expect_preserved
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._inputs import fresh_then_copied
@@ -20,7 +20,14 @@ from subclass_lab.checks._registry import Param, check
 from subclass_lab.checks._signals import Skip, Violation, expect, refusable
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._values import expect_close, mismatch, tolerance
-from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, overwrite, require_views
+from subclass_lab.checks._writes import (
+    THROUGH_A_VIEW,
+    WRITE,
+    WRITES,
+    leaves_the_inputs_range,
+    overwrite,
+    require_views,
+)
 
 Primer = Callable[[Tensor], object]
 
@@ -66,6 +73,9 @@ def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
     wanted = _CAPSULES_BY_PRIMER.get(primed_from, {"_sym_sizes_capsule", "_sym_strides_capsule"})
     for path, tensor in with_policy.items():
         primed_from(tensor)
+        if not vars(tensor).keys() & wanted:
+            with dispatch.no_subclass_function():  # which may have answered before C++ was asked
+                primed_from(tensor)
         if not vars(tensor).keys() & wanted:
             if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.Kind.INTERNAL:
                 raise Skip("C++ cannot read its symbolic sizes")
@@ -226,6 +236,8 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
         value = subject.read(cold)
         if identical(value, old_value):
             raise Skip("this kind of write does not change it")
+        if subject.info.use and leaves_the_inputs_range(value):
+            raise Skip("this write may put its indices out of range")
         got, unused, expected = (
             _results(subject, warm),
             _results(subject, cold),

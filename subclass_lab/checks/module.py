@@ -123,7 +123,25 @@ def loads_its_own_checkpoint(subject: Subject) -> None:
     Why: a run that cannot be resumed is found out only when it has to be.
     Fix: implement ``copy_`` between two instances, also when one has been through a file.
     """
-    module, stream = holder(w=subject.make(as_param=True)), io.BytesIO()
+    _expect_resumes(subject, holder(w=subject.make(as_param=True)))
+
+
+@check()
+def checkpoint_loads_from_a_file_too(subject: Subject) -> None:
+    """A module that loads its own ``state_dict`` also loads it after a trip through a file.
+
+    Why: every test that stays in memory passes, and the real checkpoint is refused.
+    Fix: compare what identifies an instance by value, since a loaded one has new objects.
+    """
+    with refusable():
+        module = holder(w=subject.make(as_param=True))
+        module.load_state_dict(module.state_dict())
+        torch.save(module.state_dict(), io.BytesIO())
+    _expect_resumes(subject, module)
+
+
+def _expect_resumes(subject: Subject, module: nn.Module) -> None:
+    stream = io.BytesIO()
     torch.save(module.state_dict(), stream)
     module.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=False))
     problem = difference(subject, _weight(module), subject.read(subject.make()))

@@ -20,8 +20,8 @@ CleanSlate = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _SETTINGS = hypothesis.settings(
     hypothesis.settings.get_profile("default"),  # whatever profile the user or a CI host loads
-    max_examples=30,
-    stateful_step_count=20,
+    max_examples=10,  # later ones would be mutations of these, and so much alike
+    stateful_step_count=14,
     phases=[hypothesis.Phase.generate],
     database=None,
     deadline=None,
@@ -29,8 +29,6 @@ _SETTINGS = hypothesis.settings(
 )
 _PICK = st.sampled_from(range(60))
 _MODE = st.sampled_from([None] * 17 + [MODES[0]] * 2 + [MODES[1]])
-# Most faults need a write between two reads, so these families have a second rule.
-_FAVOURED = ("in_place", "view", "matmul")
 
 
 class Search:
@@ -67,20 +65,40 @@ class _Machine(stateful.RuleBasedStateMachine):
         self._pool: Pool | None = None
         self._is_over = False
 
-    def take(self, template: str, first: int, second: int, mode: str | None) -> None:
+    def _live_pool(self) -> Pool | None:
         search = self._search
         if self._is_over or (search.counts["ran"] and time.monotonic() > search.deadline):
-            return
+            return None
         if self._pool is None:
             self._slate.enter_context(search.clean_slate())
             self._pool = Pool(search.subject)
             search.counts["programs"] += 1
-        pool, names = self._pool, list(self._pool.twins)
-        # Few variables, met again and again, make the longer chains of cause and effect.
-        names += ["x", "x", *names[len(ROOTS) :][-2:]]
-        a = names[first % len(names)]
-        alike = [name for name in names if pool.twins[name].shape == pool.twins[a].shape]
-        step = Step(template, a, alike[second % len(alike)], f"v{len(pool.program)}", mode)
+        return self._pool
+
+    def pick(self, template: str, first: int, second: int, mode: str | None) -> None:
+        if pool := self._live_pool():
+            # Few variables, met again and again, make the longer chains of cause and effect.
+            names = [*pool.twins, "x", "x", *list(pool.twins)[len(ROOTS) :][-2:]]
+            self._on(pool, template, names[first % len(names)], second, mode)
+
+    def _on(self, pool: Pool, template: str, a: str, second: int, mode: str | None) -> None:
+        """The step, after whatever a plain tensor would need for it."""
+        twin = pool.twins[a]
+        alike = [name for name, other in pool.twins.items() if other.shape == twin.shape]
+        step = Step(template, a, alike[second % len(alike)], "", mode)
+        if step.family == "backward" and not twin.requires_grad:
+            self._take(step._replace(template=FAMILIES["requires_grad"][0], mode=None))
+        if ".grad" in template and twin.is_leaf and twin.grad is None:
+            self._take(step._replace(template=FAMILIES["backward"][0], mode=None))
+        writes = not step.target and step.family not in ("backward", "requires_grad")
+        if writes and twin.is_leaf and twin.requires_grad:
+            step = step._replace(mode=mode or "no_grad")
+        self._take(step)
+
+    def _take(self, step: Step) -> None:
+        if not (pool := self._live_pool()):
+            return
+        search, step = self._search, step._replace(new=f"v{len(pool.program)}")
         search.record((*pool.program, step))
         try:
             search.counts[pool.take(step)] += 1
@@ -92,21 +110,29 @@ class _Machine(stateful.RuleBasedStateMachine):
             search.counts["refused"] += 1
             self._is_over = True
 
+    @stateful.rule(write=st.sampled_from(FAMILIES["in_place"]), first=_PICK, second=_PICK)
+    def write_and_read_again(self, write: str, first: int, second: int) -> None:
+        """What a stale cache needs, and chance alone seldom brings."""
+        pool = self._live_pool()
+        if pool and (reads := [step for step in pool.program if step.target]):
+            read = reads[first % len(reads)]
+            self._on(pool, write, read.a, second, None)
+            self._take(read)
+
     def teardown(self) -> None:
         self._slate.close()
 
 
-def _rule(name: str, family: str) -> Any:
+def _rule(family: str) -> Any:
     def step(self: _Machine, template: str, first: int, second: int, mode: str | None) -> None:
-        self.take(template, first, second, mode)
+        self.pick(template, first, second, mode)
 
-    step.__name__ = name
+    step.__name__ = family
     templates = st.sampled_from(FAMILIES[family])
     return stateful.rule(template=templates, first=_PICK, second=_PICK, mode=_MODE)(step)
 
 
-_RULES = {family: family for family in FAMILIES} | {f"{f}_again": f for f in _FAVOURED}
-Programs: Any = type("Programs", (_Machine,), {name: _rule(name, f) for name, f in _RULES.items()})
+Programs: Any = type("Programs", (_Machine,), {family: _rule(family) for family in FAMILIES})
 
 
 def replay(subject: Subject, program: Program) -> tuple[Program, Mismatch] | None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.checks._compare import lost_metadata
-from subclass_lab.checks._signals import Signal
+from subclass_lab.checks import _volatile as volatile
+from subclass_lab.checks._signals import Signal, summarize
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._values import mismatch, tolerance
 from subclass_lab.fuzz.program import Step
-from subclass_lab.snapshot import Snapshot
+from subclass_lab.snapshot import Snapshot, diff, is_under
 
 Variables = dict[str, Any]
 
@@ -78,7 +78,14 @@ def compare(
         if twin.is_leaf and twin.requires_grad:
             pairs += _gradients(subject, name, tensor.grad, twin.grad)
         for aspect, expression, got, expected in pairs:
-            value, expected = subject.read(got), expected.detach()
+            expected = expected.detach()
+            try:
+                value = subject.read(got)
+            except Exception as error:
+                if name == changed or aspect == "gradients":
+                    raise
+                problem = f"it can no longer be read: {summarize(error)}"
+                raise Mismatch(aspect, name, problem, expected, expected, rtol=0, atol=0) from None
             if value.dtype is expected.dtype and torch.equal(value, expected):
                 continue
             limits = _limits(subject, step, twins, before, expected)
@@ -86,8 +93,8 @@ def compare(
                 raise Mismatch(aspect, expression, problem, value, expected, **limits)
             drifted.append((expected, value))
     _compare_layout(subject, step, ours, twins, before)
-    for change in lost_metadata(subject, before.state, ours[changed]) if before.state else ():
-        raise Mismatch("state", changed, str(change), change.path, ours[step.a])
+    if before.state and type(ours[changed]) is subject.cls:
+        _compare_state(subject, step, ours, before.state)
     for twin, value in drifted:
         _overwrite(twin, value)
 
@@ -120,6 +127,14 @@ def _compare_layout(
     if step.family != "round_trip" and shell.kind_of(result) is not shell.Kind.COMPOUND:
         expression = f"share_storage({changed}, {step.a})"
         _expect_equal("aliasing", expression, dispatch.share_storage(result, operand), is_alias)
+
+
+def _compare_state(subject: Subject, step: Step, ours: Variables, state: Snapshot) -> None:
+    """A round trip keeps the attributes that a fresh instance has."""
+    for change in diff(state, subject.snapshot(ours[step.new])):
+        is_lost = change.aspect in ("missing", "value") and subject.fresh.has(change.path)
+        if is_lost and not is_under(change.path, volatile.changed_by_reading(subject)):
+            raise Mismatch("state", step.new, str(change), change.path, ours[step.a])
 
 
 def _limits(

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from subclass_lab import reducers
 from subclass_lab._torch import dispatch
-from subclass_lab.checks._signals import Skip
 from subclass_lab.checks._subject import Subject
 from subclass_lab.checks._twins import PROGRAM_GLOBALS, twin_of
 from subclass_lab.fuzz import oracle
@@ -39,13 +38,6 @@ def names_for(subject: Subject) -> dict[str, Any]:
 @functools.lru_cache(maxsize=8192)
 def _compiled(code: str) -> Any:
     return compile(code, __file__, "exec")
-
-
-def require_twins(subject: Subject) -> None:
-    subject.require_dense_twin()
-    instance = subject.make()
-    if subject.read(instance).shape != instance.shape:
-        raise Skip("its value has another shape than itself, so a plain tensor is no reference")
 
 
 class Pool:
@@ -98,6 +90,8 @@ class Pool:
 
     def _is_defined(self, step: Step) -> bool:
         subject, twins = self._subject, [self.twins[name] for name in step.operands]
+        if subject.is_keyed and "[" in step.template:
+            return False
         if any(part in step.template for part in _BY_STRIDES):
             return oracle.same_strides(self.ours[step.a], twins[0])
         if step.family == "requires_grad":
@@ -116,6 +110,8 @@ class Pool:
             result, others = twins[step.new], [twins[name] for name in self.ours]
             if type(result) is not Tensor or any(result is other for other in others):
                 return False  # a class need not return the very same object
+            if step.mode and step.family == "view" and result.requires_grad:
+                return False  # it only claims to, by a quirk that no subclass shares
             if not 0 < result.numel() <= _MOST_ELEMENTS * twins["x"].numel():
                 return False
             if not subject.info.views and dispatch.share_storage(result, twins[step.a]):
@@ -123,7 +119,9 @@ class Pool:
         instances = (name for name, tensor in self.ours.items() if type(tensor) is not Tensor)
         if not subject.trains and any(twins[name].requires_grad for name in instances):
             return False
+        # Asking raises if a write has spoilt a view that was made without autograd.
+        leaves = [twin for twin in twins.values() if twin.is_leaf]
         changed = [twins[step.target or step.a]]
         if step.family == "backward":
-            changed += [t.grad for t in twins.values() if t.is_leaf and t.grad is not None]
+            changed += [leaf.grad for leaf in leaves if leaf.grad is not None]
         return all(oracle.size_of(tensor) <= _LARGEST for tensor in changed)  # NaN is not

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -90,12 +89,20 @@ def _call(recording: Recording, arguments: list[str], mismatch: Mismatch | None)
         state(on_instances)
     elif mismatch.aspect == "state":
         part = endings.parts_of(mismatch.expected)[mismatch.got]
-        is_kept = f"{part.is_there} and {part.reach} is not None"
-        state(f"assert {is_kept.replace('@@', named(on_instances, 'got'))}")
+        is_simple = type(part.held) in (bool, int, float, str)
+        is_kept = f"== {part.held!r}" if is_simple else "is not None"
+        got = named(on_instances, "got")
+        there, reach = (code.replace("@@", got) for code in (part.is_there, part.reach))
+        state(f"assert {there} and {reach} {is_kept}")
     else:
         expected = named(f"program({', '.join(f'read({one})' for one in arguments)})", "expected")
-        got: Any = named(on_instances, "got")
-        got = f"read({got})" if isinstance(mismatch.got, Tensor) else got
-        rtol, atol = (mismatch.limits.get(name, 0.0) for name in ("rtol", "atol"))
-        code = endings.agreement(got, expected, mismatch.got, mismatch.expected, rtol, atol)
-        state(f"{code}, {str(mismatch)!r}" if code.startswith("assert") else code)
+        got = named(on_instances, "got")
+        if isinstance(mismatch.got, Tensor):
+            limits = mismatch.limits["rtol"], mismatch.limits["atol"]
+            state(
+                endings.agreement(
+                    f"read({got})", expected, mismatch.got, mismatch.expected, *limits
+                )
+            )
+        else:
+            state(f"assert {got} == {expected}, {str(mismatch)!r}")

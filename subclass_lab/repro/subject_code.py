@@ -66,6 +66,9 @@ class SubjectCode:
     def _field(self, name: str) -> str:
         """The function itself if it has a name, and otherwise by way of the user's info."""
         function = getattr(self._subject.info, name)
+        if isinstance(function, inference.ZerosThenCopy):
+            body = self._recording.spell(Value(function.cls)) + inference.ZEROS_THEN_COPY
+            return self._recording.define("build", f"def build(dense):\n    return {body}")
         if not home_of(function).startswith("subclass_lab.checks"):
             try:
                 return self._recording.spell(Value(function))
@@ -81,7 +84,7 @@ class SubjectCode:
 
     def _reader(self) -> str:
         subject = self._subject
-        if subject.cls is Tensor:
+        if subject.cls is Tensor or not subject.has_values:
             return _READ.format("tensor")
         if (name := subject.reader_name) == inference.COPYING:
             return _READ_BY_COPYING

@@ -37,6 +37,8 @@ from subclass_lab.zoo import controls
 
 Source = Address | Family | Given
 
+_LOOKUPS = ("aten.select.", "aten.index.", "aten.index_select.")
+
 
 class Bench:
     """Methods return a LabError rather than raise it, so that it reaches the runner as it is."""
@@ -168,6 +170,10 @@ class Bench:
             culprit = first_faulty_operator(subject, again)
         if culprit is None:
             return outcome
+        if culprit.operator.startswith(_LOOKUPS):
+            with self._clean_slate():
+                if subject.is_keyed:
+                    return Outcome("skip", "it looks rows up by key, not by position")
         message = f"{violation.message}; underneath, {culprit.operator} {culprit.symptom}"
         return outcome._replace(message=message, cause=culprit.cause, operator=culprit.operator)
 

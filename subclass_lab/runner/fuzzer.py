@@ -1,15 +1,16 @@
 """In the process that hosts a subject: search, replay and write out programs."""
 
-import contextlib
 from pathlib import Path
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from subclass_lab.checks._signals import Skip
+from subclass_lab.checks._signals import Skip, summarize
 from subclass_lab.checks._subject import Subject
-from subclass_lab.fuzz import machine, pool, script
+from subclass_lab.fuzz import machine, script
 from subclass_lab.fuzz.program import Divergence, Program, Tally
 from subclass_lab.runner.scripting import Scripter
+
+_UNSEEN = "# Alone, this script did not fail; the search, which shares one process, did.\n"
 
 
 class Fuzzer:
@@ -22,7 +23,7 @@ class Fuzzer:
         """Why the subject cannot be compared with plain tensors."""
         try:
             with self._clean_slate():
-                pool.require_twins(self._subject)
+                self._subject.require_dense_twin()
         except Skip as reason:
             return str(reason)
         return None
@@ -50,13 +51,18 @@ class Fuzzer:
             found = None if stops else machine.replay(self._subject, program)
             texts = list(script.drafts(self._subject, scripter.origin, program, found and found[1]))
         if not stops:
-            texts = [next((text for text in texts if self._fails(text)), texts[-1])]
+            texts = [
+                next(
+                    (text for text in texts if self._fails(text, str(found and found[1]))),
+                    texts[0] + _UNSEEN,
+                )
+            ]
         return list(map(scripter.importable, texts))
 
-    def _fails(self, text: str) -> bool:
-        with self._clean_slate(), contextlib.suppress(Exception):
+    def _fails(self, text: str, seen: str) -> bool:
+        with self._clean_slate():
             try:
                 exec(text, {"__name__": "__repro__", **self._scripter.origin.given})
-            except AssertionError:
-                return True
+            except Exception as error:
+                return isinstance(error, AssertionError) or summarize(error)[:40] in seen
         return False

@@ -30,8 +30,12 @@ def _fields(subject: Subject, given: Given, expression: str) -> list[str]:
     factory = expression
     if isinstance(given, type):
         call = subject.notes[0].removeprefix(f"built with {given.__name__}")
-        factory += call.removesuffix("(dense)")
-        factory = factory if call.endswith("(dense)") else f"lambda dense: {factory}"
+        is_method = call != inference.ZEROS_THEN_COPY
+        factory = (
+            factory + call.removesuffix("(dense)")
+            if is_method
+            else f"lambda dense: {factory}{call}"
+        )
     fields = [f"from_dense={factory}"]
     if (reader := subject.reader_name).startswith("."):
         fields.append(f"to_dense=lambda x: x{reader}")

@@ -40,6 +40,9 @@ class ForwardingTensor(WrapperTensor):
             return result
 
         written = [t for t in dispatch.written_arguments(func, args, kwargs) if isinstance(t, cls)]
+        if torch.Tag.inplace_view in func.tags and written and type(written[0].wrapped) is Tensor:
+            with like_base(written[0]):  # a shallow copy holds the same inner tensor
+                written[0].wrapped = written[0].wrapped.detach()
         shapes = [tensor.wrapped.shape for tensor in written]
         # Other subclasses stay wrapped, so this call reaches their handlers in turn.
         result = cls.compute(

@@ -21,6 +21,13 @@ class ComparesTagsByIdentity(Measured):
         return super().copy_(source)
 
 
+@caught_by("checkpoint-loads-from-a-file-too")
+class ComparesUnitsByIdentity(Measured):
+    def copy_(self, source):
+        assert source.unit is self.unit
+        return super().copy_(source)
+
+
 @caught_by("converts-dtype", "metadata.reports-its-value")
 class IgnoresDtype(Rewriting):
     rewrites = {"_to_copy": lambda func, x, dtype=None, **options: func(x, **options)}

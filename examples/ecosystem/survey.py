@@ -1,0 +1,61 @@
+"""Run the lab on every library here, and write the table in docs/ecosystem.md.
+
+`make ecosystem` installs them and runs this. Full reports and scripts go to build/ecosystem/.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+OUTPUT = ROOT / "build" / "ecosystem"
+PAGE = ROOT / "docs" / "ecosystem.md"
+LIBRARIES = {
+    "torch": "of_torch",
+    "torchao": "of_torchao",
+    "optimum-quanto": "of_quanto",
+    "monai": "of_monai",
+    "torch_geometric": "of_geometric",
+    "torchvision": "of_torchvision",
+}
+STATUSES = ("pass", "fail", "upstream", "unsupported", "skip")
+
+
+def results_of(module):
+    report, page = OUTPUT / f"{module}.json", OUTPUT / f"{module}.html"
+    report.unlink(missing_ok=True)
+    outputs = ["--json", report, "--html", page, "--repro-dir", OUTPUT / module]
+    target = (HERE / f"{module}.py").relative_to(ROOT)
+    command = [sys.executable, "-m", "subclass_lab", "check", target, "--timeout", "20", *outputs]
+    if subprocess.run(command, cwd=ROOT).returncode not in (0, 1):
+        sys.exit(f"the run on {module} could not be done; {PAGE.name} is left as it was")
+    return json.loads(report.read_text(encoding="utf-8"))["results"]
+
+
+def row(library, subject, results):
+    failures = [result for result in results if result["status"] == "fail"]
+    counts = [sum(result["status"] == status for result in results) for status in STATUSES]
+    causes = len({result["cause"] for result in failures})
+    areas = ", ".join(dict.fromkeys(result["area"] for result in failures))
+    return [f"{library} {version(library)}", f"`{subject}`", *counts, causes, areas]
+
+
+def main():
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    header = ["library", "class", *STATUSES, "findings", "areas that fail"]
+    rows = [header, ["---"] * len(header)]
+    for library, module in LIBRARIES.items():
+        results = results_of(module)
+        for subject in dict.fromkeys(result["subject"] for result in results):
+            rows.append(row(library, subject, [r for r in results if r["subject"] == subject]))
+    table = "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in rows)
+    text = PAGE.read_text(encoding="utf-8")
+    PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: table, text, count=1), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
