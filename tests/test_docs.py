@@ -1,14 +1,17 @@
 import dataclasses
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from lab import run_command
-from subclass_lab import Result, SubclassInfo
+from subclass_lab import Result, SubclassInfo, _config
+from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
-from subclass_lab.cli import check
+from subclass_lab.cli import check, fuzz
 from subclass_lab.reports.catalogue import as_markdown
 
 ROOT = Path(__file__).parent.parent
@@ -43,8 +46,29 @@ def test_links_lead_somewhere(page):
         ("subjects.md", [field.name for field in dataclasses.fields(SubclassInfo)]),
         ("results.md", [field.name for field in dataclasses.fields(Result)]),
         ("running.md", [param.opts[0] for param in check.params[1:]]),
+        ("running.md", _config.KEYS),
+        ("fuzzing.md", [param.opts[0] for param in fuzz.params[1:]]),
     ],
 )
 def test_the_reference_is_complete(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in names if f"`{name}" not in text] == []
+
+
+def test_the_workflows_are_valid(tmp_path):
+    if not shutil.which("actionlint"):
+        pytest.skip("actionlint is not on PATH")
+    recipe = tmp_path / "recipe.yml"
+    recipe.write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.S)[1])
+    done = subprocess.run(
+        ["actionlint", recipe, ROOT / ".github/workflows/ci.yml"], capture_output=True
+    )
+    assert (done.returncode, done.stdout) == (0, b"")
+
+
+def test_the_toml_in_the_docs_is_valid(tmp_path):
+    config, baseline = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.S)
+    (tmp_path / "pyproject.toml").write_text(config)
+    (tmp_path / "b.toml").write_text(baseline)
+    assert _config.load(tmp_path).keys() == {"targets", "baseline"}
+    assert len(document.load(tmp_path / "b.toml").entries) == 2

@@ -161,15 +161,11 @@ def test_a_refused_step_is_dropped_and_leaves_no_trace():
 
 def test_a_divergence_that_the_control_shares_is_passed_by(tmp_path):
     # The control's shallow copy holds the same inner tensor, which unsqueeze_ then reshapes for both.
-    shared = program(
-        ("{new} = copy.copy({a})", "xxa"),
-        ("{a}.unsqueeze_(0)", "xx_"),
-        ("{new} = {a}.sum(0)", "aab"),
-    )
+    shared = program(("{new} = copy.copy({a})", "xxa"), ("{a}.unsqueeze_(0)", "xx_"))
     subject, control = (LocalExecutor(Family("wrapper", (), ()), Settings()) for _ in range(2))
     profile, _ = subject.open(), control.open()
     hunt = Hunt(subject, control, profile, Settings(), tmp_path / "journal")
-    assert not hunt._is_the_classes_own(Failure(shared, "wrong", "geometry", ""))
+    assert not hunt._is_the_classes_own(Failure(shared, "wrong", "values", ""))
     hunt.run(0.1, lambda tally: None)
     assert [result.status for result in hunt.found.values()][-2:] == ["upstream", "pass"]
 

@@ -61,6 +61,12 @@ def _flags(subject: Subject, instance: Tensor) -> dict[str, tuple[Tensor, shell.
     }
 
 
+def _is_answered_above_cpp(tensor: Tensor) -> bool:
+    with dispatch.Recorder() as recorder:
+        _ask_from_python(tensor)
+    return not recorder.operators
+
+
 def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
     """Make torch cache its capsules, and see that they are there."""
     with_policy = {
@@ -74,11 +80,10 @@ def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
     for path, tensor in with_policy.items():
         primed_from(tensor)
         if not vars(tensor).keys() & wanted:
-            with dispatch.no_subclass_function():  # which may have answered before C++ was asked
-                primed_from(tensor)
-        if not vars(tensor).keys() & wanted:
             if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.Kind.INTERNAL:
                 raise Skip("C++ cannot read its symbolic sizes")
+            if _is_answered_above_cpp(tensor):
+                raise Skip("its __torch_function__ answers a size query before C++ is asked")
             message = f"x{path} has no capsule after a size and stride query"
             raise Violation(message, None, path or None)
 

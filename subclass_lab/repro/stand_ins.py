@@ -34,6 +34,7 @@ from subclass_lab.repro.subject_code import SubjectCode
 
 # They decide what to try, or how to word a message, and do nothing that a script must repeat.
 _BOOKKEEPING = (
+    cache._is_answered_above_cpp,
     *(_compare.is_packed, _values.tolerance, _values.magnitude, _inference.relative_error),
     *(_round_trips._shared_on_purpose, _opinfo_trials.trials, _opinfo_trials.forms),
     *(_sweep._is_too_sensitive, _sweep._describe, _sweep._blamed_operators, _sweep._refusal),

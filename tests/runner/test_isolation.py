@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -102,7 +103,10 @@ def test_ctrl_c_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_
     marker, report, scratch = tmp_path / "pid", tmp_path / "r.json", tmp_path_factory.mktemp("t")
     env = {**os.environ, "PYTHONPATH": TESTS, "HANGING_MARKER": marker, "TMPDIR": scratch}
     command = [COMMAND, "check", f"{hazards.__file__}:Hangs", "--only", "copy", "--json", report]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as lab:
+    # A test run in the background ignores the signal, and so would its children.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, preexec_fn=heed, **pipes) as lab:
         while not (marker.exists() and marker.read_text()) and lab.poll() is None:
             time.sleep(0.1)
         lab.send_signal(signal.SIGINT)

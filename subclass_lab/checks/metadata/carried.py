@@ -237,8 +237,8 @@ def conversions_keep_state(subject: Subject) -> None:
     """
     # What differs between two instances encodes the value, and may be encoded again.
     others = [subject.make(variant=1)]
-    with contextlib.suppress(Skip):  # with its zeros in other places
-        others.append(subject.wrap(subject.recipe.dense().roll(1)))
+    with contextlib.suppress(Skip):  # of another shape, and with its zeros in other places
+        others.append(subject.wrap(subject.recipe.dense().transpose(0, -1).contiguous()))
     changes = [c for other in others for c in snapshot.diff(subject.fresh, subject.snapshot(other))]
     ignored = {change.path for change in changes if change.path} | volatile.paths(subject)
     compared = 0
