@@ -28,7 +28,7 @@ def load(start: Path) -> dict[str, Any]:
     file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
         return {}
-    text = _toml.with_plain_newlines(_files.read(file, "configuration", _MOST_MEGABYTES))
+    text = _toml.tidied(_files.read(file, "configuration", _MOST_MEGABYTES))
     if not re.search(r"(?i)subclass[-_]lab", text):
         return {}  # whatever else is wrong with the file is no business of ours
     table = _member(_member(_toml.parse(text, file), "tool"), "subclass-lab")

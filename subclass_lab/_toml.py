@@ -10,8 +10,9 @@ from typing import Any
 from subclass_lab.results import LabError
 
 
-def with_plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def tidied(text: str) -> str:
+    """With plain newlines, and without the no-break spaces that pasting from a page brings."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
 
 def parse(text: str, path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from subclass_lab.cli import main
@@ -34,6 +35,11 @@ def judged(subject, *selectors):
 
 def statuses(subject, *selectors):
     return {result.status for result in judged(subject, *selectors)}
+
+
+def require_a_sound_torch(sound_class, check):
+    if all(result.status == "upstream" for result in judged(sound_class, check)):
+        pytest.skip("this torch fails the whole check, for the control too")
 
 
 def invoke(*args):

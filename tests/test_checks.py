@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from broken import CAUGHT_BY
-from lab import judged, statuses
+from lab import judged, require_a_sound_torch, statuses
 from sound import SOUND
 from subclass_lab import parametrize_with_checks
 from subclass_lab.checks import CHECKS
@@ -31,6 +31,7 @@ def test_check_catches(check, specimen, monkeypatch):
         specimen(monkeypatch)
         assert "fail" in statuses(parent, check)
         return
+    require_a_sound_torch(parent, check)
     assert any(
         result.status in FINDINGS and statuses(parent, result.id) == {"pass"}
         for result in judged(specimen, check)

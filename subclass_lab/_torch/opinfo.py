@@ -26,6 +26,10 @@ def operators() -> dict[str, Any]:
     return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
 
 
+def gives_unwritten_memory(op: Any) -> bool:
+    return getattr(op, "has_nondeterministic_output", "empty" in op.name)  # older torch has no flag
+
+
 def samples(op: Any, device: torch.device, dtype: torch.dtype) -> Any:
     # The public sample_inputs wraps this in an iterator that walks the stack for each sample.
     return op.sample_inputs_func(op, str(device), dtype, False)

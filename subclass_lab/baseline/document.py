@@ -54,7 +54,7 @@ def load(path: Path, may_be_new: bool = False) -> Baseline:
             return Baseline(path)
         raise LabError(f"there is no baseline {path}; --update-baseline writes one")
     raw = _files.read(path, "baseline", MOST_MEGABYTES)
-    text = _toml.with_plain_newlines(raw)
+    text = _toml.tidied(raw)
     whole = _toml.parse(text, path)
     if not whole:  # nothing accepted yet
         return Baseline(path, tail=text)

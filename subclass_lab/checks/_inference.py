@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,8 @@ def factories(cls: type) -> Iterator[tuple[str, Callable[[Tensor], Any]]]:
         yield cls.__name__ + ZEROS_THEN_COPY, ZerosThenCopy(cls)
 
 
-class ZerosThenCopy(NamedTuple):
+@dataclass(frozen=True)
+class ZerosThenCopy:
     """The factory of a class that is made empty and then filled, as optimizer state is."""
 
     cls: Any

@@ -149,7 +149,7 @@ class Subject:
 
     @functools.cached_property
     def is_keyed(self) -> bool:
-        """Whether ``x[i]`` looks a key up: it takes any number, and finds no row by its position."""
+        """Whether ``x[i]`` looks a key up: it takes any number, and finds no row by position."""
         instance = self.make()
         for look_up in (lambda key: instance[key], lambda key: instance.select(0, key)):
             with contextlib.suppress(Exception):

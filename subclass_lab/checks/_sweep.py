@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch
+from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab.checks._inference import identical
 from subclass_lab.checks._opinfo_trials import (
@@ -36,7 +36,7 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
     if isinstance(op, Skip):
         raise op
     subject.require_dense_twin()
-    if op.has_nondeterministic_output:
+    if opinfo.gives_unwritten_memory(op):
         raise Skip("its result is uninitialized memory")
     endings = [_attempt(subject, op, trial) for trial in trials(subject, op)]
     if None not in endings:
@@ -185,9 +185,9 @@ def _is_too_sensitive(
 
 def _encodes_on_the_way(subject: Subject, call: Callable[[], Any]) -> bool:
     results: list[Any] = []
-    with contextlib.suppress(Exception):
-        with dispatch.Recorder(lambda func, result: func.is_view or results.append(result)):
-            results.append(call())
+    recorder = dispatch.Recorder(lambda func, result: results.extend([result] * (not func.is_view)))
+    with contextlib.suppress(Exception), recorder:
+        results.append(call())
     return any(isinstance(tensor, subject.cls) for tensor in tensors_in(results))
 
 

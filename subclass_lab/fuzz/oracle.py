@@ -84,8 +84,8 @@ def compare(
             except Exception as error:
                 if name == changed or aspect == "gradients":
                     raise
-                problem = f"it can no longer be read: {summarize(error)}"
-                raise Mismatch(aspect, name, problem, expected, expected, rtol=0, atol=0) from None
+                broken = f"it can no longer be read: {summarize(error)}"
+                raise Mismatch(aspect, name, broken, expected, expected, rtol=0, atol=0) from None
             if value.dtype is expected.dtype and torch.equal(value, expected):
                 continue
             limits = _limits(subject, step, twins, before, expected)

@@ -16,7 +16,7 @@ from torch import Tensor
 from subclass_lab._torch import shell
 from subclass_lab.checks._signals import summarize
 from subclass_lab.repro import naming
-from subclass_lab.repro.script import Block, Role, Script, Step
+from subclass_lab.repro.script import Block, Role, Script, Step, new_namespace
 from subclass_lab.repro.sources import Function, Value, is_ours
 
 # Equal ones are often one object, so identity does not tell where they came from.
@@ -52,7 +52,7 @@ class Recording:
         self.script = Script()
         self.endings: list[Ending] = []
         self.blocks: tuple[Block, ...] = ()
-        self.namespace: dict[str, Any] = {"__name__": "__repro__"}
+        self.namespace = new_namespace()
         self.quote: Callable[[Any], str] = str  # the interpreter sets both of these
         self.spell_other: Callable[[Any], str | None] = lambda obj: None
         self._before_step = before_step

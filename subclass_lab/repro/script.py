@@ -2,9 +2,11 @@
 
 import ast
 import functools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from types import ModuleType
+from typing import Any, Literal
 
 # An action is what the check meant to do, and stays. Anything else stays only if the failure
 # needs it: dropping a read or a setting cannot make a correct class fail.
@@ -53,6 +55,12 @@ class Script:
     hints: dict[str, str] = field(default_factory=dict)  # a good name for a variable
     pinned: set[str] = field(default_factory=set)  # variables that keep a line of their own
     captured: set[str] = field(default_factory=set)  # lists that callbacks write to
+
+
+def new_namespace() -> dict[str, Any]:
+    """The globals of a script. They belong to a module, since the compiler imports it by name."""
+    module = sys.modules["__repro__"] = ModuleType("__repro__")
+    return vars(module)
 
 
 def reachable(names: Iterable[str], definitions: Mapping[str, str]) -> set[str]:

@@ -14,7 +14,7 @@ from subclass_lab.repro import layout
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.plain_forms import PLAIN_FORMS
 from subclass_lab.repro.recording import Ending, Recording
-from subclass_lab.repro.script import Script, Step, essential, related, with_inputs
+from subclass_lab.repro.script import Script, Step, essential, new_namespace, related, with_inputs
 from subclass_lab.repro.sources import Value
 from subclass_lab.repro.stand_ins import StandIns
 from subclass_lab.repro.subject_code import Origin, SubjectCode
@@ -144,7 +144,7 @@ def _gist(message: str) -> str:
 def _fails(job: Job, text: str, ending: Ending) -> bool:
     try:
         with job.clean_slate():
-            exec(compile(text, _FILE, "exec"), {"__name__": "__repro__"})
+            exec(compile(text, _FILE, "exec"), new_namespace())
     except Exception as error:
         if ending.error:
             return _gist(summarize(error)) == _gist(ending.error)

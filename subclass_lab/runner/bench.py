@@ -19,6 +19,7 @@ from subclass_lab.checks._building import Given, build_subject, name_of
 from subclass_lab.checks._signals import LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.checks._subject import Subject, seed_everything
 from subclass_lab.reducers import ReducibleMixin
+from subclass_lab.repro.script import new_namespace
 from subclass_lab.results import LabError, matches
 from subclass_lab.runner import starter, targets
 from subclass_lab.runner.cells import (
@@ -132,7 +133,7 @@ class Bench:
     def execute(self, script: str) -> None:
         """To see whether a draft stops the process."""
         with self._clean_slate(), contextlib.suppress(Exception, SystemExit):
-            exec(compile(script, "<script>", "exec"), {"__name__": "__repro__"})
+            exec(compile(script, "<script>", "exec"), new_namespace())
 
     def scripter(self) -> Scripter:
         return Scripter(self._subject, self._address, self._given, self._clean_slate)

@@ -6,8 +6,8 @@ from sound import Labelled, Measured
 
 
 @caught_by("wraps-an-instance", "serves-as-a-buffer", "module.state-dict")
-class DetachNegates(Rewriting):
-    rewrites = {"detach": lambda func, x: -x}
+class DetachAddsOne(Rewriting):
+    rewrites = {"detach": lambda func, x: x + 1}
 
 
 @caught_by("shares-data", "module.data-is-a-fresh-alias")

@@ -212,6 +212,7 @@ def test_scopes(file, scope, inside, outside):
         lambda text: text.encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" = ", "\xa0=\xa0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", " \t\n ").replace('= "', '= " ').encode(),
         lambda text: text.partition("[catalogue]")[0].upper().encode(),

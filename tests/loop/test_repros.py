@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from broken import CAUGHT_BY
-from lab import TESTS, judged, read_results, run_command, statuses
+from lab import TESTS, judged, read_results, require_a_sound_torch, run_command, statuses
 from sound import SOUND, Labelled
 from subclass_lab import check_subclass
 from subclass_lab._areas import AREAS
+from subclass_lab.repro.script import new_namespace
 from subclass_lab.results import FINDINGS
 from subclass_lab.runner import targets
 from subclass_lab.runner.bench import Bench
@@ -33,7 +34,7 @@ def failure_of(bench, script, tmp_path):
         return done.stderr if done.returncode else None
     with bench._clean_slate():
         try:
-            exec(script, {"__name__": "__repro__"})
+            exec(script, new_namespace())
         except SystemExit:
             pass
         except Exception as error:
@@ -47,6 +48,7 @@ def failure_of(bench, script, tmp_path):
 def test_script_fails_until_the_class_is_fixed(check, cls, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     parent = next(base for base in cls.__mro__ if base in SOUND)
+    require_a_sound_torch(parent, check)
     finding = next(
         result
         for result in judged(cls, check)
