@@ -81,7 +81,8 @@ class FunctionControl(Tensor):
         result = super().__torch_function__(func, types, args, kwargs)
         sources = [x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
         for tensor in dispatch.tree_leaves(result):
-            if isinstance(tensor, cls) and sources and func is not Tensor.__deepcopy__:
+            is_new = isinstance(tensor, cls) and not any(tensor is source for source in sources)
+            if is_new and sources and func is not Tensor.__deepcopy__:
                 tensor.extras = sources[0].extras
         return result
 

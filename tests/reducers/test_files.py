@@ -222,6 +222,10 @@ def test_an_unpicklable_attribute_is_named(function):
 @pytest.mark.parametrize("weights_only", [True, False])
 def test_a_file_cut_anywhere_is_called_truncated(is_zip, weights_only):
     whole = saved({"w": grid()}, _use_new_zipfile_serialization=is_zip).getvalue()
+    try:
+        torch.load(io.BytesIO(whole), weights_only=weights_only)
+    except pickle.UnpicklingError:
+        pytest.skip("this torch refuses the whole file too")
     for length in [*range(0, len(whole), 7), len(whole) - 1]:
         with pytest.raises(pickle.UnpicklingError, match="is truncated"):
             reducers.load(io.BytesIO(whole[:length]), weights_only=weights_only)
