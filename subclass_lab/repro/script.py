@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,9 +58,15 @@ class Script:
     captured: set[str] = field(default_factory=set)  # lists that callbacks write to
 
 
+_module_numbers = itertools.count()
+
+
 def new_namespace() -> dict[str, Any]:
-    """The globals of a script. They belong to a module, since the compiler imports it by name."""
-    module = sys.modules["__repro__"] = ModuleType("__repro__")
+    """The globals of a script. The compiler imports their module by name, and remembers it."""
+    number = next(_module_numbers)
+    sys.modules.pop(f"_lab_script_{number - 1}", None)
+    module = ModuleType(f"_lab_script_{number}")
+    sys.modules[module.__name__] = module
     return vars(module)
 
 

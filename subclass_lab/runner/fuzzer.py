@@ -62,7 +62,7 @@ class Fuzzer:
     def _fails(self, text: str, seen: str) -> bool:
         with self._clean_slate():
             try:
-                exec(text, {"__name__": "__repro__", **self._scripter.origin.given})
+                exec(text, dict(self._scripter.origin.given))
             except Exception as error:
                 return isinstance(error, AssertionError) or summarize(error)[:40] in seen
         return False
