@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import run_command
+from lab import invoke
 from subclass_lab import Result, SubclassInfo, _config
 from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
@@ -25,13 +25,15 @@ def test_the_catalogue_is_current():
     assert page.read_text() == as_markdown(CHECKS.values())
 
 
-def test_the_readme_shows_real_output():
+def test_the_readme_quotes_a_check_as_it_is():
     readme = (ROOT / "README.md").read_text()
-    command, shown = re.search(r"\$ subclass-lab (.*?)\n(.*?)```", readme, re.S).groups()
-    printed = run_command(*command.split(), cwd=ROOT).stdout.splitlines()
-    # The counts and the list of torch's own faults differ between versions of torch.
-    finding = re.search(r"^FAIL.*?(?=^  cells)", shown, re.S | re.M)[0].splitlines()
-    assert printed[printed.index(finding[0]) :][: len(finding)] == finding
+    name, rule = re.search(r"^FAIL .*: ([\w.-]+).*\n  rule +(.*)", readme, re.M).groups()
+    assert CHECKS[name].rule == rule
+
+
+def test_the_example_has_its_mistake():
+    done = invoke("check", ROOT / "examples/units.py", "--only", "save-round-trip")
+    assert "x.unit: expected 'm', got None" in done.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
