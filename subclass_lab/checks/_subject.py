@@ -158,6 +158,13 @@ class Subject:
                 return not any(self.read(look_up(i)).equal(row) for i, row in enumerate(rows))
         return False
 
+    @functools.cached_property
+    def stands_for_another_tensor(self) -> bool:
+        """Whether ``to_dense`` gives another shape, as an edge list gives its matrix."""
+        with contextlib.suppress(Exception):
+            return tuple(self.make().to_dense().shape) != self.shape
+        return False
+
     def require_dense_twin(self) -> None:
         if not self.has_values:
             raise Skip("it holds no values")

@@ -38,6 +38,8 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
     subject.require_dense_twin()
     if opinfo.gives_unwritten_memory(op):
         raise Skip("its result is uninitialized memory")
+    if op.name.startswith("to_sparse") and subject.stands_for_another_tensor:
+        raise Skip("its conversions give the tensor that it stands for, not its own elements")
     endings = [_attempt(subject, op, trial) for trial in trials(subject, op)]
     if None not in endings:
         refusals = [ending for ending in endings if isinstance(ending, Refused)]

@@ -52,7 +52,9 @@ def _children(parent: Part) -> Iterator[tuple[str, Part]]:
     owner, obj = parent.reach, parent.held
     for name, held in walking.attributes(obj).items():
         reach = f"{owner}.{name}" if str(name).isidentifier() else f"getattr({owner}, {name!r})"
-        yield f".{name}", Part(reach, f"hasattr({owner}, {name!r})", held)
+        has_default = hasattr(type(obj), str(name)) and name in getattr(obj, "__dict__", ())
+        is_there = f"{name!r} in vars({owner})" if has_default else f"hasattr({owner}, {name!r})"
+        yield f".{name}", Part(reach, is_there, held)
     items = walking.items(obj)
     if not issubclass(type(obj), dict):
         for index, (step, held) in enumerate(items.items()):

@@ -37,6 +37,12 @@ class Edges(Measured):
     def to_dense(self):
         return torch.zeros(9, 9)
 
+    def to_sparse(self, *args):
+        return self.to_dense().to_sparse()
+
+    def as_tensor(self):
+        return self.wrapped
+
 
 class Indexes(Measured):
     def lookup(self):
@@ -54,7 +60,7 @@ INDEXES = SubclassInfo("i", from_dense=Indexes, use=Indexes.lookup, dtypes=[torc
         (FAKE, "copy.shallow-copy-equal,copy.clone-equal,aliasing"),
         (JAGGED, "capsules-are-cached,reports-its-value,aliasing.view-writes-through,converts"),
         (Keyed, "aliasing.view-writes-through,autograd.gradients,ops.opinfo[op=select]"),
-        (Edges, "reports-its-value,copy.clone-equal"),
+        (Edges, "reports-its-value,copy.clone-equal,ops.opinfo[op=to_sparse]"),
         (INDEXES, "no-stale-results,round-trip-sees-writes"),
     ],
     ids=lambda value: getattr(value, "name", None),
