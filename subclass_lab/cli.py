@@ -101,6 +101,8 @@ def _require_writable(options: dict[str, Any]) -> None:
     from subclass_lab import _files
     from subclass_lab.results import LabError
 
+    if options["repro_dir"]:
+        _files.make_directory(options["repro_dir"])  # a report may go there too
     taken: dict[Path, str] = {}
     for name in ("baseline", *_FORMATS):
         if (path := options.get(name)) is None:

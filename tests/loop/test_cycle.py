@@ -71,8 +71,8 @@ def test_the_whole_cycle(project):
 
 
 def test_a_script_fails_until_the_class_is_fixed(project, tmp_path):
-    invoke("check", "mine.py", "--only", CELLS, "--repro-dir", "out", "--json", "r.json")
-    [script] = {result["repro"] for result in read_results("r.json") if result["status"] == "fail"}
+    invoke("check", "mine.py", "--only", CELLS, "--repro-dir", "out", "--json", "out/r.json")
+    [script] = {r["repro"] for r in read_results("out/r.json") if r["status"] == "fail"}
     assert "subclass_lab" not in (project / script).read_text()
 
     def run():
