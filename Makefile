@@ -5,17 +5,24 @@ VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
 
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 # A bare version or a whole requirement, such as "torch>=2.14".
 TORCH_REQUIREMENT := $(if $(filter torch%,$(TORCH)),$(TORCH),torch==$(TORCH))
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' | cksum))
 
-.PHONY: run test lint bench ecosystem
+.PHONY: run quick test baseline lint bench ecosystem
 
 run: $(INSTALLED)
 	$(BIN)/subclass-lab check
 
+quick: $(INSTALLED)
+	$(PYTEST) -m "not slow"
+
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+baseline: $(INSTALLED)
+	$(BIN)/subclass-lab check --baseline tests/zoo/baseline.toml --update-baseline
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ pytest_plugins = ["pytester", "subclass_lab.pytest_plugin"]
 
 @pytest.fixture(autouse=True)
 def seeded():
-    from subclass_lab.checks._subject import seed_everything
+    from subclass_lab.subject.instances import seed_everything
 
     seed_everything(0)
 
@@ -13,4 +13,7 @@ def seeded():
 def pytest_sessionstart():
     import torch
 
+    from subclass_lab.runner.executors import preload_for
+
+    preload_for([], [])  # whichever test starts the fork server, later ones run every area
     torch.set_num_threads(1)  # the tensors are tiny, and the tests run side by side

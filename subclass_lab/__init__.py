@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from subclass_lab._api import check_subclass, fuzz_subclass
     from subclass_lab.info import SubclassInfo
     from subclass_lab.pytest_plugin import parametrize_with_checks, parametrize_with_fuzzing
     from subclass_lab.results import Report, Result
-    from subclass_lab.runner.api import check_subclass, fuzz_subclass
     from subclass_lab.zoo import register
 
 __all__ = [
@@ -22,24 +22,16 @@ __all__ = [
 ]
 
 # Loaded on first use: `--help` and the pytest plugin must not pay for importing torch.
-_HOMES = {
-    "Report": "results",
-    "Result": "results",
-    "SubclassInfo": "info",
-    "check_subclass": "runner.api",
-    "parametrize_with_checks": "pytest_plugin",
-    "fuzz_subclass": "runner.api",
-    "parametrize_with_fuzzing": "pytest_plugin",
-    "register": "zoo",
-}
+_HOMES = {"Report": "results", "Result": "results", "SubclassInfo": "info", "register": "zoo"}
+_HOMES |= {"check_subclass": "_api", "fuzz_subclass": "_api"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("reducers", "zoo"):
+    if name in ("authoring", "reducers", "zoo"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'pytest_plugin')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,3 +15,4 @@ AREAS = (
     "compile",
     "ops",
 )
+SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list

@@ -9,7 +9,7 @@ from subclass_lab import _files, _toml
 from subclass_lab.results import LabError
 
 _MOST_MEGABYTES = 5
-_LISTS = ("targets", "only", "skip")
+_LISTS = ("targets", "checks", "only", "skip")
 _PATHS = ("baseline", "json", "junit", "html", "markdown", "repro-dir")
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(_PATHS, ((str,), "a path")),
@@ -30,7 +30,7 @@ def load(start: Path) -> dict[str, Any]:
         return {}
     text = _toml.tidied(_files.read(file, "configuration", _MOST_MEGABYTES))
     if not re.search(r"(?i)subclass[-_]lab", text):
-        return {}  # whatever else is wrong with the file is no business of ours
+        return {}  # do not report errors in a file that never mentions the lab
     table = _member(_member(_toml.parse(text, file), "tool"), "subclass-lab")
     where = f"{file}, [tool.subclass-lab]"
     if not isinstance(table, dict):
@@ -47,7 +47,7 @@ def _member(table: Any, name: str) -> Any:
 
 
 def _checked(key: str, value: Any, folder: Path, where: str) -> Any:
-    if key == "targets":
+    if key in ("targets", "checks"):
         return [_anchored(target, folder) for target in _toml.strings(value, key, where)]
     if key in _LISTS:
         return _toml.strings(value, key, where)

@@ -2,10 +2,9 @@
 
 import codecs
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
+from subclass_lab._atomic import replacing
 from subclass_lab.results import LabError
 
 
@@ -28,6 +27,11 @@ def read(path: Path, what: str, most_megabytes: int) -> str:
         raise LabError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
 
 
+def too_new(path: Path, what: str, version: int, newest: int) -> LabError:
+    said = f"{path} has {what} {version}, and this release reads up to {newest}"
+    return LabError(f"{said}; upgrade subclass-lab")
+
+
 def require_writable(path: Path, what: str = "report") -> None:
     """Refuse before the run what would fail after it."""
     if path.is_dir():
@@ -39,9 +43,7 @@ def require_writable(path: Path, what: str = "report") -> None:
             path.touch()
             path.resolve().unlink()
     except FileNotFoundError:
-        problem = (
-            "its directory does not exist" if not path.parent.is_dir() else "it cannot be created"
-        )
+        problem = "it cannot be created" if path.parent.is_dir() else "its directory does not exist"
         raise LabError(f"cannot write the {what} to {path}: {problem}") from None
     except OSError as error:
         raise LabError(f"cannot write the {what} to {path}: {error.strerror}") from None
@@ -58,18 +60,10 @@ def write(path: Path, text: str, what: str = "report") -> None:
     """An older file stays whole until the new one is."""
     content = text.encode("utf-8", "backslashreplace")
     try:
-        if path.exists() and not path.is_file():  # a pipe or a terminal
-            path.write_bytes(content)
-            return
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
+        with replacing(path) as draft, draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            if draft.is_file():  # a pipe or a terminal cannot be synced
                 os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
     except OSError as error:
         raise LabError(f"cannot write the {what} to {path}: {error.strerror}") from None

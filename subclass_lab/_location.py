@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
+from subclass_lab import _process
 from subclass_lab._process import Frame, Stack
 
 _PACKAGE = Path(__file__).parent
@@ -25,8 +26,8 @@ def user_frame(stack: Stack, class_files: Collection[str] = ()) -> Frame | None:
     """The innermost frame in the subject's own files, or failing that in any user's file."""
     called_by_lab = []
     for frame in stack:
-        if Path(frame.file).is_relative_to(_PACKAGE / "runner"):
-            break  # above it are the lab's own callers
+        if frame.file == _process.__file__:
+            break  # a forked worker still has the frames of whoever started it
         called_by_lab.append(frame)
     own = [frame for frame in called_by_lab if frame.file in class_files]
     return next(iter(own or [frame for frame in called_by_lab if _is_users(frame.file)]), None)
@@ -37,5 +38,14 @@ def user_line(stack: Stack, class_files: Collection[str] = ()) -> str | None:
     if frame is None:
         return None
     source = linecache.getline(frame.file, frame.line).strip()
-    inside = Path(frame.file).is_relative_to(os.getcwd())
-    return f"{os.path.relpath(frame.file) if inside else frame.file}:{frame.line}: {source}"
+    return f"{short_path(frame.file)}:{frame.line}: {source}"
+
+
+def short_path(file: str) -> str:
+    return os.path.relpath(file) if Path(file).is_relative_to(os.getcwd()) else file
+
+
+def at_user_line(stack: Stack) -> str:
+    """The ending for an error message: where in the user's code it happened, if anywhere."""
+    line = user_line(stack)
+    return f"\n  at {line}" if line else ""

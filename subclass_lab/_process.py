@@ -26,11 +26,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from subclass_lab.results import LabError
+
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 # A clean fork server starts a child in milliseconds; spawn pays for importing torch each time.
 START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 
-PRELOAD = ["subclass_lab.runner._preload_first", "subclass_lab.runner._preload"]
+PRELOAD: list[str] = []  # the modules that a new fork server imports
+
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_TO_AGREE = 3
@@ -49,6 +52,8 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]  # innermost first
+IsStuck = Callable[[Stack], bool]
+Pulse = Callable[[], object]
 
 
 class Died(Exception):
@@ -58,9 +63,9 @@ class Died(Exception):
 
 
 class TimedOut(Exception):
-    def __init__(self, stack: Stack) -> None:
-        super().__init__(stack)
-        self.stack = stack
+    def __init__(self, seconds: float, stack: Stack) -> None:
+        super().__init__(seconds, stack)
+        self.seconds, self.stack = seconds, stack
 
 
 class RemoteError(Exception):
@@ -91,11 +96,11 @@ class Worker:
         method: str,
         *args: Any,
         timeout: float | None,
-        is_stuck: Callable[[Stack], bool] | None = None,
+        is_stuck: IsStuck | None = None,
         helper_allowance: float = 0,
-        pulse: Callable[[], object] | None = None,
+        pulse: Pulse | None = None,
     ) -> Any:
-        """Raises Died, TimedOut or RemoteError. ``is_stuck`` can end the wait early.
+        """Raises Died, TimedOut, LabError or RemoteError. ``is_stuck`` can end the wait early.
 
         A process that the call asks for gets ``helper_allowance`` more seconds, for its imports.
         The time limit starts again whenever ``pulse`` returns something new.
@@ -110,7 +115,7 @@ class Worker:
             if tag == "returned":
                 return value
             if tag == "raised":
-                raise RemoteError(value)
+                raise value
             self._send(self._run_helper(value, timeout and timeout + helper_allowance))
 
     def _send(self, message: Any) -> None:
@@ -120,20 +125,15 @@ class Worker:
             raise self._death() from None
 
     def _run_helper(self, job: bytes, timeout: float | None) -> tuple[bytes | None, Any]:
-        self._helper = Worker(_Job, job)
+        self._helper = Worker(_PickledCall, job)
         try:
             return self._helper.call("run", timeout=timeout), None
-        except (Died, TimedOut, RemoteError) as error:
+        except (Died, TimedOut, LabError, RemoteError) as error:
             return None, error
         finally:
             self._helper.close()
 
-    def _wait(
-        self,
-        timeout: float | None,
-        is_stuck: Callable[[Stack], bool] | None,
-        pulse: Callable[[], object] | None,
-    ) -> None:
+    def _wait(self, timeout: float | None, is_stuck: IsStuck | None, pulse: Pulse | None) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))
         same: list[Stack] = []
         size_at_first, beat = 0, None
@@ -148,7 +148,7 @@ class Worker:
             if ready:
                 raise self._death()
             if left <= 0:
-                raise TimedOut(self._sample_stack())
+                raise TimedOut(timeout or 0, self._sample_stack())
             size_at_first = size_at_first or self._size()
             if timeout and self._size() - size_at_first > MOST_GROWTH:
                 stack = self._sample_stack()
@@ -160,7 +160,7 @@ class Worker:
                 same = [*same, stack] if is_stuck(stack) else []
                 same = [sample for sample in same if sample[1:] == stack[1:]]
                 if len(same) == _SAMPLES_TO_AGREE:
-                    raise TimedOut(stack)
+                    raise TimedOut(timeout or 0, stack)
 
     def _size(self) -> int:
         try:
@@ -214,7 +214,7 @@ def call_in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
     """Call ``function`` in a process that has not imported the subject."""
     job = pickle.dumps((function, args))
     if _parent is None:
-        with contextlib.closing(Worker(_Job, job)) as worker:
+        with contextlib.closing(Worker(_PickledCall, job)) as worker:
             return pickle.loads(worker.call("run", timeout=_CHILD_SECONDS))
     # A worker would need a fork server of its own, and a second import of torch.
     _parent.send_bytes(pickle.dumps(("helper", job)))
@@ -224,7 +224,7 @@ def call_in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
     return pickle.loads(result)
 
 
-class _Job:
+class _PickledCall:
     """Carries a call and its result as bytes, so that a go-between need not import torch."""
 
     def __init__(self, job: bytes) -> None:
@@ -265,8 +265,10 @@ def _serve(
         try:
             host = host or factory(*args)
             reply = pickle.dumps(("returned", getattr(host, method)(*call_args)))
+        except LabError as error:
+            reply = pickle.dumps(("raised", error))
         except BaseException:
-            reply = pickle.dumps(("raised", traceback.format_exc()))
+            reply = pickle.dumps(("raised", RemoteError(traceback.format_exc())))
         connection.send_bytes(reply)
 
 

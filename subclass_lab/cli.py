@@ -1,9 +1,10 @@
 """The ``subclass-lab`` command. Each command imports what it needs, to keep ``--help`` quick."""
 
 import contextlib
+import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ import click
 if TYPE_CHECKING:
     from subclass_lab.results import Report
     from subclass_lab.runner.cells import Settings
+    from subclass_lab.runner.selection import Selection
 
 __all__ = ["main"]
 
@@ -51,20 +53,16 @@ def _read_config(context: click.Context, _: click.Parameter, is_ignored: bool) -
         context.default_map = defaults
 
 
-def _file(name: str, help: str) -> Callable[[F], F]:
-    return click.option(name, type=Path, metavar="FILE", help=help)
-
-
+_file = functools.partial(click.option, type=Path, metavar="FILE")
 _SHARED_DEFAULTS = ("targets", "device", "seed", "timeout", "jobs", "strict")
 _FORMATS = ("json", "junit", "markdown", "html")
 _targets = click.argument("targets", nargs=-1, metavar="[TARGET]...")
-_json = _file("--json", "Write every result here.")
-_repro_dir = click.option(
-    "--repro-dir", type=Path, metavar="DIR", help="Write a script for each finding here."
-)
+_json = _file("--json", help="Write every result here.")
+_repro_dir = _file("--repro-dir", metavar="DIR", help="Write a script for each finding here.")
 _strict = click.option("--strict/--no-strict", help="Also fail on warn and upstream.")
 _jobs = click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Workers at once.")
 _device = click.option("--device", default="cpu", show_default=True, help="Where tensors are made.")
+_checks = click.option("--checks", multiple=True, metavar="FILE_OR_MODULE", help="Add your own.")
 _no_config = click.option(
     "--no-config",
     is_flag=True,
@@ -75,15 +73,9 @@ _no_config = click.option(
 )
 
 
-def _timeout(of: str) -> Callable[[F], F]:
-    return click.option(
-        "--timeout",
-        type=click.FloatRange(0, min_open=True),
-        default=60.0,
-        show_default=True,
-        metavar="SECONDS",
-        help=f"The time limit of one {of}.",
-    )
+def _seconds(name: str, default: float, help: str) -> Callable[[F], F]:
+    positive = click.FloatRange(0, min_open=True)
+    return click.option(name, type=positive, default=default, show_default=True, help=help)
 
 
 def _settings(options: dict[str, Any]) -> "Settings":
@@ -95,6 +87,13 @@ def _settings(options: dict[str, Any]) -> "Settings":
         **{name: options.get(name, False) for name in ("device", "seed", "timeout", "thorough")},
         is_configured=bool(click.get_current_context().default_map),
     )
+
+
+def _selection(only: Sequence[str], skip: Sequence[str], checks: Sequence[str]) -> "Selection":
+    from subclass_lab.runner.selection import Selection
+
+    configured = (click.get_current_context().default_map or {}).get("checks", ())
+    return Selection.of(only, skip, [*configured, *checks])
 
 
 def _require_writable(options: dict[str, Any]) -> None:
@@ -132,19 +131,18 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @_targets
 @click.option("--only", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Run only these.")
 @click.option("--skip", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Leave these out.")
-@_file("--baseline", "Fail only on what differs from this file.")
+@_checks
+@_file("--baseline", help="Fail only on what differs from this file.")
 @click.option("--update-baseline", is_flag=True, help="Accept this run's results into it.")
 @_json
-@_file("--junit", "Write JUnit XML here.")
-@_file("--markdown", "Write a job summary here.")
-@_file("--html", "Write a page with a heat map here.")
+@_file("--junit", help="Write JUnit XML here.")
+@_file("--markdown", help="Write a job summary here.")
+@_file("--html", help="Write a page with a heat map here.")
 @_repro_dir
 @click.option("--pdb", is_flag=True, help="Run in this process, and debug the first finding.")
-@click.option(
-    "--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and the inductor backend."
-)
+@click.option("--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and inductor.")
 @_strict
-@_timeout("cell")
+@_seconds("--timeout", 60, "The time limit of one cell, in seconds.")
 @_jobs
 @_device
 @click.option("--seed", type=int, default=0, show_default=True, help="Seeds the input values.")
@@ -157,46 +155,38 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
 
     Exit status: 0 nothing failed, 1 findings, 2 the run could not be done.
     """
+    from subclass_lab._run import Run
     from subclass_lab.reports import terminal
-    from subclass_lab.runner.cells import split_selectors
-    from subclass_lab.runner.entries import survey
-    from subclass_lab.runner.run import Run
+    from subclass_lab.runner.plan import plan_for_names
 
     settings = _settings(options)
     with _without_traceback():
         _require_writable(options)
-        names = "jobs", "strict", "baseline", "update_baseline", "repro_dir", "pdb"
+        names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb"
         run = Run(settings, *(options[name] for name in names))
         with terminal.Progress(hidden=options["pdb"]) as progress:
-            selectors = split_selectors(options["only"]), split_selectors(options["skip"])
-            found = survey(targets, *selectors, settings)
-            progress.begin(len(found.cells) * len(found.entries))
-            report = run.execute(found, progress.advance)
+            selection = _selection(options["only"], options["skip"], options["checks"])
+            plan = plan_for_names(targets, selection, settings)
+            progress.begin(len(plan.cells) * len(plan.targets))
+            report = run.check(plan, progress.advance)
         _publish(report, options)
         if options["update_baseline"]:
             terminal.show_update(report)
         if options["pdb"] and report.complete:
             from subclass_lab.runner import debugging
 
-            debugging.post_mortem(report, found)
+            debugging.post_mortem(report, plan)
     raise SystemExit(report.exit_code)
 
 
 @main.command()
 @_targets
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0, min_open=True),
-    default=30.0,
-    show_default=True,
-    metavar="N",
-    help="How long to search each subject.",
-)
+@_seconds("--seconds", 30, "How long to search each subject.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Decides the programs.")
 @_repro_dir
 @_json
 @_strict
-@_timeout("step")
+@_seconds("--timeout", 60, "The time limit of one step, in seconds.")
 @_jobs
 @_device
 @_no_config
@@ -205,20 +195,17 @@ def fuzz(targets: tuple[str, ...], **options: Any) -> None:
 
     Targets and exit statuses are those of `check`.
     """
+    from subclass_lab._run import Run
     from subclass_lab.reports import terminal
-    from subclass_lab.runner import repros
-    from subclass_lab.runner.entries import survey
-    from subclass_lab.runner.fuzzing import Fuzzing
+    from subclass_lab.runner.plan import plan_for_names
 
     settings = _settings(options)
     with _without_traceback():
         _require_writable(options)
-        if options["repro_dir"]:
-            repros.prepare(options["repro_dir"])
+        run = Run(settings, options["jobs"], options["strict"], options["repro_dir"])
         with terminal.Progress() as progress:
-            found = survey(targets, ["copy"], [], settings)
-            fuzzing = Fuzzing(found, settings, options["seconds"], progress.show_search)
-            report = fuzzing.run(options["jobs"], options["strict"], options["repro_dir"])
+            plan = plan_for_names(targets, None, settings)
+            report = run.fuzz(plan, options["seconds"], progress.show_search)
         _publish(report, options)
     raise SystemExit(report.exit_code)
 
@@ -231,47 +218,52 @@ def diff(old: Path, new: Path) -> None:
 
     Exit status: 0 no regression, 1 a regression, 2 they cannot be compared.
     """
-    from subclass_lab import changes
+    from subclass_lab.baseline import diffing
     from subclass_lab.reports import difference, stored
 
     with _without_traceback():
         before, after = stored.load(old), stored.load(new)
-        found = changes.between(before, after)
+        found = diffing.between(before, after)
     difference.show_difference(before, after, found)
     raise SystemExit(1 if found.regressions else 0 if after.complete else 2)
 
 
 @main.command()
 @click.argument("target")
-@click.option("-o", "--output", type=Path, metavar="FILE", help="By default, a new file in tests/.")
+@_file("-o", "--output", help="By default, a new file in tests/.")
 def init(target: str, output: Path | None) -> None:
     """Write a pytest file with the SubclassInfo that the lab infers. Overwrites nothing."""
     from subclass_lab.reports import terminal
-    from subclass_lab.runner import scaffold
+    from subclass_lab.runner import pytest_file
 
     with _without_traceback():
-        terminal.show_next_steps(*scaffold.write_test_file(target, output))
+        terminal.show_next_steps(*pytest_file.write_test_file(target, output))
 
 
 @main.command("list")
-def list_() -> None:
+@_checks
+@_no_config
+def list_(checks: tuple[str, ...]) -> None:
     """List the zoo's subjects and every check."""
+    from subclass_lab import _own_checks
     from subclass_lab.checks import CHECKS
     from subclass_lab.reports import catalogue
     from subclass_lab.zoo import subclass_db
 
     classes = {info.name: cls.__name__ for cls, info in subclass_db.items()}
-    catalogue.show_list(classes, CHECKS.values())
+    with _without_traceback():
+        own = [made for made, _ in _own_checks.load(_selection((), (), checks).checks)]
+    catalogue.show_list(classes, [*CHECKS.values(), *own])
 
 
 @main.command()
 @click.argument("name", metavar="CHECK")
-def explain(name: str) -> None:
+@_checks
+@_no_config
+def explain(name: str, checks: tuple[str, ...]) -> None:
     """Say what a check requires, why, and how to meet it. A cell id or an area works too."""
-    from subclass_lab.checks import CHECKS
     from subclass_lab.reports import catalogue
-    from subclass_lab.runner.plan import plan
+    from subclass_lab.runner.worker.catalogue import chosen_checks
 
     with _without_traceback():
-        cells = plan([name.strip()])
-    catalogue.show_explanations([CHECKS[name] for name in dict.fromkeys(c.check for c in cells)])
+        catalogue.show_explanations(chosen_checks(_selection([name], (), checks)))

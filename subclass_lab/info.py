@@ -74,7 +74,7 @@ class SubclassInfo:
         known = self.autograd is None or self.autograd in _AUTOGRAD
         self._require("autograd", known, f"one of {_AUTOGRAD}", ValueError)
 
-        self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]", tuple)
+        self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]")
         self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
         reasons = self.expected_failures
@@ -82,19 +82,11 @@ class SubclassInfo:
         self._require("expected_failures", valid, "a dict of {id glob: reason}")
         object.__setattr__(self, "expected_failures", dict(reasons))
 
-    def _require(
-        self, name: str, holds: bool, expected: str, error: type[Exception] = TypeError
-    ) -> None:
+    def _require(self, name: str, holds: bool, expected: str, error: Any = TypeError) -> None:
         if not holds:
             raise error(f"SubclassInfo: {name} must be {expected}, got {getattr(self, name)!r}")
 
-    def _freeze(
-        self,
-        name: str,
-        is_item: Callable[[Any], bool],
-        expected: str,
-        convert: Callable[[Any], Any] = lambda item: item,
-    ) -> None:
+    def _freeze(self, name: str, is_item: Callable[[Any], bool], expected: str) -> None:
         value = getattr(self, name)
         optional = name != "ignore"
         if value is None and optional:
@@ -103,7 +95,7 @@ class SubclassInfo:
         items = tuple(value)
         self._require(name, all(map(is_item, items)), expected)
         self._require(name, bool(items) or not optional, expected, ValueError)
-        object.__setattr__(self, name, tuple(map(convert, items)))
+        object.__setattr__(self, name, tuple(map(tuple, items)) if name == "shapes" else items)
 
 
 def _is_shape(value: Any) -> bool:

@@ -18,26 +18,22 @@ _sessions: list["_Session"] = []  # a stack, since pytest can run inside pytest
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("subclass_lab")
-    group.addoption(
-        "--lab-isolate",
-        action="store_true",
-        help="run each subclass in a worker process, so that a crash or a hang is one failed test",
-    )
+    flag = functools.partial(group.addoption, action="store_true")
+    flag("--lab-isolate", help="run each subclass in a worker, so that a crash fails one test")
+    group.addoption("--lab-checks", action="append", default=[], help="a file or module of checks")
     group.addoption("--lab-baseline", metavar="FILE", help="fail only on what differs from it")
-    group.addoption(
-        "--lab-update-baseline", action="store_true", help="accept this run's results into it"
-    )
+    flag("--lab-update-baseline", help="accept this run's results into it")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "lab: every case of subclass-lab")
-    for area in (*AREAS, "fuzz"):
-        config.addinivalue_line("markers", f"lab_{area}: the {area} checks of subclass-lab")
     session = _Session(config)
+    for area in (*AREAS, "fuzz"):
+        session.add_marker(area)
     config.pluginmanager.register(session)
     config.add_cleanup(session.close)
     _sessions.append(session)
-    if config.getoption("lab_baseline") or config.getoption("lab_update_baseline"):
+    if any(config.getoption(f"lab_{name}") for name in ("baseline", "update_baseline", "checks")):
         session.lab()  # a bad file is one error, before any test
 
 
@@ -49,6 +45,10 @@ class _Session:
         self._lab: Lab | None = None
         self._records: list[dict[str, Any]] = []
         self._last_word = ""
+
+    def add_marker(self, area: str) -> None:
+        assert self._config
+        self._config.addinivalue_line("markers", f"lab_{area}: the {area} checks of subclass-lab")
 
     def lab(self) -> "Lab":
         from subclass_lab._plugin.lab import Lab
@@ -103,7 +103,11 @@ def _lab() -> "Lab":
 
 
 def _marks(area: str) -> list[pytest.MarkDecorator]:
-    return [pytest.mark.lab, getattr(pytest.mark, f"lab_{area}")] if _sessions else []
+    if not _sessions:
+        return []
+    if area not in (*AREAS, "fuzz"):
+        _sessions[-1].add_marker(area)
+    return [pytest.mark.lab, getattr(pytest.mark, f"lab_{area}")]
 
 
 def parametrize_with_checks(
@@ -111,20 +115,18 @@ def parametrize_with_checks(
     *,
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] | None = None,
+    checks: Any = None,
 ) -> pytest.MarkDecorator:
     """Give a test's ``case`` argument each cell of each subject; the test calls ``case.run()``."""
     from subclass_lab._plugin.case import Case
-    from subclass_lab.runner.api import entries_for
-    from subclass_lab.runner.cells import split_selectors
-    from subclass_lab.runner.entries import distinct
-    from subclass_lab.runner.plan import plan
+    from subclass_lab.runner.plan import distinct_names, targets_in
+    from subclass_lab.runner.selection import Selection
 
-    _lab()  # a bad configuration is one error, at collection
-    cells = plan(split_selectors(only), split_selectors(skip))
-    entries, marks = entries_for(subjects), {area: _marks(area) for area in AREAS}
+    cells, targets = _lab().cells(Selection.of(only, skip, checks)), targets_in(subjects)
+    marks = {area: _marks(area) for area in {cell.area for cell in cells}}
     cases = [
-        pytest.param(Case(entry, name, cell, _lab), marks=marks[cell.area])
-        for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True)
+        pytest.param(Case(target, name, cell, _lab), marks=marks[cell.area])
+        for target, name in zip(targets, distinct_names(targets), strict=True)
         for cell in cells
     ]
     return pytest.mark.parametrize("case", cases, ids=repr)
@@ -134,13 +136,12 @@ def parametrize_with_fuzzing(
     subjects: Any, *, seconds: float = 30, seed: int | None = None
 ) -> pytest.MarkDecorator:
     """Give a test's ``case`` argument a search of each subject; the test calls ``case.run()``."""
-    from subclass_lab._plugin.fuzz_case import FuzzCase
-    from subclass_lab.runner.api import entries_for
-    from subclass_lab.runner.entries import distinct
+    from subclass_lab._plugin.case import FuzzCase
+    from subclass_lab.runner.plan import distinct_names, targets_in
 
-    entries = entries_for(subjects)
+    targets = targets_in(subjects)
     cases = [
-        pytest.param(FuzzCase(entry, name, seconds, seed, _lab), marks=_marks("fuzz"))
-        for entry, name in zip(entries, distinct([entry.name for entry in entries]), strict=True)
+        pytest.param(FuzzCase(target, name, seconds, seed, _lab), marks=_marks("fuzz"))
+        for target, name in zip(targets, distinct_names(targets), strict=True)
     ]
     return pytest.mark.parametrize("case", cases, ids=repr)

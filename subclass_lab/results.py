@@ -5,12 +5,14 @@ import fnmatch
 import functools
 import json
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from subclass_lab import _notebook
+from subclass_lab._areas import SWEEP
 
 __all__ = ["Report", "Result"]
 
@@ -23,13 +25,7 @@ Change = Literal["new", "worse", "lost", "fixed"]
 CHANGES: tuple[Change, ...] = ("new", "worse", "lost", "fixed")
 FINDINGS = ("fail", "warn", "upstream")
 STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
-_SWEEP = "ops.opinfo["
-_COVERAGE_OF = {
-    "pass": "right",
-    "unsupported": "unsupported",
-    "upstream": "upstream",
-    "skip": "not_tried",
-}
+_COVERAGE_OF = {"pass": "right", "skip": "not_tried"} | {s: s for s in ("unsupported", "upstream")}
 COVERAGE_COUNTS = ("right", "wrong", "unsupported", "upstream", "not_tried")
 _STATUS_ORDER = ("error", *FINDINGS, "unsupported", "skip", "pass")
 _KIND_ORDER = ("wrong", "crash", "timeout", "raised", None)  # silent corruption first
@@ -132,11 +128,7 @@ class Report:
         lines = [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
         lines += [f"{name}: {searched(counts)}" for name, counts in self.searches.items()]
         for finding in findings(self.results):
-            lines += [
-                "",
-                _title(finding),
-                *(f"  {line}" for line in explain(finding[0]).split("\n")),
-            ]
+            lines += ["", _title(finding), textwrap.indent(explain(finding[0]), "  ")]
         for name, globs in self.stale.items():
             lines += ["", *(f"{name}: {stale_message(glob)}" for glob in globs)]
         return printable("\n".join([*lines, "", tally(self.results)]).lstrip())
@@ -145,9 +137,7 @@ class Report:
         failures = set(self.failures)
         sections = [(_title(f), explain(f[0]), f[0] in failures) for f in findings(self.results)]
         sections += [(n, stale_message(g), True) for n, globs in self.stale.items() for g in globs]
-        sections += [
-            (f"about {n}", "\n".join(said), False) for n, said in self.notes.items() if said
-        ]
+        sections += [(f"about {n}", "\n".join(s), False) for n, s in self.notes.items() if s]
         plain = [(printable(title), printable(text), is_open) for title, text, is_open in sections]
         return _notebook.folded(tally(self.results), self.ok, plain)
 
@@ -180,7 +170,7 @@ def operator_coverage(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
     """By subject, the tally of the OpInfo sweep, and the ATen operators that block most of it."""
     by_subject: dict[str, list[Result]] = {}
     for result in results:
-        if result.id.startswith(_SWEEP):
+        if result.id.startswith(f"{SWEEP}["):
             by_subject.setdefault(result.subject, []).append(result)
     coverage = {}
     for subject, sweep in by_subject.items():
@@ -215,23 +205,13 @@ def explain(result: Result) -> str:
     return "\n".join([*lines, "", result.program.rstrip()] if result.program else lines)
 
 
-def is_deliberate(message: str) -> bool:
-    """Whether an exception's text says that the operation is not implemented."""
-    return bool(
-        re.search(
-            r"NotImplemented|no implementation found|(does not|not|not yet) (implement|support)",
-            message,
-        )
-    )
-
-
 def searched(counts: Mapping[str, int]) -> str:
     ran = f"{plural(counts['programs'], 'program')}, {plural(counts['steps'], 'step')}"
     return f"ran {ran}; the class refused {counts['refused']} more"
 
 
 def stale_message(glob: str) -> str:
-    return f"expected failure {glob!r} now passes; remove it from expected_failures"
+    return printable(f"expected failure {glob!r} now passes; remove it from expected_failures")
 
 
 def plural(count: int, noun: str) -> str:

@@ -11,26 +11,39 @@ import pytest
 from click.testing import CliRunner
 
 from subclass_lab.cli import main
-from subclass_lab.runner.api import entries_for
 from subclass_lab.runner.cells import Settings
-from subclass_lab.runner.plan import plan
-from subclass_lab.runner.single import OneAtATime
+from subclass_lab.runner.executors import LocalExecutor
+from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.plan import targets_in
+from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.runner.selection import Selection
+from subclass_lab.runner.worker.catalogue import chosen_cells
 
 TESTS = Path(__file__).parent
 COMMAND = Path(sys.executable).with_name("subclass-lab")
-_RUNNER = OneAtATime(False, Settings())
+_SCHEDULER = Scheduler(Settings(), isolate=False)
 
 
 @functools.cache
-def _entry(subject):
-    [entry] = entries_for(subject)
-    return entry
+def _target(subject):
+    [target] = targets_in(subject)
+    return target
+
+
+def cells(*selectors, skip=()):
+    return chosen_cells(Selection(selectors, skip))[0]
 
 
 def judged(subject, *selectors):
     """The results of some cells, one at a time, in this process."""
-    for cell in plan(selectors):
-        yield _RUNNER.run(_entry(subject), cell)[0]
+    for cell in cells(*selectors):
+        yield from _SCHEDULER.run_one(_target(subject), CellJob(cell))
+
+
+def hosting(source):
+    executor = LocalExecutor(source, Settings())
+    executor.open()
+    return executor.host
 
 
 def statuses(subject, *selectors):

@@ -13,7 +13,7 @@ CORE = "serialization,copy,cache,hooks"
 
 def test_help_and_the_plugin_do_not_import_torch():
     code = (
-        "import sys, subclass_lab.pytest_plugin, subclass_lab.runner.run\n"
+        "import sys, subclass_lab.pytest_plugin, subclass_lab._run\n"
         "import subclass_lab.reports.terminal\n"
         "from subclass_lab.cli import main\n"
         "main(['check', '--help'], standalone_mode=False)\n"
@@ -53,7 +53,7 @@ ForgetsTags     built with ForgetsTags(dense); read with .to_dense()
                 serialization  cache
 RemembersHooks  4/8 4 fail     -
 ForgetsTags     4/8 4 fail     -
-passed/judged; the difference is torch's doing unless it is named
+cells passed / cells run. Failures caused by torch are counted below
 
 FAIL ForgetsTags, silently wrong: serialization.weights-only[as_param=False,reducer=torch]
   rule   A checkpoint loads with `weights_only=True` once all that it names is allowlisted.
@@ -128,6 +128,7 @@ def test_users_text_stays_text(tmp_path):
     assert "odd.py:4: def clone(self)" in done.stdout
 
 
+@pytest.mark.slow
 def test_pytorchs_own_database(tmp_path):
     from torch.testing._internal.common_subclass import subclass_db
 

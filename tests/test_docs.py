@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from catalogue_page import as_markdown
 from lab import invoke
 from subclass_lab import Result, SubclassInfo, _config
 from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
 from subclass_lab.cli import check, fuzz
-from subclass_lab.reports.catalogue import as_markdown
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,6 +2,8 @@ import pytest
 
 from lab import TESTS, invoke
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
     from broken.copy import ResultsShareTags
     from broken.serialization import ForgetsTags

@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from subclass_lab import _config
-from subclass_lab.baseline import comparing, document, updating
+from subclass_lab._areas import SWEEP
+from subclass_lab.baseline import comparing, document, expected, updating
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import LabError, Report, Result, findings, plural
 from subclass_lab.runner.cells import Cell, Settings
-from subclass_lab.runner.entries import Entry
-from subclass_lab.runner.executors import unwrapped
-from subclass_lab.runner.single import OneAtATime
+from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.plan import Target
+from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.runner.selection import Selection, select
+from subclass_lab.runner.worker.catalogue import all_cells
+from subclass_lab.runner.worker.planner import Planner
 
 
 class Lab:
@@ -24,9 +28,7 @@ class Lab:
     def __init__(self, config: pytest.Config | None) -> None:
         defaults = _config.load(config.rootpath) if config else {}
         self.strict: bool = defaults.get("strict", False)
-        chosen = {
-            k: defaults[k] for k in ("device", "seed", "timeout", "thorough") if k in defaults
-        }
+        chosen = {key: value for key, value in defaults.items() if hasattr(Settings, key)}
         self.settings = Settings(**chosen, is_configured=bool(defaults))
         self.updates = bool(config and config.getoption("lab_update_baseline"))
         self._baseline = None
@@ -35,36 +37,51 @@ class Lab:
             self._baseline = document.load(absolute, self.updates)
         elif self.updates:
             raise LabError("there is no baseline to update; name its file with --lab-baseline")
-        self._runner = OneAtATime(bool(config and config.getoption("lab_isolate")), self.settings)
-        self._comparisons: dict[bool, comparing.Comparison] = {}
+        self._scheduler = Scheduler(self.settings, bool(config and config.getoption("lab_isolate")))
+        self._checks = defaults.get("checks", []) + (config.option.lab_checks if config else [])
+        self._own_ids: tuple[str, ...] = ()
+        self._comparisons: dict[Catalogue, comparing.Comparison] = {}
         self.unreported: list[dict[str, Any]] = []
+        if self._checks:
+            self.cells(Selection(skip=[SWEEP]))  # a bad file is one error, before any test
 
-    def run(self, entry: Entry, cell: Cell, name: str) -> tuple[Result, str | None]:
+    def cells(self, selection: Selection) -> list[Cell]:
+        every = all_cells(selection._replace(checks=[*self._checks, *selection.checks]))
+        self._own_ids = tuple(dict.fromkeys([*self._own_ids, *(c.id for c in every if c.source)]))
+        return select(every, selection.only, selection.skip)
+
+    def run(self, target: Target, cell: Cell, name: str) -> tuple[Result, str | None]:
         """The verdict against the baseline, and the expected failure it shows to be stale."""
-        result, stale = self._runner.run(entry, cell)
-        result = dataclasses.replace(result, subject=name)
+        catalogue, reasons = _catalogue(cell.check == SWEEP, self._own_ids), {}
+        try:
+            [result] = self._scheduler.run_one(target, CellJob(cell))
+            reasons = target.profile.expected_failures if target.profile else {}
+            expected.require_cells(name, reasons, catalogue)
+        except LabError as error:
+            result = Result(name, cell.id, cell.area, "error", message=str(error))
+        result = expected.marked(dataclasses.replace(result, subject=name), reasons)
+        stale = next(iter(expected.stale([result], reasons, catalogue)), None)
         if self._baseline is None:
             return result, stale
         self.unreported.append(vars(result))
-        is_sweep = result.id.startswith(_SWEEP)
-        if is_sweep not in self._comparisons:
-            self._comparisons[is_sweep] = comparing.Comparison(
-                self._baseline, _catalogue(is_sweep), self._environment, self.strict
-            )
-        return self._comparisons[is_sweep].judge(result), stale
+        if catalogue not in self._comparisons:
+            # Under xdist, the process that writes the baseline has collected nothing.
+            self.unreported.append({_OWN_IDS: list(self._own_ids)})
+            run = Report(self._environment, (), strict=self.strict)
+            self._comparisons[catalogue] = comparing.Comparison(self._baseline, catalogue, run)
+        return self._comparisons[catalogue].judge(result), stale
 
     @functools.cached_property
     def _environment(self) -> dict[str, str]:
-        from subclass_lab.runner.surveyor import Surveyor
+        return Planner().environment(self.settings.device)
 
-        return unwrapped(Surveyor().environment(self.settings.device))
-
-    def finish(self, records: Iterable[dict[str, Any]], is_complete: bool) -> tuple[str, bool]:
+    def finish(self, records: Sequence[dict[str, Any]], is_complete: bool) -> tuple[str, bool]:
         """What only the whole session can tell: a line to print, and whether all is well."""
         assert self._baseline
         path = self._baseline.path
-        results = [Result(**record) for record in records]
-        catalogue = _catalogue(any(result.id.startswith(_SWEEP) for result in results))
+        results = [Result(**record) for record in records if _OWN_IDS not in record]
+        own_ids = tuple(i for record in records for i in record.get(_OWN_IDS, ()))
+        catalogue = _catalogue(any(r.id.startswith(f"{SWEEP}[") for r in results), own_ids)
         place = {cell_id: index for index, cell_id in enumerate(catalogue.ids)}
         results.sort(key=lambda result: (result.subject, place[result.id]))  # as the command would
         report = Report(self._environment, tuple(results), strict=self.strict, complete=is_complete)
@@ -79,15 +96,14 @@ class Lab:
         return f"{path} is up to date with {plural(len(results), 'cell')}", True
 
     def close(self) -> None:
-        self._runner.close()
+        self._scheduler.close()
 
 
 REFRESH = "To accept this, run pytest again with --lab-update-baseline."
-_SWEEP = "ops.opinfo["
+_OWN_IDS = "own ids"
 
 
 @functools.cache
-def _catalogue(with_sweep: bool) -> Catalogue:
-    from subclass_lab.runner.plan import all_cells
-
-    return Catalogue(cell.id for cell in all_cells(skip=[] if with_sweep else ["ops.opinfo"]))
+def _catalogue(with_sweep: bool, own_ids: tuple[str, ...]) -> Catalogue:
+    built_in = all_cells(Selection(skip=[] if with_sweep else [SWEEP]))
+    return Catalogue([*(cell.id for cell in built_in), *own_ids])

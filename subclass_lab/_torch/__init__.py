@@ -3,6 +3,7 @@
 ``shell``     reading and making the C++ side of a tensor without running its class's code
 ``files``     torch's serialization internals
 ``dispatch``  what a ``__torch_dispatch__`` handler needs
+``modules``   the private side of modules and of writes
 ``modes``     global and thread-local state
 ``compiler``  the private side of ``torch.compile``
 ``opinfo``    torch's operator database

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from subclass_lab._script_forms import script_form_of
+
 # This debug check raises TypeError for every __torch_function__ subclass.
 FAULTY_CHECK = "check_custom_op_aliasing"
 
@@ -46,3 +48,10 @@ def run_optimizer_in_backward(parameter: torch.nn.Parameter) -> None:
     from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 
     _apply_optimizer_in_backward(torch.optim.SGD, [parameter], {"lr": 0.5})
+
+
+@script_form_of(run_optimizer_in_backward)
+def _run_optimizer_in_backward(weight: Any) -> None:
+    from torch.distributed.optim import _apply_optimizer_in_backward  # type: ignore[attr-defined]
+
+    _apply_optimizer_in_backward(torch.optim.SGD, [weight], {"lr": 0.5})

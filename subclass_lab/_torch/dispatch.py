@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from subclass_lab._script_forms import script_form_of
 from subclass_lab._torch.shell import has_dispatch
 
 __all__ = [
@@ -24,7 +25,6 @@ __all__ = [
 ]
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
-no_subclass_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 # What a dispatch flag routes to Python. The overloads vary between versions; the names do not.
@@ -62,12 +62,8 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """The tensors that an ATen operator writes to."""
     specs = func._schema.arguments
     given = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
-    written = [
-        given.get(spec.name)
-        for spec in specs
-        if spec.name in _SILENTLY_WRITTEN or (spec.alias_info and spec.alias_info.is_write)
-    ]
-    return tensors_in(written)
+    written = [spec.name for spec in specs if spec.alias_info and spec.alias_info.is_write]
+    return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
 
 
 def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -109,7 +105,26 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+@script_form_of(Recorder)
+class _Watcher(TorchDispatchMode):
+    def __init__(self, on_result: Any = lambda func, result: None) -> None:
+        super().__init__()
+        self.operators: list[Any] = []
+        self.on_result = on_result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators.append(func)
+        result = func(*args, **(kwargs or {}))
+        self.on_result(func, result)
+        return result
+
+
 def share_storage(first: Tensor, second: Tensor) -> bool:
     """What autograd and the compiler take for aliasing; a wrapper's storage holds no data."""
     with torch._C.DisableTorchFunction():
         return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+@script_form_of(share_storage)
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]

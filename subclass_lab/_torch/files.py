@@ -19,9 +19,9 @@ rebuild_parameter = private("torch._utils._rebuild_parameter")
 rebuild_parameter_with_state = private("torch._utils._rebuild_parameter_with_state")
 rebuild_typed_storage = private("torch.multiprocessing.reductions.rebuild_typed_storage")
 reduce_for_other_process = private("torch.multiprocessing.reductions.reduce_tensor")
-restore_location = private(
-    "torch._utils._get_restore_location"
-)  # applies torch.load's map_location
+restore_location = private("torch._utils._get_restore_location")  # applies map_location
+
+LEGACY_FORMAT = {"_use_new_zipfile_serialization": False}  # an option of torch.save
 
 # The dtypes that have a legacy storage class; files can name no other.
 STORAGE_DTYPES = frozenset(torch.storage._dtype_to_storage_type_map())

@@ -21,9 +21,6 @@ def private(name: str) -> Any:
 
 def is_gone(message: str, innermost_file: str) -> bool:
     """Whether an error is this package's own failure to find something in torch."""
-    about_torch = (
-        r"AttributeError: (module 'torch|type object 'Tensor)|(Import|ModuleNotFound)Error"
-    )
-    return Path(innermost_file).parent == Path(__file__).parent and bool(
-        re.match(about_torch, message)
-    )
+    about_torch = r"AttributeError: (module 'torch|type object 'Tensor)|(Import|ModuleNotFound)Err"
+    is_ours = Path(innermost_file).parent == Path(__file__).parent
+    return is_ours and bool(re.match(about_torch, message))

@@ -13,7 +13,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch.lookup import private
 
 T = TypeVar("T", bound=Tensor)
@@ -43,7 +45,7 @@ with torch.inference_mode(False), no_dispatch():
     _ORDINARY_KEYS = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
 
 
-class Kind(enum.Enum):
+class ShellKind(enum.Enum):
     STORAGE = "one strided storage holds the elements"
     WRAPPER = "no memory of its own"
     COMPOUND = "sparse, quantized, nested or device-side data that only torch can take apart"
@@ -68,26 +70,26 @@ def has_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def kind_of(tensor: Tensor) -> Kind:
+def kind_of(tensor: Tensor) -> ShellKind:
     with no_torch_function():
         if _has_names is not None and _has_names(tensor):
-            return Kind.INTERNAL
+            return ShellKind.INTERNAL
         nested = _base.is_nested.__get__(tensor)
         dispatches = has_dispatch(type(tensor))
         if dispatches and (nested or isinstance(tensor, _INTERNAL_CLASSES)):
-            return Kind.INTERNAL
+            return ShellKind.INTERNAL
         if nested or not torch._C._has_storage(tensor):
-            return Kind.COMPOUND
+            return ShellKind.COMPOUND
         storage = _base.untyped_storage(tensor)
         if dispatches and _is_hollow(storage):
-            return Kind.WRAPPER
+            return ShellKind.WRAPPER
         if (
             _base.is_quantized.__get__(tensor)
             or _base._is_zerotensor(tensor)
             or storage.device.type in _DEVICES_WITHOUT_READABLE_STORAGE
         ):
-            return Kind.COMPOUND
-        return Kind.STORAGE
+            return ShellKind.COMPOUND
+        return ShellKind.STORAGE
 
 
 def _is_hollow(storage: torch.UntypedStorage) -> bool:
@@ -99,6 +101,16 @@ def _is_hollow(storage: torch.UntypedStorage) -> bool:
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     with no_torch_function():
         return _base.untyped_storage(tensor)
+
+
+@script_form_of(storage_of)
+def _storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()
+
+
+@script_form_of(to_dlpack)
+def _to_dlpack(tensor: Tensor) -> Any:
+    return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
 
 
 class _QueryRecorder(threading.local):
@@ -141,8 +153,25 @@ def shell_of(tensor: Tensor) -> Shell:
     return shell
 
 
+@InScripts.COPIED
 def flags_of(tensor: Tensor) -> Flags:
     return shell_of(tensor).flags
+
+
+@script_form_of(flags_of)
+def _queries_answered_in_python(tensor: Tensor) -> list[str]:
+    asked = []
+
+    class Queries(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            asked.append(str(func))
+            return type(tensor).__torch_dispatch__(func, types, args, kwargs or {})
+
+    with Queries():
+        _ = tensor.size(), tensor.stride(), tensor.device, tensor.layout
+    return sorted(set(asked))
 
 
 def _read_shell(tensor: Tensor, flags: Flags) -> Shell:
@@ -152,17 +181,10 @@ def _read_shell(tensor: Tensor, flags: Flags) -> Shell:
     if _base.is_neg(tensor):
         bits["neg"] = True
     device = _base.device.__get__(tensor)
-    return Shell(
-        tuple(_base.size(tensor)),
-        _base.stride(tensor),
-        _base.storage_offset(tensor),
-        _base.dtype.__get__(tensor),
-        _CPU if device == _CPU else device,
-        _base.layout.__get__(tensor),
-        _base.requires_grad.__get__(tensor),
-        bits,
-        flags,
-    )
+    geometry = tuple(_base.size(tensor)), _base.stride(tensor), _base.storage_offset(tensor)
+    dtype, layout = _base.dtype.__get__(tensor), _base.layout.__get__(tensor)
+    device, requires_grad = _CPU if device == _CPU else device, _base.requires_grad.__get__(tensor)
+    return Shell(*geometry, dtype, device, layout, requires_grad, bits, flags)
 
 
 def ordinary_parts(tensor: Tensor) -> tuple[torch.UntypedStorage, Shell] | None:
@@ -188,16 +210,9 @@ def set_bits(tensor: Tensor, bits: Flags) -> None:
 
 def make_wrapper(cls: type[T], shell: Shell) -> T:
     """A bare instance: neither ``__new__`` nor ``__init__`` runs."""
+    size, stride, offset, dtype, device, layout, requires_grad, _, flags = shell
     wrapper = Tensor._make_wrapper_subclass(
-        cls,
-        shell.size,
-        strides=shell.stride,
-        storage_offset=shell.offset,
-        dtype=shell.dtype,
-        layout=shell.layout,
-        device=shell.device,
-        requires_grad=shell.requires_grad,
-        **shell.flags,
+        cls, size, stride, offset, None, dtype, layout, device, False, requires_grad, **flags
     )
     set_bits(wrapper, shell.bits)
     return wrapper
@@ -218,7 +233,7 @@ def make_subclass(cls: type[T], data: Tensor, requires_grad: bool, flags: Flags)
 
 def plain_alias(tensor: Tensor) -> Tensor:
     """The memory of a STORAGE or COMPOUND tensor, as a plain tensor outside autograd."""
-    if has_dispatch(type(tensor)) and kind_of(tensor) is Kind.STORAGE:
+    if has_dispatch(type(tensor)) and kind_of(tensor) is ShellKind.STORAGE:
         return make_plain(storage_of(tensor), shell_of(tensor))  # detach() would keep its flags
     with no_torch_function(), no_dispatch():
         return _base.detach(tensor)
@@ -228,6 +243,10 @@ def raw_property(tensor: Tensor, name: str) -> Any:
     """A C-level property such as ``is_leaf`` or ``grad``, past any override."""
     with no_torch_function():
         return getattr(_base, name).__get__(tensor)
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    return raw_property(tensor, "_backward_hooks")
 
 
 def set_raw_property(tensor: Tensor, name: str, value: Any) -> None:
@@ -263,6 +282,11 @@ def slot_values(obj: object) -> dict[str, Any]:
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """A copy of ``__dict__`` without torch's capsules."""
     return without_capsules(tensor.__dict__)
+
+
+@script_form_of(attributes_of)
+def _attributes_of(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if "_capsule" not in name}
 
 
 def without_capsules(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from subclass_lab.baseline.diffing import is_worse, now_passes, verdict
 from subclass_lab.baseline.document import Baseline
 from subclass_lab.baseline.entries import Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives
-from subclass_lab.changes import is_worse, verdict
 from subclass_lab.results import FINDINGS, Change, Report, Result, printable
 
 
-class Accepted(NamedTuple):
+class AcceptedCells(NamedTuple):
     """What a baseline says of one subject, on one torch and device."""
 
     known: list[tuple[Entry, set[str]]]
@@ -21,31 +21,22 @@ class Accepted(NamedTuple):
 
 
 class Comparison:
-    def __init__(
-        self,
-        baseline: Baseline,
-        catalogue: Catalogue,
-        environment: Mapping[str, str],
-        strict: bool,
-    ) -> None:
-        self._baseline, self._catalogue, self._strict = baseline, catalogue, strict
-        self._entries = [entry for entry in baseline.entries if entry.applies(environment)]
+    def __init__(self, baseline: Baseline, catalogue: Catalogue, run: Report) -> None:
+        self._baseline, self._catalogue, self._strict = baseline, catalogue, run.strict
+        self._entries = [entry for entry in baseline.entries if entry.applies(run.environment)]
         self.accepted = functools.cache(self._accepted)
 
-    def _accepted(self, subject: str) -> Accepted:
+    def _accepted(self, subject: str) -> AcceptedCells:
         name = printable(subject).strip()
         entries = [entry for entry in self._entries if entry.subject == name]
         entries = entries or [e for e in self._entries if e.subject.lower() == name.lower()]
         known = [(e, self._catalogue.cells(e.ids)) for e in entries if e.table == "known"]
-        coverage = max(
-            (entry for entry in entries if entry.table == "passed"),
-            key=lambda entry: bool(entry.torch) + bool(entry.device),
-            default=None,
-        )
+        tables = [entry for entry in entries if entry.table == "passed"]
+        coverage = max(tables, key=lambda e: bool(e.torch) + bool(e.device), default=None)
         if coverage is None:
-            return Accepted(known, None, set())
+            return AcceptedCells(known, None, set())
         passed = self._catalogue.cells(coverage.ids) - self._catalogue.cells(coverage.excepted)
-        return Accepted(known, coverage, {i for i in passed if i in self._baseline.seen})
+        return AcceptedCells(known, coverage, {i for i in passed if i in self._baseline.seen})
 
     def entries_for(self, result: Result) -> list[Entry]:
         return [entry for entry, cells in self.accepted(result.subject).known if result.id in cells]
@@ -68,7 +59,7 @@ class Comparison:
             return dataclasses.replace(result, change="lost", was=was)
         # A glob that someone widened also matches cells that passed all along.
         did_not_pass = accepted.coverage and not was and result.id in self._baseline.seen
-        if result.status == "pass" and entries and did_not_pass:
+        if now_passes([result.status]) and entries and did_not_pass:
             return _changed(result, "fixed", entries[0])
         return result
 
@@ -82,14 +73,10 @@ class Comparison:
             for entry, _ in self.accepted(subject).known:
                 for glob in (one for written in entry.ids for one in alternatives(written)):
                     cells = self._catalogue.matching(glob)
-                    if {status_of.get(i) for i in cells} <= {"pass", "skip", "unsupported"}:
+                    if now_passes(map(status_of.get, cells)):
                         needless |= {(subject, i): entry for i in cells if status_of[i] == "pass"}
-        return [
-            _changed(result, "fixed", needless[result.subject, result.id])
-            if (result.subject, result.id) in needless
-            else self.judge(result)
-            for result in results
-        ]
+        pairs = ((result, needless.get((result.subject, result.id))) for result in results)
+        return [_changed(r, "fixed", entry) if entry else self.judge(r) for r, entry in pairs]
 
 
 def _changed(result: Result, change: Change, entry: Entry) -> Result:
@@ -98,6 +85,6 @@ def _changed(result: Result, change: Change, entry: Entry) -> Result:
 
 
 def compared(report: Report, baseline: Baseline, catalogue: Catalogue) -> Report:
-    comparison = Comparison(baseline, catalogue, report.environment, report.strict)
+    comparison = Comparison(baseline, catalogue, report)
     results = tuple(comparison.judge_all(report.results))
     return dataclasses.replace(report, results=results, baseline=str(baseline.path))

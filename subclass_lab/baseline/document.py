@@ -79,18 +79,13 @@ _TOP_KEYS = ("version", *entries.KEYS, "catalogue")
 
 
 def _require_version(whole: dict[str, Any], path: Path) -> None:
-    version = next(
-        (value for key, value in whole.items() if _toml.plain_key(key) == "version"), None
-    )
+    version = {_toml.plain_key(key): value for key, value in whole.items()}.get("version")
     if version is None:
-        raise LabError(f"{path} is no baseline: it does not start with version = {VERSION}")
+        raise LabError(f"{path} is not a baseline: it does not start with version = {VERSION}")
     if type(version) is not int or version < 1:
         raise LabError(f"{path}: version must be a whole number from 1, got {version!r}")
     if version > VERSION:
-        raise LabError(
-            f"{path} has format version {version}, and this release reads up to {VERSION}; "
-            "upgrade subclass-lab"
-        )
+        raise _files.too_new(path, "format version", version, VERSION)
 
 
 def _blocks(text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:

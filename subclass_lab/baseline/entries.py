@@ -64,12 +64,12 @@ def from_table(table: str, written: Mapping[str, Any], where: str) -> Entry:
         value = values[key] = value if key in ("subject", "reason") else value.lower()
         if key in _CHOICES and value not in _CHOICES[key]:
             hint = _toml.suggestion(value, _CHOICES[key])
-            raise LabError(f"{where}: {value!r} is no {key}; {hint}")
+            raise LabError(f"{where}: {value!r} is not a {key}; {hint}")
     try:
         _specifiers(values.get("torch", ""))
     except ValueError:
         example = 'such as "2.6" or ">=2.6,<2.14"'
-        raise LabError(f"{where}: {values['torch']!r} is no range of versions, {example}") from None
+        raise LabError(f"{where}: {values['torch']!r} is not a version range {example}") from None
     return Entry(table, ids=ids, excepted=excepted, **values)
 
 

@@ -43,9 +43,8 @@ class Catalogue:
         if glob not in self._matched:
             pool = self.by_check.get(_split(glob)[0], self.ids)
             found = [i for i in pool if matches(glob, i)]
-            self._matched[glob] = frozenset(
-                found or (i for i in pool if matches(glob.lower(), i.lower()))
-            )
+            found = found or [i for i in pool if matches(glob.lower(), i.lower())]
+            self._matched[glob] = frozenset(found)
         return self._matched[glob]
 
     def cells(self, globs: Iterable[str]) -> set[str]:
@@ -57,11 +56,8 @@ class Catalogue:
 
     def describe(self, wanted: Set[str]) -> list[str]:
         """Globs without braces that match these cells and no other."""
-        return [
-            glob
-            for check, ids in self.by_check.items()
-            for glob in self._describe_check(check, {i for i in ids if i in wanted})
-        ]
+        by_check = {check: wanted & {*ids} for check, ids in self.by_check.items()}
+        return [g for check, ids in by_check.items() for g in self._describe_check(check, {*ids})]
 
     def _describe_check(self, check: str, wanted: set[str]) -> Iterator[str]:
         if len(wanted) == len(self.by_check[check]):

@@ -16,12 +16,13 @@ from subclass_lab.baseline.globs import Catalogue, alternatives, packed
 from subclass_lab.results import FINDINGS, Report, Result, findings, printable
 
 _REASON_LENGTH = 160
-_UPSTREAM = "torch's doing: a minimal subclass fails these too"
+_UPSTREAM = "caused by torch: a minimal subclass fails these too"
+_GENERATED = ("", _UPSTREAM, "torch's doing: a minimal subclass fails these too")  # in older files
 
 
 def update(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
     """``report`` is complete, has no error, and has not been compared with a baseline."""
-    comparison = Comparison(baseline, catalogue, report.environment, report.strict)
+    comparison = Comparison(baseline, catalogue, report)
     by_subject: dict[str, list[Result]] = {}
     for result in report.results:
         by_subject.setdefault(result.subject, []).append(result)
@@ -74,19 +75,16 @@ def _add_known(
             if not any(_describes(entry, result) for entry in before):
                 # A failure that changed its kind keeps the reason and the scope that it had.
                 old = before[0] if before else Entry("known", "", [])
-                reason = old.reason if old.reason not in ("", _UPSTREAM) else _reason(finding[0])
+                reason = old.reason if old.reason not in _GENERATED else _reason(finding[0])
                 key = result.status, result.kind, reason, old.torch, old.device
                 unlisted.setdefault(key, set()).add(result.id)
     for key, cells in unlisted.items():
         subject = results[0].subject
         listed = (entry for entry, _ in comparison.accepted(subject).known)
-        entry = next(
-            (e for e in listed if (e.status, e.kind, e.reason, e.torch, e.device) == key), None
-        )
+        entry = {(e.status, e.kind, e.reason, e.torch, e.device): e for e in listed}.get(key)
         if entry is None:
-            baseline.entries.append(
-                entry := Entry("known", printable(subject).strip(), [], [], *key)
-            )
+            entry = Entry("known", printable(subject).strip(), [], [], *key)
+            baseline.entries.append(entry)
         _set_globs(entry, [*entry.ids, *packed(catalogue.describe(cells))])
 
 
@@ -116,9 +114,8 @@ def _update_coverage(
         return
     ids, excepted = catalogue.absent(entry.ids), catalogue.absent(entry.excepted)
     for area in dict.fromkeys(check.partition(".")[0] for check in catalogue.by_check):
-        plans = [
-            _shortest(c, catalogue, passed) for c in catalogue.by_check if c.startswith(f"{area}.")
-        ]
+        checks = [check for check in catalogue.by_check if check.startswith(f"{area}.")]
+        plans = [_shortest(check, catalogue, passed) for check in checks]
         listed = [glob for plan in plans for glob in plan[0]]
         left_out = [glob for plan in plans for glob in plan[1]]
         missing = catalogue.describe(catalogue.matching(f"{area}.*") - passed)

@@ -3,7 +3,7 @@
 import importlib
 
 from subclass_lab._areas import AREAS
-from subclass_lab.checks._registry import CHECKS, Check
+from subclass_lab._check import CHECKS, Check
 
 __all__ = ["AREAS", "CHECKS", "Check"]
 

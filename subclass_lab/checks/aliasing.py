@@ -5,45 +5,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab._causes import Fault
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._params import AS_PARAM
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Refused, Skip, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import Twins, difference, lines, operands, run, twin_of
-from subclass_lab.checks._values import expect_close
-from subclass_lab.checks._writes import NOT_WRITABLE, overwrite, require_views
+from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
+from subclass_lab.oracle.twins import difference, twin_of
+from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject.forms import maker
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import is_keyed
+from subclass_lab.subject.transports import AS_PARAM
+from subclass_lab.subject.writes import NOT_WRITABLE, overwrite, require_views
 
-VIEW = Param(
-    "view",
-    {
-        "view": "x.view(-1)",
-        "view_as": "x.view_as(x)",
-        "reshape": "x.reshape(-1)",
-        "flatten": "x.flatten()",
-        "slice": "x[1:]",
-        "step": "x[..., ::2]",
-        "select": "x[1]",
-        "narrow": "torch.narrow(x, -1, 1, 2)",
-        "transpose": "x.transpose(0, -1)",
-        "t": "x.t()",
-        "permute": "x.permute(*reversed(range(x.dim())))",
-        "unsqueeze": "x.unsqueeze(0)",
-        "squeeze": "x[None].squeeze(0)",
-        "expand": "x.expand(1, *x.shape)",
-        "diagonal": "x.diagonal()",
-        "split": "x.split(1)[1]",
-        "chunk": "x.chunk(2)[1]",
-        "unbind": "x.unbind()[1]",
-        "unfold": "x.unfold(-1, 2, 2)",
-        "as_strided": "x.as_strided((2,), (2,))",
-        "alias": "x[...]",
-        "contiguous": "x.contiguous()",
-        "to": "x.to(x.dtype)",
-        "nested": "x.transpose(0, -1)[1:][0]",
-    },
-)
+_VIEWS: dict[str, Any] = {
+    "view": "x.view(-1)",
+    "view_as": "x.view_as(x)",
+    "reshape": "x.reshape(-1)",
+    "flatten": "x.flatten()",
+    "slice": "x[1:]",
+    "step": "x[..., ::2]",
+    "select": "x[1]",
+    "narrow": "torch.narrow(x, -1, 1, 2)",
+    "transpose": "x.transpose(0, -1)",
+    "t": "x.t()",
+    "permute": "x.permute(*reversed(range(x.dim())))",
+    "unsqueeze": "x.unsqueeze(0)",
+    "squeeze": "x[None].squeeze(0)",
+    "expand": "x.expand(1, *x.shape)",
+    "diagonal": "x.diagonal()",
+    "split": "x.split(1)[1]",
+    "chunk": "x.chunk(2)[1]",
+    "unbind": "x.unbind()[1]",
+    "unfold": "x.unfold(-1, 2, 2)",
+    "as_strided": "x.as_strided((2,), (2,))",
+    "alias": "x[...]",
+    "contiguous": "x.contiguous()",
+    "to": "x.to(x.dtype)",
+    "nested": "x.transpose(0, -1)[1:][0]",
+}
+VIEW = Param("view", _VIEWS)
 
 
 def _view_of(subject: Subject, x: Any, view: str) -> Any:
@@ -54,9 +56,9 @@ def _view_of(subject: Subject, x: Any, view: str) -> Any:
     except Exception:
         expected = None
     if expected is None or not dispatch.share_storage(expected, twin):
-        raise Skip("for a plain tensor of its shape this is no view")
+        raise Skip("for a plain tensor of its shape this is not a view")
     alias = run(view, {"x": x})
-    if (subject.is_ragged or subject.is_keyed) and difference(subject, alias, expected):
+    if (subject.is_ragged or is_keyed(subject)) and difference(subject, alias, expected):
         raise Skip("its indexes mean something else than those of a plain tensor")
     return alias
 
@@ -79,10 +81,9 @@ def view_writes_through(subject: Subject, view: str, written: str) -> None:
         base = twin_of(subject, x)
         what = f"after a write to the {written}, `{view}` and x disagree"
         problem = difference(subject, alias, run(view, {"x": base}))
-        expect(
-            not identical(base, before), f"a write to `{view}` never reached x", "views are copies"
-        )
-        expect(not problem, f"{what}: {problem}", "views are copies")
+        landed = not identical(base, before)
+        expect(landed, f"a write to `{view}` never reached x", Fault.VIEWS_ARE_COPIES)
+        expect_none(problem, what, Fault.VIEWS_ARE_COPIES)
 
 
 @check(params=(VIEW,), level="optional")
@@ -97,7 +98,7 @@ def view_shares_outer_storage(subject: Subject, view: str) -> None:
     alias = _view_of(subject, x, view)
     if not isinstance(alias, subject.cls) and type(alias) is not Tensor:
         raise Skip(f"its views are of type {type(alias).__name__}")
-    if type(alias) is Tensor and shell.kind_of(x) is not shell.Kind.STORAGE:
+    if type(alias) is Tensor and shell.kind_of(x) is not shell.ShellKind.STORAGE:
         raise Skip("its views are plain tensors")
     expect(dispatch.share_storage(alias, x), f"`{view}` has a storage of its own")
 
@@ -143,10 +144,6 @@ _IN_PLACE = {
 IN_PLACE = Param("family", {name: lines(programs) for name, programs in _IN_PLACE.items()})
 
 
-def _maker(subject: Subject, as_param: bool) -> Any:
-    return lambda variant: subject.make(as_param=as_param, variant=variant)
-
-
 @check(params=(AS_PARAM, IN_PLACE), level="optional")
 def in_place_lands(subject: Subject, as_param: bool, family: tuple[str, ...]) -> None:
     """An in-place operation changes the tensor as it would a plain one, and no other operand.
@@ -154,7 +151,7 @@ def in_place_lands(subject: Subject, as_param: bool, family: tuple[str, ...]) ->
     Why: a write that goes to a decoded temporary is lost, and training stands still.
     Fix: encode the result back into the inner tensors, or raise.
     """
-    Twins(subject, _maker(subject, as_param), context=torch.no_grad).expect(family)
+    Twins(subject, maker(subject, as_param), context=torch.no_grad).expect(family)
 
 
 @check(params=(IN_PLACE,), level="optional")
@@ -164,17 +161,10 @@ def in_place_returns_self(subject: Subject, family: tuple[str, ...]) -> None:
     Why: ``x += y`` rebinds ``x`` to the result, and would cut it loose from its module.
     Fix: return the argument itself rather than wrapping the result again.
     """
-    refusals = []
-    for program in family:
+    for program in supported(subject, family):
         variables = operands(subject, program)
-        try:
-            result = run(program, variables)
-        except Exception as error:
-            refusals.append(Refused.of(error))
-            continue
-        expect(result is variables["x"], f"`{program}` gives another tensor than x")
-    if len(refusals) == len(family):
-        raise refusals[0]
+        is_same = run(program, variables) is variables["x"]
+        expect(is_same, f"`{program}` gives another tensor than x")
 
 
 @check(level="optional")
@@ -189,7 +179,7 @@ def earlier_aliases_see_writes(subject: Subject) -> None:
     writes = [program for family in IN_PLACE.values.values() for program in family]
     writes += ["torch.add(y, p, out=x)", "torch._foreach_mul_([x], 2)"]
     programs = (f"alias = x.detach(); {program}; alias" for program in writes)
-    Twins(subject, cause="detach copies").expect(programs)
+    Twins(subject, cause=Fault.DETACH_COPIES).expect(programs)
 
 
 @check(params=(AS_PARAM,), level="optional")
@@ -199,8 +189,7 @@ def item_assignment(subject: Subject, as_param: bool) -> None:
     Why: torch makes a view and writes into it, so a view that is a copy swallows the write.
     Fix: make views alias their base, or raise in ``__setitem__``.
     """
-    Twins(subject, _maker(subject, as_param), context=torch.no_grad).expect(
-        lines("""
+    Twins(subject, maker(subject, as_param), context=torch.no_grad).expect("""
         x[0] = 3
         x[0] = 0
         x[1:] = y[1:]
@@ -210,8 +199,7 @@ def item_assignment(subject: Subject, as_param: bool) -> None:
         x[[1, 0]] = p[:2]
         x[(1,) * x.dim()] = 5
         x[0] *= 2
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -221,8 +209,7 @@ def writes_into_plain_tensors(subject: Subject) -> None:
     Why: gradients and optimizer state are plain tensors that are updated from the weight.
     Fix: run the operator once, on the plain tensor itself, and return that tensor.
     """
-    Twins(subject).expect(
-        lines("""
+    Twins(subject).expect("""
         p.add_(x)
         p.mul_(x)
         p.copy_(x)
@@ -230,8 +217,7 @@ def writes_into_plain_tensors(subject: Subject) -> None:
         p[1:] = x[1:]
         torch.add(x, y, out=p)
         torch._foreach_add_([p], [x])
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -241,16 +227,14 @@ def foreach(subject: Subject) -> None:
     Why: optimizers and gradient clipping use them by default on a GPU.
     Fix: look for instances, and for written arguments, inside lists too.
     """
-    Twins(subject).expect(
-        lines("""
+    Twins(subject).expect("""
         torch._foreach_mul_([x, y], 2); None
         torch._foreach_add_([x], [y], alpha=3); None
         torch._foreach_add_([p, x], [y, y]); None
         torch._foreach_zero_([x, y]); None
         torch._foreach_add([x, y], [p, p])
         torch._foreach_norm([x, y])
-        """)
-    )
+    """)
 
 
 _RESHAPING = {
@@ -272,7 +256,7 @@ def in_place_view(subject: Subject, operation: str) -> None:
     Fix: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``, and give ``detach`` an
     inner tensor of its own.
     """
-    twins = Twins(subject, cause="in-place view")
+    twins = Twins(subject, cause=Fault.IN_PLACE_VIEW)
     twins.expect((f"{operation}; x.shape", f"{operation}; x * 1"))
     twins.expect(f"alias = x.detach(); {operation}; alias.shape, alias")
 
@@ -296,10 +280,8 @@ _OUT = {
 }
 
 
-@check(
-    params=(Param("target", {name: lines(text) for name, text in _OUT.items()}),), level="optional"
-)
-def out_argument(subject: Subject, target: tuple[str, ...]) -> None:
+@check(params=(Param("target", _OUT),), level="optional")
+def out_argument(subject: Subject, target: str) -> None:
     """``out=`` receives the result, and is resized to fit it.
 
     Why: ``out`` is a keyword, so a handler that looks only at ``args`` writes to a temporary.

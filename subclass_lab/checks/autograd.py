@@ -8,21 +8,17 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from subclass_lab import snapshot
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Accepted, Skip, Thrown, Violation, expect_none, refusable
 from subclass_lab._torch import shell
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Accepted, Raised, Skip, Violation, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import (
-    Twins,
-    lines,
-    of_dtype,
-    operands,
-    run,
-)
-from subclass_lab.checks._values import expect_close
-from subclass_lab.checks._workloads import workload
-from subclass_lab.checks._writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands
+from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject.forms import maker, maker_of
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.subject.workloads import workload
+from subclass_lab.subject.writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
 
 _GRADIENTS = {
     "pointwise": """
@@ -92,22 +88,19 @@ _GRADIENTS = {
         z = x * p; z.relu_()
     """,
 }
-FAMILY = Param("family", {name: lines(programs) for name, programs in _GRADIENTS.items()})
+FAMILY = Param("family", _GRADIENTS)
+COUNTED_WRITE = WRITE.only("copy_", "mul_", "add_", "setitem", "out", "foreach", "view", "detached")
 
 
 @check(params=(Param.of("as_param", False, True), FAMILY), level="optional")
-def gradients(subject: Subject, as_param: bool, family: tuple[str, ...]) -> None:
+def gradients(subject: Subject, as_param: bool, family: str) -> None:
     """Gradients equal those of plain tensors, for the instance and for what it is combined with.
 
     Why: a cut or scaled gradient trains another model, with no error.
     Fix: above autograd, wrap results with ``as_subclass``, never with a constructor that detaches.
     Below it, compute exactly the operator that was asked for.
     """
-
-    def make(variant: int) -> Any:
-        return subject.make(as_param=as_param, variant=variant)
-
-    Twins(subject, make, backward=True).expect(family)
+    Twins(subject, maker(subject, as_param), backward=True).expect(family)
 
 
 @check(level="optional")
@@ -117,8 +110,7 @@ def accumulates(subject: Subject) -> None:
     Why: with gradient accumulation, a lost sum silently shrinks the batch.
     Fix: make ``add_`` between two instances write into the first, and ``clone`` really copy.
     """
-    Twins(subject, backward=True).expect(
-        lines("""
+    Twins(subject, backward=True).expect("""
         (x * p).sum().backward(); x * p * p
         x.sin().sum().backward(); x.cos()
         (x * y).sum().backward(); (x * y).sum().backward(); x * x
@@ -127,8 +119,7 @@ def accumulates(subject: Subject) -> None:
         (x + y).sum().backward(); x.sin()
         loss = (x * y).sum(); loss.backward(retain_graph=True); loss
         x.sin().sum().backward(); x.grad.zero_(); x.cos()
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -139,12 +130,10 @@ def dense_onto_sparse_grad(subject: Subject) -> None:
     Fix: pass a sparse operand through your ``add`` as it is.
     """
     subject.require_leaf()
-    Twins(subject, backward=True).expect(
-        lines("""
+    Twins(subject, backward=True).expect("""
         x.grad = p.detach().to_sparse(); x * p
         x.grad = p.detach().to_sparse(); x.sin()
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -154,13 +143,11 @@ def double_backward(subject: Subject) -> None:
     Why: gradient penalties and meta-learning differentiate twice.
     Fix: write the ``backward`` of a custom Function with differentiable operations.
     """
-    Twins(subject, backward=True).expect(
-        lines("""
+    Twins(subject, backward=True).expect("""
         torch.autograd.grad((x * p).sin().sum(), x, create_graph=True)[0] ** 2
         torch.autograd.grad((x * x * x).sum(), x, create_graph=True)
         torch.autograd.grad(F.linear(p, x).sin().sum(), p, create_graph=True)[0] ** 2
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -170,14 +157,14 @@ def gradcheck(subject: Subject) -> None:
     Why: it compares backward with the forward pass itself, and needs no reference.
     Fix: make the backward of each operator the derivative of its forward, at full precision.
     """
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     work = workload(subject)
-    x = of_dtype(subject, torch.float64)(0)
+    x = maker_of(subject, torch.float64)(0)
     if subject.rounding_error(torch.float64) > 1e-12 and subject.trains:
         raise Skip("its encoding is too coarse for finite differences")
     if subject.trains and subject.info.views:
         with refusable():  # gradcheck perturbs its input this way
-            probe = of_dtype(subject, torch.float64)(0)
+            probe = maker_of(subject, torch.float64)(0)
             probe.data.mul_(2)
         if identical(subject.read(probe), subject.read(x)):
             raise Skip("a write to its .data does not land")
@@ -186,7 +173,8 @@ def gradcheck(subject: Subject) -> None:
     try:
         torch.autograd.gradcheck(work.forward, (x, w), fast_mode=True, check_undefined_grad=False)
     except GradcheckError as error:
-        raise Violation(f"{work.name}: {str(error).splitlines()[0]}") from None
+        message = f"{work.name}: {str(error).splitlines()[0]}"
+        raise Violation(message, evidence=Thrown.of(error)) from None
 
 
 @check(level="optional")
@@ -203,10 +191,7 @@ def forward_mode(subject: Subject) -> None:
     Twins(subject).expect(programs)
 
 
-@check(
-    params=(WRITE.only("copy_", "mul_", "add_", "setitem", "out", "foreach", "view", "detached"),),
-    level="optional",
-)
+@check(params=(COUNTED_WRITE,), level="optional")
 def version_counter(subject: Subject, write: str) -> None:
     """Writing to a tensor that backward needs makes backward raise, not use the new value.
 
@@ -241,11 +226,8 @@ def leaf_refuses_in_place(subject: Subject) -> None:
     with refusable(), torch.no_grad():
         subject.make(requires_grad=True).mul_(2)
     for program in ("x.mul_(2)", "x += 1", "x[0] = 0"):
-        try:
-            run(program, {"x": subject.make(requires_grad=True)})
-        except Exception:
-            continue
-        raise Accepted(f"`{program}` was accepted")
+        if not error_in(program, {"x": subject.make(requires_grad=True)}):
+            raise Accepted(f"`{program}` was accepted")
 
 
 _ORIGINS: dict[str, Callable[[Subject], Any]] = {
@@ -298,6 +280,7 @@ _WRITING = lines("""
     z = x.clone(); z.add_(p)
 """)
 MODE = Param("mode", {"no_grad": torch.no_grad, "inference": torch.inference_mode})
+MADE = Param.of("made", "outside", "inside")
 
 
 @check(params=(Param.of("grad_enabled", False, True),), level="optional")
@@ -315,7 +298,7 @@ def requires_grad_propagates(subject: Subject, grad_enabled: bool) -> None:
     twins.expect(template.format(p) for p in _EVERYDAY if grad_enabled or p not in views)
 
 
-@check(params=(MODE, Param.of("made", "outside", "inside")), level="optional")
+@check(params=(MODE, MADE), level="optional")
 def values_in_every_mode(subject: Subject, mode: Any, made: str) -> None:
     """Operations give the same values under ``no_grad`` and ``inference_mode``.
 
@@ -330,10 +313,7 @@ def values_in_every_mode(subject: Subject, mode: Any, made: str) -> None:
     Twins(subject, make, context=mode).expect(_EVERYDAY + _WRITING)
 
 
-@check(
-    params=(Param.of("kind", "compute", "view"), MODE, Param.of("made", "outside", "inside")),
-    level="advisory",
-)
+@check(params=(Param.of("kind", "compute", "view"), MODE, MADE), level="advisory")
 def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> None:
     """An operation that works normally also works under ``no_grad`` and ``inference_mode``.
 
@@ -342,29 +322,17 @@ def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> Non
     ``torch.inference_mode(base.is_inference())``.
     """
     views = ("x.detach()", "x.t()", "x[1:]", "x.view(-1)")
-    through_views = (
-        *views,
-        "F.linear(p, x)",
-        "x.t().reshape(-1)",
-        "x.t().contiguous()",
-        "x.to(torch.float64)",
-    )
+    through_views = [*views, "F.linear(p, x)", "x.t().reshape(-1)", "x.t().contiguous()"]
+    through_views.append("x.to(torch.float64)")
     tried = 0
     for program in (p for p in _EVERYDAY + _WRITING if (p in through_views) == (kind == "view")):
-        try:
-            run(program, operands(subject, program))
-        except Exception:
+        if error_in(program, operands(subject, program)):
             continue
         tried += 1
         with mode() if made == "inside" else torch.no_grad():
             variables = operands(subject, program)
-        try:
-            with mode():
-                run(program, variables)
-        except Exception as error:
-            raise Violation(
-                f"`{program}` raises only in this mode: {Raised.of(error).message}"
-            ) from None
+        with mode():
+            expect_none(error_in(program, variables), f"`{program}` raises only in this mode")
     if not tried:
         raise Skip("it supports none of the operations")
 

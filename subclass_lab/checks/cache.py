@@ -11,23 +11,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
+from subclass_lab._causes import VALUE_LOST, Fault
+from subclass_lab._check import Param, check
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.checks._compare import expect_preserved
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._inputs import fresh_then_copied
-from subclass_lab.checks._params import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, Violation, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._values import expect_close, mismatch, tolerance
-from subclass_lab.checks._writes import (
-    THROUGH_A_VIEW,
-    WRITE,
-    WRITES,
-    leaves_the_inputs_range,
-    overwrite,
-    require_views,
-)
+from subclass_lab.oracle.state import expect_preserved
+from subclass_lab.oracle.twins import difference, expect_agreement
+from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject import writes
+from subclass_lab.subject.forms import fresh_then_copied
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.subject.writes import THROUGH_A_VIEW, WRITE, WRITES, overwrite, require_views
 
 Primer = Callable[[Tensor], object]
 
@@ -45,22 +42,21 @@ def _ask_from_cpp(tensor: Tensor) -> None:
 
 
 PRIMED_FROM = Param("primed_from", {"python": _ask_from_python, "cpp": _ask_from_cpp})
-_CAPSULES_BY_PRIMER: dict[Primer, set[str]] = {
-    _ask_from_cpp: {"_sizes_capsule", "_strides_capsule"}
-}
 
 
+@InScripts.FINDS_PARTS
 def _flags(subject: Subject, instance: Tensor) -> dict[str, tuple[Tensor, shell.Flags]]:
     """By path, the tensors in an instance that have dispatch flags."""
     return {
         path: (part, flags)
         for path, part in snapshot.walk(instance, subject.info.ignore)
         if isinstance(part, Tensor)
-        and shell.kind_of(part) is not shell.Kind.COMPOUND
+        and shell.kind_of(part) is not shell.ShellKind.COMPOUND
         and (flags := shell.shell_of(part).flags)
     }
 
 
+@InScripts.LEFT_OUT
 def _is_answered_above_cpp(tensor: Tensor) -> bool:
     with dispatch.Recorder() as recorder:
         _ask_from_python(tensor)
@@ -76,16 +72,16 @@ def _prime(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
     }
     if not with_policy:
         raise Skip("it does not compute its sizes or strides in Python, so torch caches none")
-    wanted = _CAPSULES_BY_PRIMER.get(primed_from, {"_sym_sizes_capsule", "_sym_strides_capsule"})
+    wanted = set(shell.CAPSULES[2:] if primed_from is _ask_from_cpp else shell.CAPSULES[:2])
     for path, tensor in with_policy.items():
         primed_from(tensor)
         if not vars(tensor).keys() & wanted:
-            if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.Kind.INTERNAL:
+            if primed_from is _ask_from_cpp and shell.kind_of(tensor) is shell.ShellKind.INTERNAL:
                 raise Skip("C++ cannot read its symbolic sizes")
             if _is_answered_above_cpp(tensor):
                 raise Skip("its __torch_function__ answers a size query before C++ is asked")
             message = f"x{path} has no capsule after a size and stride query"
-            raise Violation(message, None, path or None)
+            raise Violation(message, None, path)
 
 
 def _require_capsules(subject: Subject, instance: Tensor, primed_from: Primer) -> None:
@@ -121,7 +117,7 @@ def capsules_round_trip(
     """
     twin, original = subject.make(as_param=as_param), subject.make(as_param=as_param)
     _require_capsules(subject, original, primed_from)
-    copy = expect_preserved(subject, original, lambda x: transport(reducer, x))
+    copy = expect_preserved(subject, original, transport.by(reducer))
     for name, tensor in (("copy", copy), ("original", original)):
         got, wanted = (shell.without_serials(f"{t.size()}, {t.stride()}") for t in (tensor, twin))
         expect(got == wanted, f"the {name}'s size and stride: expected {wanted}, got {got}")
@@ -160,9 +156,7 @@ def dispatch_flags_survive(
     for path, (tensor, _) in before.items():
         flags, got = shell.flags_of(tensor), shell.flags_of(parts[path]) if path in parts else {}
         if got != flags:
-            raise Violation(
-                f"the flags of x{path}: expected {flags}, got {got}", None, path or None
-            )
+            raise Violation(f"the flags of x{path}: expected {flags}, got {got}", None, path)
 
 
 def _uses(subject: Subject) -> dict[str, Callable[[Any], Any]]:
@@ -218,22 +212,16 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
         require_views(subject)
     old_value = subject.read(subject.make())
     old, old_expected = _results(subject, subject.make()), _expected_results(subject, old_value)
-    # Only where the class agreed with a plain tensor before the write can it be held to one after.
-    comparable = [
-        name
-        for name in old_expected
-        if name in old
-        and not mismatch(old[name], old_expected[name], **tolerance(subject, old[name]))
-    ]
+    # After the write, compare only the results that agreed with a plain tensor before it.
+    comparable = [name for name in old_expected if name in old]
+    comparable = [n for n in comparable if not difference(subject, old[n], old_expected[n])]
 
     def used() -> Any:
         instance = subject.make()
         _results(subject, instance)
         return instance
 
-    pairs = zip(
-        fresh_then_copied(reducer, used), fresh_then_copied(reducer, subject.make), strict=False
-    )
+    pairs = zip(*(fresh_then_copied(reducer, make) for make in (used, subject.make)), strict=False)
     for warm, cold in pairs:
         with refusable(), torch.no_grad():
             for instance in (cold, warm):
@@ -241,19 +229,15 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
         value = subject.read(cold)
         if identical(value, old_value):
             raise Skip("this kind of write does not change it")
-        if subject.info.use and leaves_the_inputs_range(value):
+        if subject.info.use and writes.leaves_the_inputs_range(value):
             raise Skip("this write may put its indices out of range")
-        got, unused, expected = (
-            _results(subject, warm),
-            _results(subject, cold),
-            _expected_results(subject, value),
-        )
+        got, unused = _results(subject, warm), _results(subject, cold)
+        expected = _expected_results(subject, value)
         for name in (name for name in got if name in unused):
             what = f"{name} after {write}"
-            expect_close(got[name], unused[name], f"{what}, if it was computed before too", "stale")
+            expect_close(got[name], unused[name], f"{what}, if it was computed before", Fault.STALE)
             if name in comparable and name in expected:
-                limits = tolerance(subject, expected[name])
-                expect_close(got[name], expected[name], what, "stale", **limits)
+                expect_agreement(subject, got[name], expected[name], what, Fault.STALE)
 
 
 @check(params=(REDUCER, TRANSPORT.only("pickle", "save", "deepcopy")))
@@ -267,9 +251,10 @@ def round_trip_sees_writes(subject: Subject, reducer: Reducer, transport: Transp
     transport(reducer, original)
     overwrite(subject, original)
     second = transport(reducer, original)
-    expect_close(subject.read(second), subject.read(original), "the second copy", "lost the value")
+    expect_close(subject.read(second), subject.read(original), "the second copy", VALUE_LOST)
 
 
+@InScripts.RELEASES
 def _dropped(subject: Subject, as_param: bool, reducer: Reducer) -> dict[str, weakref.ref[Any]]:
     """Use an instance, then let go of it."""
     instance = subject.make(as_param=as_param)
@@ -301,7 +286,7 @@ def freed_when_dropped(subject: Subject, as_param: bool, reducer: Reducer) -> No
     references = _dropped(subject, as_param, reducer)
     _collect(references)
     for name, reference in references.items():
-        expect(reference() is None, f"{name} is still alive after a full collection", "leak")
+        expect(reference() is None, f"{name} is still alive after a full collection", Fault.LEAK)
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -312,16 +297,11 @@ def freed_at_once(subject: Subject, reducer: Reducer) -> None:
     Fix: break the reference cycle: look for views or bound methods kept on ``self``, and for
     recursive closures that capture it.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        references = _dropped(subject, False, reducer)
-        for name, reference in references.items():
+    gc.disable()  # every cell's global state is restored afterwards
+    references = _dropped(subject, False, reducer)
+    for name, reference in references.items():
+        if reference() is not None:
+            _collect(references)
             if reference() is not None:
-                _collect(references)
-                if reference() is not None:
-                    raise Skip("it is never freed; see cache.freed-when-dropped")
-                raise Violation(f"{name} is freed only by a collection")
-    finally:
-        if was_enabled:
-            gc.enable()
+                raise Skip("it is never freed; see cache.freed-when-dropped")
+            raise Violation(f"{name} is freed only by a collection")

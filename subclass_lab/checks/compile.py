@@ -10,15 +10,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
+from subclass_lab._causes import Aspect
+from subclass_lab._check import Param, check
+from subclass_lab._script_forms import script_form_of
+from subclass_lab._signals import Refused, Skip, Thrown, expect, expect_none
 from subclass_lab._torch import compiler, dispatch, shell
-from subclass_lab.checks._compare import expect_derived, expect_metadata_kept
-from subclass_lab.checks._inputs import FORM, Form
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Raised, Refused, Skip, Violation, expect
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import difference
-from subclass_lab.checks._values import expect_close, tolerance
-from subclass_lab.checks._workloads import workload
+from subclass_lab.oracle.state import expect_derived, expect_metadata_kept
+from subclass_lab.oracle.twins import expect_agreement
+from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject.forms import FORM, Form
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.workloads import workload
 
 Function = Callable[[Any, Tensor], Any]
 
@@ -36,10 +38,9 @@ def _traceable(subject: Subject, x: Any = None) -> Any:
 
 def _require_compilable(subject: Subject) -> None:
     # Torch would run the function in eager mode, and compile bits of the class's handler instead.
-    if shell.has_dispatch(subject.cls) and not dispatch.is_traceable_wrapper_subclass(
-        subject.make()
-    ):
-        raise Refused("torch cannot compile a dispatch subclass that has no __tensor_flatten__", ())
+    is_traceable = dispatch.is_traceable_wrapper_subclass(subject.make())
+    if shell.has_dispatch(subject.cls) and not is_traceable:
+        raise Refused.because("torch cannot compile a wrapper that has no __tensor_flatten__")
 
 
 def _rebuilt(x: Any, transform: Callable[[Tensor], Tensor] = lambda inner: inner) -> Any:
@@ -72,7 +73,7 @@ def flatten_lists_every_tensor(subject: Subject) -> None:
     _, context = x.__tensor_flatten__()
     names, other_context = y.__tensor_flatten__()
     changes = snapshot.diff(snapshot.take(context), snapshot.take(other_context))
-    if any(change.aspect != "elements" for change in changes):
+    if any(change.aspect != Aspect.ELEMENTS for change in changes):
         raise Skip("its context differs between instances, so the compiler tells them apart")
     parts = {name: getattr(y, name) for name in names}
     mixed = type(y).__tensor_unflatten__(parts, context, y.shape, y.stride())
@@ -94,6 +95,12 @@ class _Compiler:
         return torch.compile(function, backend=self._count, **options)
 
 
+@script_form_of(_Compiler.__call__)
+def _compiled(self: Any, function: Any, **options: Any) -> Any:
+    self.graphs += 1
+    return torch.compile(function, backend=self.name, **options)
+
+
 @contextlib.contextmanager
 def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compiler]:
     _require_compilable(subject)
@@ -103,7 +110,7 @@ def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compil
         compile_ = _Compiler(backend)
         yield compile_
     if not compile_.graphs:
-        raise Refused(_NO_GRAPH, ())
+        raise Refused.because(_NO_GRAPH)
 
 
 _FUNCTIONS: tuple[Function, ...] = (
@@ -135,8 +142,7 @@ def _expect_as_eager(
     expected, got = function(eager_input, p), compiled(compiled_input, p)
     named = [(f"result {i}", *pair) for i, pair in enumerate(zip(got, expected, strict=True))]
     for name, ours, eager in [*named, ("input", compiled_input, eager_input)]:
-        problem = difference(subject, ours, subject.read(eager), atol=1e-5)
-        expect(not problem, f"{name} of {what}, against eager: {problem}")
+        expect_agreement(subject, ours, subject.read(eager), f"{name} of {what}, against eager")
         types = f"a {type(ours).__name__}; eager gives a {type(eager).__name__}"
         expect(type(ours) is type(eager), f"{name} of {what} is {types}")
         expect_metadata_kept(subject, subject.snapshot(eager), ours, what)
@@ -169,9 +175,7 @@ def traces(subject: Subject) -> None:
         try:
             compile_(function, fullgraph=True)(x, subject.plain())
         except Exception as error:
-            raise Violation(
-                f"it runs in eager mode, but compiling raises {Raised.of(error).message}"
-            ) from None
+            expect_none(Thrown.of(error), "it runs in eager mode, but compiling raises")
 
 
 @check(params=(BACKEND,), level="optional", patience=PATIENCE)
@@ -185,8 +189,7 @@ def backward(subject: Subject, backend: str) -> None:
     expected = work.gradients()
     with _compiling(subject, backend) as compile_:
         got = work.gradients(compile_(lambda x, w: work.forward(x, w).sum()))
-    limits = {"atol": 1e-5} | tolerance(subject, expected)
-    expect_close(got, expected, f"the compiled gradients of {work.name}", None, **limits)
+    expect_agreement(subject, got, expected, f"the compiled gradients of {work.name}")
 
 
 _MUTATIONS: tuple[Function, ...] = (
@@ -247,7 +250,7 @@ def no_needless_recompile(subject: Subject) -> None:
         for x in inputs[1:]:
             compiled(x, subject.plain())
     if not graphs:
-        raise Refused(_NO_GRAPH, ())
+        raise Refused.because(_NO_GRAPH)
     expect(len(graphs) == first, f"three equal inputs compiled {len(graphs)} graphs")
 
 
@@ -267,12 +270,10 @@ def export(subject: Subject) -> None:
     Why: deployment runs the exported graph, not your Python.
     Fix: implement the flatten protocol, and keep Python side effects out of the handler.
     """
-    function = _supported(
-        subject, (lambda x, p: F.linear(p, x), lambda x, p: x * p, lambda x, p: x + x)
-    )
+    functions = lambda x, p: F.linear(p, x), lambda x, p: x * p, lambda x, p: x + x
+    function = _supported(subject, functions)
     _require_compilable(subject)
     model, p = _Model(subject.make(as_param=True), function), subject.plain(variant=1)
     with compiler.fresh_compiler():
         exported = torch.export.export(model, (subject.plain(),)).module()
-    problem = difference(subject, exported(p), subject.read(model(p)), atol=1e-5)
-    expect(not problem, f"the exported module, against eager: {problem}")
+    expect_agreement(subject, exported(p), subject.read(model(p)), "the export, against eager")

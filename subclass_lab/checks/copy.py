@@ -6,22 +6,20 @@ from typing import Any
 import torch
 
 from subclass_lab import snapshot
+from subclass_lab._causes import VALUE_LOST, Aspect, Cause, Fault
+from subclass_lab._check import check
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.checks import _round_trips as round_trips
-from subclass_lab.checks._compare import (
-    expect_derived,
-    expect_preserved,
-    geometry_mismatch,
-    unchanged,
-)
-from subclass_lab.checks._inputs import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
-from subclass_lab.checks._params import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.checks._registry import check
-from subclass_lab.checks._signals import Skip, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._values import expect_close
-from subclass_lab.checks._writes import NOT_WRITABLE, holder, overwrite, require_views
+from subclass_lab.oracle import round_trips, state
+from subclass_lab.oracle.state import expect_derived, expect_preserved, unchanged
+from subclass_lab.oracle.values import expect_close, expect_follows
 from subclass_lab.reducers._state import overrides
+from subclass_lab.snapshot.sharing import inner_tensors
+from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.transports import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite, require_views
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -34,7 +32,7 @@ def deepcopy_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """
     original = subject.make(as_param=as_param)
     copy = expect_preserved(subject, original, reducer.deepcopy)
-    expect(copy is not original, "deepcopy returned the original itself", "deepcopy is original")
+    expect(copy is not original, "deepcopy returned the original itself", Fault.COPY_IS_ORIGINAL)
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -46,7 +44,7 @@ def deepcopy_independent(subject: Subject, as_param: bool, reducer: Reducer) -> 
     """
     original = subject.make(as_param=as_param)
     copy = reducer.deepcopy(original)
-    expect(copy is not original, "deepcopy returned the original itself", "deepcopy is original")
+    expect(copy is not original, "deepcopy returned the original itself", Fault.COPY_IS_ORIGINAL)
     round_trips.expect_no_shared_memory(subject, original, copy)
     round_trips.expect_no_shared_metadata(subject, original, copy)
     # The data may also live outside the state, where only the class's own writes reach it.
@@ -93,7 +91,7 @@ def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Tra
     Why: code written for one contiguous float matrix loses strides, offsets or precision.
     Fix: copy the inner tensors as they are, and rebuild the outer geometry from them.
     """
-    expect_preserved(subject, form(subject), lambda x: transport(reducer, x))
+    expect_preserved(subject, form(subject), transport.by(reducer))
 
 
 @check(params=(AS_PARAM, COPIES, REDUCER))
@@ -103,11 +101,7 @@ def stays_leaf(subject: Subject, as_param: bool, reducer: Reducer, transport: Tr
     Why: a non-leaf gets no ``.grad``, and its gradients flow into the original.
     Fix: copy under ``torch.no_grad()``, then set ``requires_grad`` from the original.
     """
-    if as_param:
-        frozen = subject.parameter(subject.make(), False)
-        round_trips.expect_trainable_leaf(frozen, lambda x: transport(reducer, x))
-    leaf = subject.make(as_param=as_param, requires_grad=True)
-    round_trips.expect_trainable_leaf(leaf, lambda x: transport(reducer, x))
+    round_trips.expect_stays_leaf(subject, as_param, transport.by(reducer))
 
 
 @check(params=(AS_PARAM, COPIES, REDUCER), level="advisory")
@@ -119,9 +113,7 @@ def added_attribute(
     Why: training frameworks tag tensors with learning-rate scales and sharding marks.
     Fix: copy all of ``__dict__``, not only the attributes that you know.
     """
-    round_trips.expect_note_survives(
-        subject.make(as_param=as_param), lambda x: transport(reducer, x)
-    )
+    round_trips.expect_note_survives(subject.make(as_param=as_param), transport.by(reducer))
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -133,9 +125,9 @@ def deepcopy_memo(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """
     first, second = subject.make(as_param=as_param), subject.make(as_param=as_param, variant=1)
     copies = reducer.deepcopy([first, second, {"again": first}])
-    expect(copies[2]["again"] is copies[0], "one instance became two", "identity lost")
+    expect(copies[2]["again"] is copies[0], "one instance became two", Fault.IDENTITY_LOST)
     expect(copies[1] is not copies[0], "two instances became one")
-    expect_close(subject.read(copies[1]), subject.read(second), "the second copy", "lost the value")
+    expect_close(subject.read(copies[1]), subject.read(second), "the second copy", VALUE_LOST)
 
 
 @check(params=(REDUCER,))
@@ -164,8 +156,15 @@ def deepcopy_self_reference(subject: Subject, reducer: Reducer) -> None:
     round_trips.expect_cycle_survives(subject, reducer.deepcopy)
 
 
+@InScripts.COPIED
 def _uses_all(tensor: Any, clones: list[list[Any]]) -> bool:
     return all(snapshot.shared_memory(tensor, memory) for memory in clones if memory)
+
+
+@script_form_of(_uses_all)
+def _uses_all_pointers(tensor: Any, clones: list[list[Any]]) -> bool:
+    used = {part.data_ptr() for part in inner_tensors(tensor).values()}
+    return all(used & {part.data_ptr() for part in parts} for parts in clones if parts)
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -195,7 +194,6 @@ def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
     Why: that is how every other Python object does it.
     Fix: build the copy from ``__getstate__`` in your ``__deepcopy__``.
     """
-
     if any(overrides(subject.cls, name) for name in ("__reduce_ex__", "__setstate__")):
         raise Skip("it has a pickle format of its own")
     original = subject.make()
@@ -224,10 +222,9 @@ def inner_geometry_agrees(
     Fix: rebuild the outer geometry from the copied inner tensor.
     """
     original = form(subject)
-    if geometry_mismatch(original, required=True):
+    if state.geometry_mismatch(original, required=True):
         raise Skip("its geometry disagrees before the copy too; see metadata.geometry-agrees")
-    problem = geometry_mismatch(transport(reducer, original))
-    expect(not problem, f"in the copy, {problem}")
+    expect_none(state.geometry_mismatch(transport(reducer, original)), "in the copy")
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -243,9 +240,7 @@ def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     grad = shell.raw_property(reducer.deepcopy(original), "grad")
     expect(grad is not None, "the copy has no .grad")
     shell.raw_property(original, "grad").zero_()
-    expect_close(
-        subject.read(grad), subject.plain(), "the copy's .grad, once the original's is zeroed"
-    )
+    expect_close(subject.read(grad), subject.plain(), "the copy's .grad, after zeroing x.grad")
 
 
 @check(params=(round_trips.PAIR, REDUCER), level="advisory")
@@ -269,12 +264,11 @@ def module_keeps_tied_weights(subject: Subject, reducer: Reducer) -> None:
     model = torch.nn.Sequential(holder(weight=weight), holder(weight=weight))
     copy = reducer.deepcopy(model)
     tied = copy[0].weight
-    expect(tied is copy[1].weight, "the tied weights became two tensors", "identity lost")
-    expect(tied is not weight, "deepcopy returned the original itself", "deepcopy is original")
-    expect(
-        isinstance(tied, torch.nn.Parameter), "the weight is no Parameter", "lost  Parameter status"
-    )
-    expect_close(subject.read(tied), subject.read(weight), "the copied weight", "lost the value")
+    expect(tied is copy[1].weight, "the tied weights became two tensors", Fault.IDENTITY_LOST)
+    expect(tied is not weight, "deepcopy returned the original itself", Fault.COPY_IS_ORIGINAL)
+    cause = Cause(Fault.ROUND_TRIP_LOSES, Aspect.PARAMETER)
+    expect(isinstance(tied, torch.nn.Parameter), "the weight is not a Parameter", cause)
+    expect_close(subject.read(tied), subject.read(weight), "the copied weight", VALUE_LOST)
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -316,9 +310,7 @@ def clone_owns_metadata(subject: Subject, reducer: Reducer) -> None:
         clone = original.clone()
         round_trips.expect_no_shared_metadata(subject, original, clone)
         # A wrapper's own parts are data, which copy.clone-independent writes to.
-        parts = [f".{name}" for name in snapshot.attributes(original)] * shell.has_dispatch(
-            subject.cls
-        )
+        parts = [f".{n}" for n in snapshot.attributes(original) if shell.has_dispatch(subject.cls)]
         round_trips.expect_no_shared_memory(subject, original, clone, except_for=["", *parts])
 
 
@@ -345,5 +337,4 @@ def detach_shares_data(subject: Subject, as_param: bool, reducer: Reducer) -> No
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
         detached = original.detach()
         overwrite(subject, detached)
-        what = "the original, after a write to x.detach()"
-        expect_close(subject.read(original), subject.read(detached), what, "detach copies")
+        expect_follows(subject, original, detached, "the original, after a write to x.detach()")

@@ -11,12 +11,16 @@ from torch.autograd.graph import disable_saved_tensors_hooks, save_on_cpu, saved
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from subclass_lab.checks._params import REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, expect
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._values import expect_close, mismatch, tolerance
-from subclass_lab.checks._workloads import Forward, workload
+from subclass_lab._causes import VALUE_LOST, Fault
+from subclass_lab._check import Param, check
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Skip, expect
+from subclass_lab.oracle.twins import expect_agreement
+from subclass_lab.oracle.values import expect_close, mismatch
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.subject.transports import REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.subject.workloads import Forward, workload
 
 REENTRANT = Param.of("reentrant", False, True)
 
@@ -55,16 +59,15 @@ def pack_and_unpack_counts(subject: Subject) -> None:
     with saved_tensors_hooks(pack, unpack):
         loss = work.forward(*work.inputs()).sum()
     packs = len(packed)
-    expect(packs, f"{work.name} packed nothing", "hooks bypassed")
+    expect(packs, f"{work.name} packed nothing", Fault.HOOKS_BYPASSED)
     unpacked.clear()
     loss.backward(retain_graph=True)
     first = sorted(unpacked)
-    expect(first, f"backward unpacked none of the {packs} packed tensors", "hooks bypassed")
+    expect(first, f"backward unpacked none of the {packs} packed tensors", Fault.HOOKS_BYPASSED)
     unpacked.clear()
     loss.backward()
-    expect(
-        sorted(unpacked) == first, f"two backward passes unpacked {first} and {sorted(unpacked)}"
-    )
+    second = sorted(unpacked)
+    expect(second == first, f"two backward passes unpacked {first} and {second}")
     expect(len(packed) == packs, f"backward packed {len(packed) - packs} more tensors")
 
 
@@ -88,7 +91,7 @@ def backward_uses_unpacked(subject: Subject) -> None:
     replay = iter(recorded)
     swap = _under(lambda: saved_tensors_hooks(lambda t: next(replay, t), _same), work.forward)
     what = f"the gradients of {work.name}, with another input's saved tensors swapped in"
-    expect_close(work.gradients(swap), expected, what, "hooks bypassed")
+    expect_close(work.gradients(swap), expected, what, Fault.HOOKS_BYPASSED)
 
 
 @check(level="optional")
@@ -140,7 +143,7 @@ def pack_through_reducer(subject: Subject, reducer: Reducer, transport: Transpor
         return saved_tensors_hooks(pack, lambda packed: transport.unpack(reducer, packed))
 
     got = work.gradients(_under(hooks, work.forward))
-    expect_close(got, work.gradients(), f"the gradients of {work.name}", "lost the value")
+    expect_close(got, work.gradients(), f"the gradients of {work.name}", VALUE_LOST)
 
 
 @check(params=(Param.of("pin_memory", False, True),), level="optional")
@@ -151,11 +154,11 @@ def offload_to_cpu(subject: Subject, pin_memory: bool) -> None:
     Fix: make ``to(device)`` keep the value, and ``plain.copy_(x)`` write into the plain tensor.
     """
     if pin_memory:  # it then saves a plain copy
-        subject.require_dense_twin()
+        require_dense_twin(subject)
     work = workload(subject)
     expected = work.gradients()
     got = work.gradients(_under(lambda: save_on_cpu(pin_memory), work.forward))
-    expect_close(got, expected, f"the gradients of {work.name}", **tolerance(subject, expected))
+    expect_agreement(subject, got, expected, f"the gradients of {work.name}")
 
 
 @check(params=(REENTRANT,), level="optional")
@@ -193,6 +196,7 @@ def checkpoint_replays_randomness(subject: Subject, reentrant: bool) -> None:
     expect_close(masked[1], masked[0], "the recomputed dropout")
 
 
+@InScripts.COPIED
 def _refusal() -> str | None:
     """The message with which hooks are refused now, or None if they are allowed."""
     try:
@@ -226,7 +230,6 @@ def disabling_raises_the_message(subject: Subject, first: str) -> None:
     """Hooks and ``disable_saved_tensors_hooks`` refuse each other, in either order of entry.
 
     Why: the message tells the user which feature cannot run with hooks.
-    Fix: this is a regression in torch; report it there.
     """
     contexts: Any = disable_saved_tensors_hooks("not here"), saved_tensors_hooks(_same, _same)
     outer, inner = contexts if first == "disable" else reversed(contexts)
@@ -244,7 +247,6 @@ def disabling_nests(subject: Subject) -> None:
     """The innermost message applies, and leaving it brings back the outer one.
 
     Why: libraries that disable hooks call each other.
-    Fix: this is a regression in torch; report it there.
     """
     with disable_saved_tensors_hooks("outer"):
         with disable_saved_tensors_hooks("inner"):
@@ -258,7 +260,6 @@ def disabling_ends_after_an_exception(subject: Subject) -> None:
     """Hooks work again when the block that disabled them raises.
 
     Why: one caught error must not turn checkpointing off for the rest of the run.
-    Fix: this is a regression in torch; report it there.
     """
     with contextlib.suppress(KeyError), disable_saved_tensors_hooks("not here"):
         _expect_refusal("not here", "inside")
@@ -271,7 +272,6 @@ def disabling_is_thread_local(subject: Subject) -> None:
     """Disabling hooks in one thread leaves them working in the others.
 
     Why: data-parallel replicas run in threads.
-    Fix: this is a regression in torch; report it there.
     """
     with disable_saved_tensors_hooks("not here"), ThreadPoolExecutor(1) as pool:
         _expect_refusal("not here", "in this thread")
@@ -283,7 +283,6 @@ def func_transforms_refuse_hooks(subject: Subject) -> None:
     """``torch.func.grad`` refuses saved-tensor hooks, and they work again afterwards.
 
     Why: its gradients would silently bypass them.
-    Fix: this is a regression in torch; report it there.
     """
     inside = []
 

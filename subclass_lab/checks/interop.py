@@ -9,29 +9,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Accepted, Refused, Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import (
-    Accepted,
-    Raised,
-    Refused,
-    Skip,
-    Violation,
-    expect,
-    refusable,
-)
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import (
-    LOST_WRITE,
-    Twins,
-    difference,
-    lines,
-    operands,
-    run,
-    takes_writes,
-)
-from subclass_lab.checks._values import expect_close, tolerance
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
+from subclass_lab.oracle.twins import expect_agreement
+from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
 from subclass_lab.zoo.controls import WrapperControl
 
 
@@ -69,30 +55,19 @@ def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
     Fix: return ``NotImplemented`` when ``types`` holds a class that you do not know, or unwrap
     only your own instances and call the operator again.
     """
-    refusals = []
     programs = ("x + p", "torch.mul(x, p)", "p * x", "torch.cat([x, p])", "F.linear(p, x)")
-    for program in programs:
-        try:
-            run(program, operands(subject, program))
-        except Exception as error:
-            refusals.append(Refused.of(error))
-            continue
+    for program in supported(subject, programs):
         variables = operands(subject, program)
-        variables["p"], what = (
-            stranger(variables["p"]),
-            f"with p of an unknown subclass, `{program}`",
-        )
+        variables["p"] = stranger(variables["p"])
+        what = f"with p of an unknown subclass, `{program}`"
         try:
-            run(program, variables)
+            expect_none(error_in(program, variables), f"{what} raised without asking it")
         except _Reached:
             continue
-        except Exception as error:
-            raise Violation(f"{what} raised {Raised.of(error).message} without asking it") from None
         raise Accepted(f"{what} returned without asking it")
-    if len(refusals) == len(programs):
-        raise refusals[0]
 
 
+MODE = Param("mode", {"dispatch": dispatch.Recorder, "function": BaseTorchFunctionMode})
 _COMMON = lines("""
     x * 2
     x + y
@@ -114,7 +89,7 @@ def nests(subject: Subject, position: str) -> None:
     """
     if not shell.has_dispatch(subject.cls):
         raise Skip("only a class with __torch_dispatch__ can nest")
-    subject.require_dense_twin()
+    require_dense_twin(subject)
 
     def make() -> Any:
         if position == "inside":
@@ -144,10 +119,7 @@ def nests(subject: Subject, position: str) -> None:
         raise refusals[0]
 
 
-@check(
-    params=(Param("mode", {"dispatch": dispatch.Recorder, "function": BaseTorchFunctionMode}),),
-    level="optional",
-)
+@check(params=(MODE,), level="optional")
 def under_a_mode(subject: Subject, mode: Any) -> None:
     """Results are the same under a dispatch mode or a function mode that only watches.
 
@@ -217,7 +189,7 @@ def random_follows_the_seed(subject: Subject, operator: str) -> None:
     torch.manual_seed(1)
     first, second = _draws(subject, program), _draws(subject, program)
     torch.manual_seed(1)
-    cause = None if takes_writes(subject) else LOST_WRITE
+    cause = lost_write_cause(subject)
     expect(not identical(first, second), f"`{program}` draws the same every time", cause)
     expect_close(_draws(subject, program), first, f"`{program}` under the same seed")
 
@@ -235,7 +207,7 @@ def random_uses_the_generator(subject: Subject, operator: str) -> None:
         return _draws(subject, program, g=torch.Generator(subject.device).manual_seed(seed))
 
     first = draw(1)
-    cause = None if takes_writes(subject) else LOST_WRITE
+    cause = lost_write_cause(subject)
     expect(not identical(first, draw(2)), f"`{program}` ignores the generator's seed", cause)
     torch.manual_seed(2)
     expect_close(draw(1), first, f"`{program}` with an equal generator")
@@ -248,19 +220,17 @@ def dropout_is_consistent(subject: Subject) -> None:
     Why: an operator that is run twice draws two masks.
     Fix: run a random operator once, and store what it wrote.
     """
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     x = subject.make(requires_grad=subject.trains)
     dropped = F.dropout(x, 0.5)
     value, got = subject.read(x), subject.read(dropped)
     kept = got.abs() > value.abs()
-    cause = None if takes_writes(subject) else LOST_WRITE
-    problem = difference(subject, dropped, 2 * value * kept)
-    expect(not problem, f"F.dropout(x, 0.5) is neither 0 nor 2x: {problem}", cause)
+    cause = lost_write_cause(subject)
+    what = "F.dropout(x, 0.5) is neither 0 nor 2x"
+    expect_agreement(subject, dropped, 2 * value * kept, what, cause)
     if subject.trains and dropped.requires_grad:
         dropped.sum().backward()
-        expect_close(
-            subject.read(x.grad) * value, got, "x.grad * x", None, **tolerance(subject, got)
-        )
+        expect_agreement(subject, subject.read(x.grad) * value, got, "x.grad * x")
 
 
 @check(level="optional")
@@ -270,14 +240,12 @@ def vmap(subject: Subject) -> None:
     Why: per-sample gradients and ensembles use it.
     Fix: handle any number of leading dimensions, and do not read values in a handler.
     """
-    Twins(subject).expect(
-        lines("""
+    Twins(subject).expect("""
         torch.vmap(lambda row: (row * v).sum())(x)
         torch.vmap(torch.sin, in_dims=-1)(x)
         torch.vmap(lambda row: F.linear(row, x))(p)
         torch.vmap(torch.mul)(x, y)
-        """)
-    )
+    """)
 
 
 _EXPORTS = {

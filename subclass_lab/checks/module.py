@@ -3,40 +3,37 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from subclass_lab._torch import shell
-from subclass_lab.checks._compare import expect_derived, expect_metadata_kept, unchanged
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._params import AS_PARAM
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import LOST_WRITE, difference, of_dtype, takes_writes
-from subclass_lab.checks._values import expect_close, mismatch
-from subclass_lab.checks._writes import NOT_WRITABLE, holder, overwrite, require_views
+from subclass_lab._causes import Fault
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Skip, expect, refusable
+from subclass_lab._torch import modules, shell
+from subclass_lab.oracle.state import expect_derived, expect_metadata_kept, unchanged
+from subclass_lab.oracle.twins import expect_agreement
+from subclass_lab.oracle.values import expect_close, expect_follows, mismatch
+from subclass_lab.subject.forms import maker_of
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
+from subclass_lab.subject.transports import AS_PARAM
+from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite, require_views
 
 FUTURE = Param.of("future", "default", "overwrite", "swap")
+VIA = Param.of("via", "data", *FUTURE.values)
+MODE = Param.of("mode", "copy", "assign", "swap")
+SOURCE = Param.of("source", "instance", "plain", "file")
+DTYPE = Param("dtype", {"float64": torch.float64, "bfloat16": torch.bfloat16})
 
 
-@contextlib.contextmanager
-def _future(flag: str) -> Iterator[None]:
-    future = torch.__future__
-    was = (
-        future.get_overwrite_module_params_on_conversion(),
-        future.get_swap_module_params_on_conversion(),
-    )
-    future.set_overwrite_module_params_on_conversion(flag == "overwrite")
-    future.set_swap_module_params_on_conversion(flag == "swap")
-    try:
-        yield
-    finally:
-        future.set_overwrite_module_params_on_conversion(was[0])
-        future.set_swap_module_params_on_conversion(was[1])
+def _set_future(flag: str) -> None:
+    """The flags are put back after the cell, with the rest of the global state."""
+    torch.__future__.set_overwrite_module_params_on_conversion(flag == "overwrite")
+    torch.__future__.set_swap_module_params_on_conversion(flag == "swap")
 
 
 def _weight(module: nn.Module) -> Any:
@@ -56,14 +53,7 @@ def state_dict(subject: Subject, as_param: bool) -> None:
     expect(not entry.requires_grad, "the entry requires grad")
 
 
-@check(
-    params=(
-        AS_PARAM,
-        Param.of("mode", "copy", "assign", "swap"),
-        Param.of("source", "instance", "plain", "file"),
-    ),
-    level="optional",
-)
+@check(params=(AS_PARAM, MODE, SOURCE), level="optional")
 def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) -> None:
     """``load_state_dict`` gives the module the checkpoint's values, and leaves the checkpoint be.
 
@@ -74,25 +64,21 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
     before, wanted = subject.read(x), subject.read(donor)
     entry = wanted.clone() if source == "plain" else donor
     if source == "plain":
-        subject.require_dense_twin()
+        require_dense_twin(subject)
     if source == "file":
         stream = io.BytesIO()
         torch.save(holder(w=donor).state_dict(), stream)
         entry = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)["w"]
     module = holder(w=x)
-    with (
-        _future(mode),
-        unchanged(subject, entry, "the checkpoint")
-        if mode != "assign"
-        else contextlib.nullcontext(),
-    ):
+    kept = unchanged(subject, entry, "the checkpoint")
+    _set_future(mode)
+    with contextlib.nullcontext() if mode == "assign" else kept:
         module.load_state_dict({"w": entry}, assign=mode == "assign")
     loaded = _weight(module)
     landed = identical(before, wanted) or not identical(subject.read(loaded), before)
-    expect(landed, "the module kept its old values", None if takes_writes(subject) else LOST_WRITE)
-    problem = difference(subject, loaded, wanted)
-    expect(not problem, f"the loaded value: {problem}")
-    expect(not as_param or isinstance(loaded, nn.Parameter), "the loaded weight is no Parameter")
+    expect(landed, "the module kept its old values", lost_write_cause(subject))
+    expect_agreement(subject, loaded, wanted, "the loaded value")
+    expect(not as_param or isinstance(loaded, nn.Parameter), "the loaded weight is not a Parameter")
     if mode != "assign":
         expect(loaded is x, "the module holds another tensor, which its optimizer does not know")
         value = subject.read(loaded)
@@ -108,12 +94,11 @@ def plain_module_loads_instances(subject: Subject) -> None:
     Why: that is how a trained model is exported.
     Fix: make ``plain.copy_(x)`` write into the plain tensor.
     """
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     x = subject.make()
     module = holder(w=nn.Parameter(subject.plain(), False))
     module.load_state_dict({"w": x})
-    problem = difference(subject, _weight(module), subject.read(x))
-    expect(not problem, f"the loaded value: {problem}")
+    expect_agreement(subject, _weight(module), subject.read(x), "the loaded value")
 
 
 @check(level="advisory")
@@ -144,15 +129,12 @@ def _expect_resumes(subject: Subject, module: nn.Module) -> None:
     stream = io.BytesIO()
     torch.save(module.state_dict(), stream)
     module.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=False))
-    problem = difference(subject, _weight(module), subject.read(subject.make()))
-    expect(not problem, f"the loaded value: {problem}")
+    expect_agreement(subject, _weight(module), subject.read(subject.make()), "the loaded value")
 
 
 def _hooked_tree(calls: list[Any]) -> tuple[nn.Module, list[Any]]:
     root = nn.Sequential(nn.Linear(1, 1), nn.Sequential(nn.Linear(1, 1)))
-    handles = [
-        m.register_state_dict_pre_hook(lambda *args: calls.append(args)) for m in root.modules()
-    ]
+    handles = [m.register_state_dict_pre_hook(lambda *a: calls.append(a)) for m in root.modules()]
     return root, handles
 
 
@@ -161,16 +143,12 @@ def pre_hook_arguments(subject: Subject, keep_vars: bool) -> None:
     """A ``state_dict`` pre-hook gets its module, prefix and ``keep_vars``, once per submodule.
 
     Why: sharded and quantized modules gather their weights in it.
-    Fix: this is a regression in torch; report it there.
     """
     calls: list[Any] = []
     root, _ = _hooked_tree(calls)
     root.state_dict(prefix="top.", keep_vars=keep_vars)
     wanted = [(module, f"{name}.", keep_vars) for name, module in root.named_modules(prefix="top")]
-    expect(
-        calls == wanted,
-        f"expected calls with {[c[1:] for c in wanted]}, got {[c[1:] for c in calls]}",
-    )
+    expect(calls == wanted, f"expected {[c[1:] for c in wanted]}, got {[c[1:] for c in calls]}")
 
 
 @check(of_torch=True)
@@ -178,7 +156,6 @@ def pre_hook_order(subject: Subject) -> None:
     """Pre-hooks run in the order of registration, before the module's tensors are read.
 
     Why: a hook that swaps in the gathered weight must be seen by the checkpoint.
-    Fix: this is a regression in torch; report it there.
     """
     module = holder(w=subject.plain())
     module.register_state_dict_pre_hook(lambda m, *_: setattr(m, "w", m.w + 1))
@@ -191,16 +168,13 @@ def pre_hook_removal(subject: Subject) -> None:
     """A removed pre-hook no longer runs, and the others still do.
 
     Why: wrappers remove their hooks when they are unwrapped.
-    Fix: this is a regression in torch; report it there.
     """
     calls: list[Any] = []
     root, handles = _hooked_tree(calls)
     handles[1].remove()
     root.state_dict()
     prefixes = [call[1] for call in calls]
-    expect(
-        prefixes == ["", "1.", "1.0."], f"expected calls for '', '1.' and '1.0.', got {prefixes}"
-    )
+    expect(prefixes == ["", "1.", "1.0."], f"expected '', '1.' and '1.0.', got {prefixes}")
 
 
 @check(of_torch=True)
@@ -208,10 +182,9 @@ def pre_hook_on_old_pickle(subject: Subject) -> None:
     """A module pickled before modules had a pre-hook table takes pre-hooks all the same.
 
     Why: whole models saved by an old torch are still in use.
-    Fix: this is a regression in torch; report it there.
     """
     old = nn.Linear(1, 1)
-    del old._state_dict_pre_hooks
+    modules.forget_pre_hook_table(old)
     module, calls = pickle.loads(pickle.dumps(old)), []
     module.register_state_dict_pre_hook(lambda *args: calls.append(args))
     expect(list(module.state_dict()) == ["weight", "bias"], "the state_dict lost a key")
@@ -223,14 +196,7 @@ def _require_floats(subject: Subject) -> None:
         raise Skip("modules convert only floating-point tensors")
 
 
-@check(
-    params=(
-        AS_PARAM,
-        Param("dtype", {"float64": torch.float64, "bfloat16": torch.bfloat16}),
-        FUTURE,
-    ),
-    level="optional",
-)
+@check(params=(AS_PARAM, DTYPE, FUTURE), level="optional")
 def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future: str) -> None:
     """``module.to(dtype)`` converts the value and the gradient, and keeps all else.
 
@@ -245,17 +211,15 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     if trains:
         x.grad = subject.plain()
     del x  # swapping refuses a tensor that is referred to from elsewhere
-    with _future(future):
-        module.to(dtype)
+    _set_future(future)
+    module.to(dtype)
     x = _weight(module)
-    problem = difference(subject, x, value.to(dtype))
-    expect(not problem, f"after module.to({dtype}): {problem}", "dtype not converted")
+    cause = Fault.DTYPE_NOT_CONVERTED
+    expect_agreement(subject, x, value.to(dtype), f"after module.to({dtype})", cause)
     with contextlib.suppress(*NOT_WRITABLE), refusable():
         computed = (x * 1).dtype
-        expect(
-            computed is dtype, f"it reports {dtype}, but x * 1 is {computed}", "dtype not converted"
-        )
-    expect(not as_param or isinstance(x, nn.Parameter), "the converted weight is no Parameter")
+        expect(computed is dtype, f"it reports {dtype}, but x * 1 is {computed}", cause)
+    expect(not as_param or isinstance(x, nn.Parameter), "the converted weight is not a Parameter")
     expect(x.requires_grad == trains, f"requires_grad became {x.requires_grad}")
     if trains:
         expect(x.grad is not None, "the gradient was dropped")
@@ -276,9 +240,9 @@ def conversion_keeps_hooks(subject: Subject, future: str) -> None:
     fired: list[Tensor] = []
     identity = id(_weight(module))
     _weight(module).register_hook(fired.append)
+    _set_future(future)
     with refusable():
-        with _future(future):
-            module.double()
+        module.double()
         _weight(module).sum().backward()
     expect(id(_weight(module)) == identity, "the module holds another Parameter")
     expect(len(fired) == 1, f"the hook fired {len(fired)} times")
@@ -292,19 +256,17 @@ def meta_then_to_empty(subject: Subject, future: str) -> None:
     Fix: handle ``device`` in ``_to_copy`` and ``empty_like``, for every inner tensor.
     """
     module = holder(w=subject.make(as_param=True))
-    with _future(future):
-        module.to("meta")
-        expect(_weight(module).is_meta, f"after to('meta') it reports {_weight(module).device}")
-        module.to_empty(device=subject.device)
+    _set_future(future)
+    module.to("meta")
+    expect(_weight(module).is_meta, f"after to('meta') it reports {_weight(module).device}")
+    module.to_empty(device=subject.device)
+    _set_future("default")
     x, donor = _weight(module), subject.make(variant=1)
     got, wanted = (f"{t.dtype} {tuple(t.shape)} on {t.device}" for t in (x, donor))
     expect(got == wanted, f"after to_empty: expected {wanted}, got {got}")
-    expect(isinstance(x, nn.Parameter), "after to_empty the weight is no Parameter")
+    expect(isinstance(x, nn.Parameter), "after to_empty the weight is not a Parameter")
     module.load_state_dict({"w": donor})
-    problem = difference(subject, x, subject.read(donor))
-    expect(
-        not problem, f"the loaded value: {problem}", None if takes_writes(subject) else LOST_WRITE
-    )
+    expect_agreement(subject, x, subject.read(donor), "the loaded value", lost_write_cause(subject))
 
 
 @check(params=(Param.of("other", "instance", "plain"),), level="optional")
@@ -330,11 +292,11 @@ def data_is_a_fresh_alias(subject: Subject, as_param: bool) -> None:
     """
     require_views(subject)
     x = subject.make(as_param=as_param)
-    data, version = x.data, x._version
+    data, version = x.data, modules.version_of(x)
     expect(not data.requires_grad and data.grad_fn is None, "x.data has a history")
     overwrite(subject, data)
-    expect_close(subject.read(x), subject.read(data), "x, after a write to x.data", "detach copies")
-    expect(x._version == version, "a write to x.data bumped the version of x")
+    expect_follows(subject, x, data, "x, after a write to x.data")
+    expect(modules.version_of(x) == version, "a write to x.data bumped the version of x")
 
 
 def _plain_parameter(subject: Subject) -> Any:
@@ -350,18 +312,14 @@ def _reshaped(subject: Subject) -> Any:
 _ASSIGNMENTS: dict[str, tuple[Callable[[Subject], Any] | None, Callable[[Subject], Any]]] = {
     "instance": (None, lambda subject: subject.make(variant=1)),
     "reshaped": (None, _reshaped),
-    "float64": (None, lambda subject: of_dtype(subject, torch.float64)(1)),
+    "float64": (None, lambda subject: maker_of(subject, torch.float64)(1)),
     "plain": (None, lambda subject: subject.plain()),
     "sparse": (None, lambda subject: subject.plain().to_sparse()),
     "into_plain": (_plain_parameter, lambda subject: subject.make()),
 }
 
 
-@check(
-    params=(Param("pair", _ASSIGNMENTS), Param.of("via", "data", *FUTURE.values)),
-    level="optional",
-    crashes=("*pair=into_plain*",),
-)
+@check(params=(Param("pair", _ASSIGNMENTS), VIA), level="optional", crashes=("*pair=into_plain*",))
 def data_assignment(subject: Subject, pair: Any, via: str) -> None:
     """``x.data = y``, directly or in ``Module._apply``, takes the values of ``y`` or refuses.
 
@@ -372,25 +330,19 @@ def data_assignment(subject: Subject, pair: Any, via: str) -> None:
     module = holder(w=make_target(subject) if make_target else subject.make(as_param=True))
     source = make_source(subject)
     before, wanted = subject.read(_weight(module)), subject.read(source)
-    if (
-        make_target
-        and shell.kind_of(source) is shell.Kind.STORAGE
-        and mismatch(shell.plain_alias(source), wanted)
-    ):
+    has_storage = shell.kind_of(source) is shell.ShellKind.STORAGE
+    if make_target and has_storage and mismatch(shell.plain_alias(source), wanted):
         raise Skip("its storage is encoded, and a plain tensor's setter never asks the class")
     if type(source) is Tensor:
-        subject.require_dense_twin()
+        require_dense_twin(subject)
     try:
         if via == "data":
             _weight(module).data = source
         else:
-            with _future(via):
-                module._apply(lambda _: source)
+            _set_future(via)
+            modules.convert_tensors(module, lambda _: source)
     except Exception:
-        problem = difference(subject, _weight(module), before)
-        expect(
-            not problem, f"the assignment raised, yet changed the tensor: {problem}", "data setter"
-        )
+        what = "the assignment raised, yet changed the tensor"
+        expect_agreement(subject, _weight(module), before, what, Fault.DATA_SETTER)
         return
-    problem = difference(subject, _weight(module), wanted)
-    expect(not problem, f"the tensor after the assignment: {problem}", "data setter")
+    expect_agreement(subject, _weight(module), wanted, "after the assignment", Fault.DATA_SETTER)

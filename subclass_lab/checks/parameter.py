@@ -1,5 +1,6 @@
 """An instance as an ``nn.Parameter``."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,38 +9,34 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from subclass_lab import snapshot
+from subclass_lab._causes import VALUE_LOST
+from subclass_lab._check import Param, check
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import compiler
-from subclass_lab.checks import _round_trips as round_trips
-from subclass_lab.checks._compare import expect_derived, unchanged
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._params import REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import (
-    LOST_WRITE,
-    Twins,
-    difference,
-    lines,
-    run,
-    takes_writes,
-    twin_of,
-)
-from subclass_lab.checks._values import expect_close, tolerance
-from subclass_lab.checks._workloads import workload
-from subclass_lab.checks._writes import holder, overwrite, require_views
+from subclass_lab.oracle import round_trips
+from subclass_lab.oracle.programs import Twins, lines, supported_results
+from subclass_lab.oracle.state import expect_derived, unchanged
+from subclass_lab.oracle.tolerance import Computation, tolerance
+from subclass_lab.oracle.twins import difference, expect_agreement, twin_of
+from subclass_lab.oracle.values import expect_close, expect_follows
+from subclass_lab.subject.forms import maker
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
+from subclass_lab.subject.transports import REDUCER, TRANSPORT, Reducer, Transport
+from subclass_lab.subject.workloads import workload
+from subclass_lab.subject.writes import holder, overwrite, require_views
 
-OPTIMIZER = Param(
-    "optimizer",
-    {
-        "sgd": lambda ps: torch.optim.SGD(ps, lr=0.5, foreach=False),
-        "momentum": lambda ps: torch.optim.SGD(ps, 0.5, 0.9, weight_decay=0.1, nesterov=True),
-        "sgd_foreach": lambda ps: torch.optim.SGD(ps, lr=0.5, momentum=0.9, foreach=True),
-        "adam": lambda ps: torch.optim.Adam(ps, lr=0.5, eps=0.01, foreach=False),
-        "adamw_foreach": lambda ps: torch.optim.AdamW(ps, lr=0.5, eps=0.01, foreach=True),
-        "rmsprop": lambda ps: torch.optim.RMSprop(ps, lr=0.05, eps=0.01),
-    },
-)
+_OPTIMIZERS: dict[str, Any] = {
+    "sgd": lambda ps: torch.optim.SGD(ps, lr=0.5, foreach=False),
+    "momentum": lambda ps: torch.optim.SGD(ps, 0.5, 0.9, weight_decay=0.1, nesterov=True),
+    "sgd_foreach": lambda ps: torch.optim.SGD(ps, lr=0.5, momentum=0.9, foreach=True),
+    "adam": lambda ps: torch.optim.Adam(ps, lr=0.5, eps=0.01, foreach=False),
+    "adamw_foreach": lambda ps: torch.optim.AdamW(ps, lr=0.5, eps=0.01, foreach=True),
+    "rmsprop": lambda ps: torch.optim.RMSprop(ps, lr=0.05, eps=0.01),
+}
+OPTIMIZER = Param("optimizer", _OPTIMIZERS)
 
 
 def _require_tensor_subclass(subject: Subject) -> None:
@@ -62,13 +59,10 @@ def wraps_an_instance(subject: Subject, requires_grad: bool) -> None:
         parameter = nn.Parameter(x, requires_grad)
         expect_close(subject.read(parameter), subject.read(x), "the value of the Parameter")
     else:
-        parameter = expect_derived(
-            subject, x, lambda t: nn.Parameter(t, requires_grad), "the Parameter"
-        )
-    expect(
-        isinstance(parameter, nn.Parameter), "isinstance(nn.Parameter(x), nn.Parameter) is False"
-    )
-    expect(parameter.is_leaf, "the Parameter is no leaf")
+        wrap = functools.partial(nn.Parameter, requires_grad=requires_grad)
+        parameter = expect_derived(subject, x, wrap, "the Parameter")
+    expect(isinstance(parameter, nn.Parameter), "nn.Parameter(x) is not an nn.Parameter")
+    expect(parameter.is_leaf, "the Parameter is not a leaf")
     expect(parameter.requires_grad == requires_grad, f"requires_grad is not {requires_grad}")
     expect(not isinstance(x, nn.Parameter), "x itself became a Parameter")
     expect(not x.requires_grad, "x itself now requires grad")
@@ -86,12 +80,7 @@ def shares_data(subject: Subject) -> None:
     x = subject.make()
     parameter = nn.Parameter(x, subject.trains)
     overwrite(subject, parameter)
-    expect_close(
-        subject.read(x),
-        subject.read(parameter),
-        "x, after a write to its Parameter",
-        "detach copies",
-    )
+    expect_follows(subject, x, parameter, "x, after a write to its Parameter")
 
 
 @check(params=(REDUCER, TRANSPORT), level="advisory")
@@ -133,17 +122,9 @@ def does_not_spread(subject: Subject) -> None:
     Why: assigning such a result to a module would register it, to be saved and trained.
     Fix: do not copy ``__dict__`` whole onto results; leave out ``_is_param``.
     """
-    tried = 0
-    for program in _DERIVED:
-        x = subject.make(as_param=True)
-        try:
-            result = run(program, {"x": x})
-        except Exception:
-            continue
-        tried += 1
-        expect(result is x or not isinstance(result, nn.Parameter), f"`{program}` is a Parameter")
-    if not tried:
-        raise Skip("it supports none of the operations")
+    for program, variables, _, result in supported_results(subject, _DERIVED, maker(subject, True)):
+        is_spread = result is not variables["x"] and isinstance(result, nn.Parameter)
+        expect(not is_spread, f"`{program}` is a Parameter")
 
 
 @check(params=(Param.of("as_param", False, True),), level="advisory")
@@ -195,10 +176,6 @@ def serves_as_a_buffer(subject: Subject) -> None:
     expect_close(subject.read(buffer), subject.read(x), "the value of the buffer")
 
 
-def _as_parameters(subject: Subject) -> Any:
-    return lambda variant: subject.make(as_param=True, variant=variant)
-
-
 @check(level="optional")
 def constant_init(subject: Subject) -> None:
     """``nn.init`` sets the values of a Parameter.
@@ -206,14 +183,12 @@ def constant_init(subject: Subject) -> None:
     Why: a model whose initializer does nothing trains from whatever it was built with.
     Fix: write ``fill_``, ``zero_`` and ``out=`` results back into the stored form, or raise.
     """
-    Twins(subject, _as_parameters(subject)).expect(
-        lines("""
+    Twins(subject, maker(subject, as_param=True)).expect("""
         nn.init.constant_(x, 2)
         nn.init.zeros_(x)
         nn.init.ones_(x)
         nn.init.eye_(x)
-        """)
-    )
+    """)
 
 
 @check(level="optional")
@@ -223,18 +198,16 @@ def random_init(subject: Subject) -> None:
     Why: a model whose initializer does nothing, or ignores its bounds, trains badly.
     Fix: pass the arguments of ``uniform_`` and ``normal_`` on, and store what they draw.
     """
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     for init, low, high in ((nn.init.uniform_, 20, 30), (nn.init.normal_, 25, 0.5)):
         x = subject.make(as_param=True)
         before = subject.read(x)
         init(x, low, high)
         value = subject.read(x)
-        cause = None if takes_writes(subject) else LOST_WRITE
+        cause = lost_write_cause(subject)
         expect(not identical(value, before), f"{init.__name__} was silently lost", cause)
-        limits = {"atol": 5 + tolerance(subject, value).get("atol", 0)}
-        expect_close(
-            value, torch.full_like(value, 25), f"{init.__name__}(x, {low}, {high})", None, **limits
-        )
+        is_near = (value - 25).abs().max() <= 5 + tolerance(subject, value).atol
+        expect(is_near, f"{init.__name__}(x, {low}, {high}) drew a value outside 20 to 30")
 
 
 class _Double(nn.Module):
@@ -249,15 +222,14 @@ def parametrization(subject: Subject, leave_parametrized: bool) -> None:
     Why: weight norm, spectral norm and LoRA are built on them.
     Fix: support ``set_`` or ``copy_``; removal writes the computed weight back with them.
     """
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     module = holder(w=subject.make(as_param=True))
     value = subject.read(module.get_parameter("w"))
     parametrize.register_parametrization(module, "w", _Double())
-    problem = difference(subject, module.w, value * 2)
-    expect(not problem, f"the parametrized weight: {problem}")
+    expect_agreement(subject, module.w, value * 2, "the parametrized weight")
     parametrize.remove_parametrizations(module, "w", leave_parametrized)
-    problem = difference(subject, module.w, value * 2 if leave_parametrized else value)
-    expect(not problem, f"the weight after removal: {problem}")
+    left = value * 2 if leave_parametrized else value
+    expect_agreement(subject, module.w, left, "the weight after removal")
 
 
 @check(level="optional")
@@ -267,12 +239,10 @@ def lazy_module(subject: Subject) -> None:
     Why: it reads the outer shape, then copies the value into a plain Parameter.
     Fix: report the true shape, and make ``plain.copy_(x)`` write into the plain tensor.
     """
-    Twins(subject).expect(
-        lines("""
+    Twins(subject).expect("""
         lazy = nn.LazyLinear(3, device=x.device, dtype=x.dtype); lazy(x), lazy.in_features
         z = nn.LazyLinear(len(x), False, x.device); z.load_state_dict({"weight": x}); z.weight.data
-        """)
-    )
+    """)
 
 
 @check(params=(OPTIMIZER,), level="optional")
@@ -284,7 +254,7 @@ def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
     ``alpha`` and ``value`` included, or raise.
     """
     subject.require_leaf()
-    subject.require_dense_twin()
+    require_dense_twin(subject)
     work = workload(subject)
     ours = subject.make(as_param=True)
     before, plain = subject.read(ours), nn.Parameter(twin_of(subject, ours))
@@ -295,19 +265,23 @@ def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
         work.forward(ours, work.inputs()[1]).sum().backward()
         if ours.grad is None:
             raise Skip("it gets no gradient; see autograd.gradients")
-        plain.grad = subject.read(ours.grad)  # the gradient is another check's business
+        plain.grad = subject.read(ours.grad)  # autograd.gradients checks the gradient
         for _, one in stepping:
             one.step()
-    cause = None if takes_writes(subject) else LOST_WRITE
+    cause = lost_write_cause(subject)
     expect(not identical(subject.read(ours), before), "two steps left the value as it was", cause)
-    problem = difference(
-        subject, ours, plain, atol=1e-4 + 2 * tolerance(subject, before).get("atol", 0)
-    )
-    expect(not problem, f"the value after two steps: {problem}")
+    problem = difference(subject, ours, plain, Computation(encodings=3))
+    expect_none(problem, "the value after two steps")
 
 
+@InScripts.COPIED
 def _hook_handles(tensor: Tensor, ignore: Any) -> list[str]:
     return [path for path, part in snapshot.walk(tensor, ignore) if type(part) is RemovableHandle]
+
+
+@script_form_of(_hook_handles)
+def _handles_in(tensor: Tensor, ignore: Any) -> list[str]:
+    return [name for name, value in vars(tensor).items() if "RemovableHandle" in repr(value)]
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -329,6 +303,4 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     handles = _hook_handles(parameter, subject.info.ignore)
     expect(not handles, f"x{', x'.join(handles)} holds a hook handle")
     loaded = reducer.loads(reducer.dumps(parameter))
-    expect_close(
-        subject.read(loaded), subject.read(parameter), "the loaded value", "lost the value"
-    )
+    expect_close(subject.read(loaded), subject.read(parameter), "the loaded value", VALUE_LOST)

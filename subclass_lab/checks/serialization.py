@@ -8,27 +8,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from subclass_lab import _process, snapshot
-from subclass_lab._torch import shell
-from subclass_lab.checks import _round_trips as round_trips
-from subclass_lab.checks._compare import (
-    expect_on_meta,
-    expect_preserved,
-    expect_same_behaviour,
-    expect_same_state,
-    unchanged,
-)
-from subclass_lab.checks._inputs import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
-from subclass_lab.checks._params import AS_PARAM, REDUCER, WIRE, Reducer, Transport
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Raised, Skip, Violation, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._values import expect_close
+from subclass_lab._causes import VALUE_LOST
+from subclass_lab._check import Param, check
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Raised, Skip, Thrown, Violation, expect, refusable
+from subclass_lab._torch import files, shell
+from subclass_lab.oracle import round_trips, state
+from subclass_lab.oracle.state import expect_on_meta, expect_preserved, unchanged
+from subclass_lab.oracle.values import expect_close
 from subclass_lab.reducers import rebuild_v1
+from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.transports import AS_PARAM, REDUCER, WIRE, Reducer, Transport
 
 
 def _moved(storage: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
@@ -37,14 +34,12 @@ def _moved(storage: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
 
 PROTOCOL = Param.of("protocol", *range(6))
 OPTION = Param.of("option", "default", "mmap", "legacy")
-LOCATION = Param(
-    "location",
-    {
-        "name": lambda source, target: target,
-        "dict": lambda source, target: {source: target},
-        "callable": lambda source, target: lambda storage, _: _moved(storage, target),
-    },
-)
+_LOCATIONS: dict[str, Any] = {
+    "name": lambda source, target: target,
+    "dict": lambda source, target: {source: target},
+    "callable": lambda source, target: lambda storage, _: _moved(storage, target),
+}
+LOCATION = Param("location", _LOCATIONS)
 
 
 @check(params=(AS_PARAM, PROTOCOL, REDUCER))
@@ -71,21 +66,20 @@ def save_round_trip(subject: Subject, as_param: bool, option: str, reducer: Redu
         path = Path(folder, "checkpoint.pt")
 
         def through_file(x: Any) -> Any:
-            reducer.save(x, path, _use_new_zipfile_serialization=option != "legacy")
+            reducer.save(x, path, **files.LEGACY_FORMAT if option == "legacy" else {})
             return reducer.load(path, weights_only=False, mmap=option == "mmap")
 
         expect_preserved(subject, subject.make(as_param=as_param), through_file)
 
 
+@InScripts.LEFT_OUT
 def _types_in(obj: Any) -> set[Any]:
     parts = [part for _, part in snapshot.walk(obj)]
-    return {type(part) for part in parts} | {
-        type(part.dtype)
-        for part in parts
-        if type(part).__module__ == "numpy" and hasattr(part, "dtype")
-    }
+    arrays = [part for part in parts if isinstance(part, np.ndarray | np.generic)]
+    return {type(part) for part in parts} | {type(array.dtype) for array in arrays}
 
 
+@InScripts.LEFT_OUT
 def _needed_globals(checkpoint: bytes) -> set[Any]:
     """The classes and functions that loading this file asks the user to allow."""
     with tempfile.TemporaryDirectory() as folder:
@@ -96,6 +90,7 @@ def _needed_globals(checkpoint: bytes) -> set[Any]:
     return {resolver.find_class(*name.rsplit(".", 1)) for name in names}
 
 
+@InScripts.LEFT_OUT
 def _not_yet_allowed(wanted: set[Any]) -> list[Any]:
     """On leaving ``safe_globals`` torch forgets what it was given, even if allowed before."""
     by_default = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, tuple, list, dict}
@@ -135,9 +130,10 @@ def allowlist_is_types_only(subject: Subject, reducer: Reducer) -> None:
     if extra := _needed_globals(checkpoint) - types - {*rebuild_v1.ALLOWLISTED}:
         try:
             _load_allowing(reducer, checkpoint, types)
-        except pickle.UnpicklingError:
+        except pickle.UnpicklingError as error:
             names = sorted(f"{item.__module__}.{item.__qualname__}" for item in extra)
-            raise Violation(f"the checkpoint also needs {', '.join(names)}") from None
+            message = f"the checkpoint also needs {', '.join(names)}"
+            raise Violation(message, evidence=Thrown.of(error)) from None
 
 
 @check(params=(AS_PARAM, LOCATION, REDUCER))
@@ -159,7 +155,7 @@ def map_location(
 
     on_cpu = load("cpu")
     expect(on_cpu.device.type == "cpu", f"mapped to cpu, it reports {on_cpu.device}")
-    expect_close(subject.read(on_cpu), subject.read(original), "the loaded value", "lost the value")
+    expect_close(subject.read(on_cpu), subject.read(original), "the loaded value", VALUE_LOST)
     with refusable():  # the one other device that every machine has
         on_meta = load("meta")
     expect(on_meta.device.type == "meta", f"mapped to meta, it reports {on_meta.device}")
@@ -194,13 +190,12 @@ def another_process(
     original = subject.make(as_param=as_param, variant=1)
     before = subject.snapshot(original)
     packed = transport.pack(reducer, original)
-    reply = _process.call_in_fresh_process(
-        _receive, subject.importer, transport, reducer.name, packed
-    )
+    arguments = subject.importer, transport, reducer.name, packed
+    reply = _process.call_in_fresh_process(_receive, *arguments)
     if isinstance(reply, Raised):
         raise reply
-    expect_same_state(subject, before, reply[0], "in the other process")
-    expect_same_behaviour(subject.observe(original), reply[1], "what the other process got")
+    state.expect_same_state(subject, before, reply[0], "in the other process")
+    state.expect_same_behaviour(subject.observe(original), reply[1], "what the other process got")
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -234,11 +229,8 @@ def dataloader_worker(subject: Subject, as_param: bool, reducer: Reducer) -> Non
 
     def through_worker(x: Any) -> Any:
         samples: Any = [x]
-        batches = iter(
-            DataLoader(
-                samples, None, num_workers=1, collate_fn=pack, multiprocessing_context="fork"
-            )
-        )
+        options: Any = {"num_workers": 1, "collate_fn": pack, "multiprocessing_context": "fork"}
+        batches = iter(DataLoader(samples, None, **options))
         try:
             packed = next(batches)
             if isinstance(packed, Raised):
@@ -267,11 +259,10 @@ def share_memory(subject: Subject, reducer: Reducer) -> None:
         memory = snapshot.tensors_with_memory(instance, subject.info.ignore)
         storages = {path: shell.storage_of(tensor) for path, tensor in memory.items()}
         # Small tensors beside the data may be metadata, which no worker writes to.
-        path = (
-            "" if "" in storages else max(storages, key=lambda p: storages[p].nbytes(), default="")
-        )
+        largest = max(storages, key=lambda path: storages[path].nbytes(), default="")
+        path = "" if "" in storages else largest
         if storages and not storages[path].is_shared():
-            raise Violation(f"x{path} is not in shared memory", None, path or None)
+            raise Violation(f"x{path} is not in shared memory", None, path)
 
 
 @check(params=(FORM, REDUCER, WIRE), crashes=OFFSET_SEGFAULT)
@@ -281,7 +272,7 @@ def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Tra
     Why: code written for one contiguous float matrix loses strides, offsets or precision.
     Fix: carry the inner tensors as they are, and rebuild the outer geometry from them.
     """
-    expect_preserved(subject, form(subject), lambda x: transport(reducer, x))
+    expect_preserved(subject, form(subject), transport.by(reducer))
 
 
 @check(params=(AS_PARAM, REDUCER, WIRE))
@@ -291,11 +282,7 @@ def stays_leaf(subject: Subject, as_param: bool, reducer: Reducer, transport: Tr
     Why: a non-leaf gets no ``.grad``, and a thawed Parameter trains when it should not.
     Fix: pass ``requires_grad`` to the constructor when rebuilding.
     """
-    if as_param:
-        frozen = subject.parameter(subject.make(), False)
-        round_trips.expect_trainable_leaf(frozen, lambda x: transport(reducer, x))
-    leaf = subject.make(as_param=as_param, requires_grad=True)
-    round_trips.expect_trainable_leaf(leaf, lambda x: transport(reducer, x))
+    round_trips.expect_stays_leaf(subject, as_param, transport.by(reducer))
 
 
 @check(params=(AS_PARAM, REDUCER, WIRE), level="advisory")
@@ -307,9 +294,7 @@ def added_attribute(
     Why: training frameworks tag tensors with learning-rate scales and sharding marks.
     Fix: carry all of ``__dict__``, not only the attributes that you know.
     """
-    round_trips.expect_note_survives(
-        subject.make(as_param=as_param), lambda x: transport(reducer, x)
-    )
+    round_trips.expect_note_survives(subject.make(as_param=as_param), transport.by(reducer))
 
 
 @check(params=(REDUCER, WIRE), level="advisory")
@@ -319,7 +304,7 @@ def self_reference(subject: Subject, reducer: Reducer, transport: Transport) -> 
     Why: bound methods and optimizers kept as attributes make such cycles.
     Fix: return the state as the third item of ``__reduce_ex__``, not among the arguments.
     """
-    round_trips.expect_cycle_survives(subject, lambda x: transport(reducer, x))
+    round_trips.expect_cycle_survives(subject, transport.by(reducer))
 
 
 @check(params=(REDUCER,), level="advisory")
@@ -346,7 +331,7 @@ def views_stay_shared(subject: Subject, pair: str, reducer: Reducer, transport: 
     Why: flat parameter buffers and fused weights rely on it, and the file doubles without it.
     Fix: serialize the inner tensors themselves, not clones of them.
     """
-    round_trips.expect_views_stay_shared(subject, pair, lambda both: transport(reducer, both))
+    round_trips.expect_views_stay_shared(subject, pair, transport.by(reducer))
 
 
 @check(params=(AS_PARAM, REDUCER, WIRE.only("pickle", "save")))
@@ -377,7 +362,7 @@ def hooks_are_not_saved(
     with contextlib.suppress(Exception):
         original.grad = subject.make(variant=1)
     loaded = transport(reducer, original)
-    expect(not shell.raw_property(loaded, "_backward_hooks"), "the copy has a gradient hook")
+    expect(not shell.gradient_hooks(loaded), "the copy has a gradient hook")
     expect(shell.raw_property(loaded, "grad") is None, "the copy has a .grad")
 
 

@@ -11,10 +11,10 @@ import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from subclass_lab.checks._subject import Subject
-from subclass_lab.fuzz.oracle import Mismatch
+from subclass_lab.fuzz.agreement import Diverged
 from subclass_lab.fuzz.pool import Pool
-from subclass_lab.fuzz.program import FAMILIES, MODES, ROOTS, Divergence, Program, Step, Tally
+from subclass_lab.fuzz.program import FAMILIES, MODES, ROOTS, Failures, Program, Step, Tally
+from subclass_lab.subject.instances import Subject
 
 CleanSlate = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -31,7 +31,7 @@ _PICK = st.sampled_from(range(60))
 _MODE = st.sampled_from([None] * 17 + [MODES[0]] * 2 + [MODES[1]])
 
 
-class Search:
+class Batch:
     """One batch of programs, which its seed alone decides.
 
     Before each step, the program so far goes to ``journal``, to outlive a crash or a hang.
@@ -39,7 +39,7 @@ class Search:
 
     def __init__(self, subject: Subject, clean_slate: CleanSlate, journal: IO[str]) -> None:
         self.subject, self.clean_slate, self._journal = subject, clean_slate, journal
-        self.divergences: list[Divergence] = []
+        self.divergences: Failures = []
         self.counts: Counter[str] = Counter()
         self.deadline = 0.0
 
@@ -57,22 +57,22 @@ class Search:
 
 
 class _Machine(stateful.RuleBasedStateMachine):
-    """It never raises: whether a divergence is the class's own is for the runner to find out."""
+    """It never raises: the runner finds out whose fault a divergence is."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self._search, self._slate = search, contextlib.ExitStack()
+        self._batch, self._slate = batch, contextlib.ExitStack()
         self._pool: Pool | None = None
         self._is_over = False
 
     def _live_pool(self) -> Pool | None:
-        search = self._search
-        if self._is_over or (search.counts["ran"] and time.monotonic() > search.deadline):
+        batch = self._batch
+        if self._is_over or (batch.counts["ran"] and time.monotonic() > batch.deadline):
             return None
         if self._pool is None:
-            self._slate.enter_context(search.clean_slate())
-            self._pool = Pool(search.subject)
-            search.counts["programs"] += 1
+            self._slate.enter_context(batch.clean_slate())
+            self._pool = Pool(batch.subject)
+            batch.counts["programs"] += 1
         return self._pool
 
     def pick(self, template: str, first: int, second: int, mode: str | None) -> None:
@@ -98,16 +98,16 @@ class _Machine(stateful.RuleBasedStateMachine):
     def _take(self, step: Step) -> None:
         if not (pool := self._live_pool()):
             return
-        search, step = self._search, step._replace(new=f"v{len(pool.program)}")
-        search.record((*pool.program, step))
+        batch, step = self._batch, step._replace(new=f"v{len(pool.program)}")
+        batch.record((*pool.program, step))
         try:
-            search.counts[pool.take(step)] += 1
-        except Mismatch as mismatch:
-            search.counts["ran"] += 1
-            search.divergences.append(Divergence(pool.program, mismatch.aspect, str(mismatch)))
+            batch.counts[pool.take(step)] += 1
+        except Diverged as divergence:
+            batch.counts["ran"] += 1
+            batch.divergences.append((pool.program, divergence.outcome(pool.program)))
             self._is_over = True
         except Exception:  # its earlier steps do not run a second time, so nothing is comparable
-            search.counts["refused"] += 1
+            batch.counts["refused"] += 1
             self._is_over = True
 
     @stateful.rule(write=st.sampled_from(FAMILIES["in_place"]), first=_PICK, second=_PICK)
@@ -135,15 +135,15 @@ def _rule(family: str) -> Any:
 Programs: Any = type("Programs", (_Machine,), {family: _rule(family) for family in FAMILIES})
 
 
-def replay(subject: Subject, program: Program) -> tuple[Program, Mismatch] | None:
-    """The steps up to the first mismatch, and that. None if a step is dropped first."""
+def replay(subject: Subject, program: Program) -> tuple[Program, Diverged] | None:
+    """The steps up to the first divergence, and that. None if a step is dropped first."""
     pool = Pool(subject)
     try:
         for step in program:
             if pool.take(step) != "ran":
                 break
-    except Mismatch as mismatch:
-        return pool.program, mismatch
+    except Diverged as divergence:
+        return pool.program, divergence
     except Exception:  # as in the search
         pass
     return None

@@ -11,15 +11,20 @@ from torch import Tensor
 
 from subclass_lab import reducers
 from subclass_lab._torch import dispatch
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import PROGRAM_GLOBALS, twin_of
-from subclass_lab.fuzz import oracle
+from subclass_lab.fuzz import agreement
 from subclass_lab.fuzz.program import Program, Step
+from subclass_lab.oracle.programs import PROGRAM_GLOBALS
+from subclass_lab.oracle.twins import twin_of
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import is_keyed
 
 _LARGEST = 200.0  # beyond it, rounding would hide a wrong result or pass for one
 _MOST_ELEMENTS = 8  # times those of an instance
 # Whether these copy or alias depends on strides, which a class may choose for itself.
 _BY_STRIDES = (".reshape(", ".contiguous(")
+
+
+_compiled = functools.lru_cache(maxsize=8192)(compile)
 
 
 def reloaded(obj: Any) -> Any:
@@ -33,11 +38,6 @@ def names_for(subject: Subject) -> dict[str, Any]:
     """What a step may refer to, beside its variables."""
     ours = {"copy": copy, "pickle": pickle, "reducers": reducers, "reloaded": reloaded}
     return {**PROGRAM_GLOBALS, **ours, "use": subject.info.use}
-
-
-@functools.lru_cache(maxsize=8192)
-def _compiled(code: str) -> Any:
-    return compile(code, __file__, "exec")
 
 
 class Pool:
@@ -55,17 +55,17 @@ class Pool:
             self._execute(step, self.twins)
             self._execute(step, self.ours)
             if subject.rounding_error(subject.dtype):
-                oracle.follow_rounding(subject, self.ours, self.twins)
-        oracle.follow_rounding(subject, self.ours, self.twins)
+                agreement.follow_rounding(subject, self.ours, self.twins)
+        agreement.follow_rounding(subject, self.ours, self.twins)
 
     def _execute(self, step: Step, variables: dict[str, Any]) -> None:
-        exec(_compiled(step.code), self._names, variables)
+        exec(_compiled(step.code, __file__, "exec"), self._names, variables)
 
     def take(self, step: Step) -> Literal["ran", "refused", "invalid"]:
-        """An invalid step is one that means nothing definite for plain tensors. Raises Mismatch."""
+        """An invalid step is one that means nothing definite for plain tensors. Raises Diverged."""
         if not self._is_defined(step):
             return "invalid"
-        subject, before = self._subject, oracle.note(self._subject, step, self.ours, self.twins)
+        subject, before = self._subject, agreement.note(self._subject, step, self.ours, self.twins)
         try:
             self._execute(step, self.twins)
             is_valid = self._is_comparable(step)
@@ -78,8 +78,8 @@ class Pool:
             return "invalid"
         try:
             self._execute(step, self.ours)
-            oracle.compare(subject, step, self.ours, self.twins, before)
-        except oracle.Mismatch:
+            agreement.compare(subject, step, self.ours, self.twins, before)
+        except agreement.Diverged:
             self.program += (step,)
             raise
         except Exception:
@@ -90,10 +90,10 @@ class Pool:
 
     def _is_defined(self, step: Step) -> bool:
         subject, twins = self._subject, [self.twins[name] for name in step.operands]
-        if subject.is_keyed and "[" in step.template:
+        if is_keyed(subject) and "[" in step.template:
             return False
         if any(part in step.template for part in _BY_STRIDES):
-            return oracle.same_strides(self.ours[step.a], twins[0])
+            return agreement.same_strides(self.ours[step.a], twins[0])
         if step.family == "requires_grad":
             is_plain = type(self.ours[step.a]) is Tensor
             return subject.trains or (is_plain and subject.autograd == "frozen")
@@ -111,7 +111,7 @@ class Pool:
             if type(result) is not Tensor or any(result is other for other in others):
                 return False  # a class need not return the very same object
             if step.mode and step.family == "view" and result.requires_grad:
-                return False  # it only claims to, by a quirk that no subclass shares
+                return False  # a plain view made without grad mode says so wrongly
             if not 0 < result.numel() <= _MOST_ELEMENTS * twins["x"].numel():
                 return False
             if not subject.info.views and dispatch.share_storage(result, twins[step.a]):
@@ -124,4 +124,4 @@ class Pool:
         changed = [twins[step.target or step.a]]
         if step.family == "backward":
             changed += [leaf.grad for leaf in leaves if leaf.grad is not None]
-        return all(oracle.size_of(tensor) <= _LARGEST for tensor in changed)  # NaN is not
+        return all(agreement.size_of(tensor) <= _LARGEST for tensor in changed)  # NaN is not

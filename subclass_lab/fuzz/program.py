@@ -1,7 +1,10 @@
 """Programs as plain data. A step is one line of torch code."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from subclass_lab._outcomes import Outcome
 
 # Two instances and a plain tensor, all of one shape.
 ROOTS = ("x", "y", "p")
@@ -146,14 +149,17 @@ class Step(NamedTuple):
 
 
 Program = tuple[Step, ...]
+Failures = list[tuple[Program, Outcome]]
 
 
-class Divergence(NamedTuple):
-    """After the last step of ``program``, the instances and their twins disagree in ``aspect``."""
+class Topic(enum.StrEnum):
+    """What a program got wrong. It names the result, as in ``fuzz.values``."""
 
-    program: Program
-    aspect: str
-    message: str
+    VALUES = "values"
+    GEOMETRY = "geometry"
+    ALIASING = "aliasing"
+    GRADIENTS = "gradients"
+    STATE = "state"
 
 
 class Tally(NamedTuple):

@@ -7,46 +7,39 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from subclass_lab._torch import dispatch
-from subclass_lab.checks._subject import PLAIN_SEED, VARIANT_SEED, Subject
-from subclass_lab.fuzz.oracle import Mismatch
+from subclass_lab.fuzz.agreement import Diverged
 from subclass_lab.fuzz.pool import names_for
-from subclass_lab.fuzz.program import ROOTS, Program
+from subclass_lab.fuzz.program import ROOTS, Program, Topic
 from subclass_lab.repro import endings, layout
 from subclass_lab.repro.interpreter import Interpreter
-from subclass_lab.repro.plain_forms import PLAIN_FORMS
 from subclass_lab.repro.recording import Recording
 from subclass_lab.repro.script import names_in
 from subclass_lab.repro.sources import Value
 from subclass_lab.repro.subject_code import Origin, SubjectCode
+from subclass_lab.subject.instances import PLAIN_SEED, VARIANT_SEED, Subject
 
 
 def drafts(
-    subject: Subject, origin: Origin, program: Program, mismatch: Mismatch | None
+    subject: Subject, origin: Origin, program: Program, divergence: Diverged | None
 ) -> Iterator[str]:
-    """The shortest first. With no mismatch, they are for a crash or a hang, and assert nothing."""
+    """The shortest first. With no divergence, they are for a crash or a hang."""
     # The search reads every variable after each step, which can fill a cache, or be what crashes.
     for reads, exact in itertools.product((False, True), repeat=2):
         recording = Recording()
-        Interpreter(recording, PLAIN_FORMS)  # which teaches the recording to copy our helpers
+        Interpreter(recording)  # which teaches the recording to copy our helpers
         code = SubjectCode(recording, subject, origin, exact)
-        roots = _define_program(recording, subject, program, mismatch, reads)
+        roots = _define_program(recording, subject, program, divergence, reads)
         arguments = [_root(recording, code, subject, name) for name in roots]
-        _call(recording, arguments, mismatch)
+        _call(recording, arguments, divergence)
         yield layout.as_text(recording.script, recording.script.steps)
 
 
 def _define_program(
-    recording: Recording,
-    subject: Subject,
-    program: Program,
-    mismatch: Mismatch | None,
-    reads: bool,
+    recording: Recording, subject: Subject, program: Program, found: Diverged | None, reads: bool
 ) -> list[str]:
     """Returns its parameters."""
-    ending = [f"return {mismatch.expression}"] if mismatch else []
-    used = names_in(
-        "\n".join([*(step.code for step in program), mismatch.expression if mismatch else ""])
-    )
+    ending = [f"return {found.expression}"] if found else []
+    used = names_in("\n".join([*(step.code for step in program), *ending]))
     roots = [name for name in ROOTS if name in used]
     lines, defined = [], [*roots]
     for step in program:
@@ -74,7 +67,7 @@ def _root(recording: Recording, code: SubjectCode, subject: Subject, name: str) 
     return value.code or ""
 
 
-def _call(recording: Recording, arguments: list[str], mismatch: Mismatch | None) -> None:
+def _call(recording: Recording, arguments: list[str], divergence: Diverged | None) -> None:
     def named(code: str, name: str) -> str:
         value = recording.add(code)
         recording.hint(value, name, 0)
@@ -85,10 +78,10 @@ def _call(recording: Recording, arguments: list[str], mismatch: Mismatch | None)
         recording.run(code, lambda: None, "action")
 
     on_instances = f"program({', '.join(arguments)})"
-    if mismatch is None:
+    if divergence is None:
         state(on_instances)
-    elif mismatch.aspect == "state":
-        part = endings.parts_of(mismatch.expected)[mismatch.got]
+    elif divergence.topic is Topic.STATE:
+        part = endings.parts_of(divergence.expected)[divergence.got]
         is_simple = type(part.held) in (bool, int, float, str)
         is_kept = f"== {part.held!r}" if is_simple else "is not None"
         got = named(on_instances, "got")
@@ -97,12 +90,8 @@ def _call(recording: Recording, arguments: list[str], mismatch: Mismatch | None)
     else:
         expected = named(f"program({', '.join(f'read({one})' for one in arguments)})", "expected")
         got = named(on_instances, "got")
-        if isinstance(mismatch.got, Tensor):
-            limits = mismatch.limits["rtol"], mismatch.limits["atol"]
-            state(
-                endings.agreement(
-                    f"read({got})", expected, mismatch.got, mismatch.expected, *limits
-                )
-            )
+        if isinstance(divergence.got, Tensor):
+            values = divergence.got, divergence.expected, divergence.allowed
+            state(endings.agreement(f"read({got})", expected, *values))
         else:
-            state(f"assert {got} == {expected}, {str(mismatch)!r}")
+            state(f"assert {got} == {expected}, {str(divergence)!r}")

@@ -8,17 +8,11 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from subclass_lab._torch import files, shell
-from subclass_lab._torch.shell import Kind
-from subclass_lab.reducers import _memory
+from subclass_lab._torch.shell import ShellKind
+from subclass_lab.reducers import _memory, _state
 from subclass_lab.reducers._errors import naming_the_culprit
 from subclass_lab.reducers._graph import ATOMS, reachable_tensors, refers_to_itself
-from subclass_lab.reducers._state import (
-    bare_alias,
-    get_state,
-    overrides,
-    set_default_state,
-    set_state,
-)
+from subclass_lab.reducers._state import bare_alias, get_state, overrides, set_state
 
 T = TypeVar("T")
 
@@ -32,7 +26,8 @@ def copy(x: T) -> T:
 
 def copy_tensor(tensor: Tensor) -> Tensor:
     cls, kind = type(tensor), shell.kind_of(tensor)
-    if kind is Kind.INTERNAL or overrides(cls, "__reduce_ex__") or cls in copyreg.dispatch_table:
+    reduces_itself = overrides(cls, "__reduce_ex__") or cls in copyreg.dispatch_table
+    if reduces_itself or kind is ShellKind.INTERNAL:
         # What copy.copy does for a class with no __copy__, which the mixin's would hide.
         reduction = copyreg.dispatch_table.get(cls, lambda t: t.__reduce_ex__(4))(tensor)
         return stock._reconstruct(tensor, None, *reduction)  # type: ignore[attr-defined]
@@ -64,7 +59,7 @@ class _CopiesItsOwnCycle(Exception):
     """A ``__getstate__`` deep-copies, without our memo, a state that leads back to its tensor."""
 
 
-def _own_state(tensor: Tensor, kind: Kind) -> Any:
+def _own_state(tensor: Tensor, kind: ShellKind) -> Any:
     try:
         state = get_state(tensor, kind)
     except RecursionError:
@@ -125,7 +120,7 @@ class _Memo(dict[Any, Any]):
             return self[key]
         kind = shell.kind_of(tensor)
         is_leaf = shell.raw_property(tensor, "is_leaf")
-        if kind is Kind.INTERNAL:
+        if kind is ShellKind.INTERNAL:
             self._ours.pop(key, None)
             return Tensor.__deepcopy__(tensor, self)
         if not is_leaf and not is_grad:
@@ -142,7 +137,7 @@ class _Memo(dict[Any, Any]):
             shell.set_raw_property(twin, "grad", self._copy_of_grad(grad))
         return twin
 
-    def _copy_state(self, tensor: Tensor, kind: Kind, twin: Tensor) -> None:
+    def _copy_state(self, tensor: Tensor, kind: ShellKind, twin: Tensor) -> None:
         cls = type(tensor)
         # A __getstate__ written for the class's own __reduce_ex__ may need that to be read back.
         readable = overrides(cls, "__getstate__") and not overrides(cls, "__reduce_ex__")
@@ -154,18 +149,18 @@ class _Memo(dict[Any, Any]):
         if type(state) is dict:  # value by value, which spares a walk over each tensor
             twin.__dict__.update({name: self.copy_of(value) for name, value in state.items()})
         elif state:
-            set_default_state(twin, self.copy_of(state))
+            _state.set_default_state(twin, self.copy_of(state))
 
     def _copy_of_grad(self, grad: Tensor) -> Tensor:
         if overrides(type(grad), "__deepcopy__"):
             return self.copy_of(grad)
         return self.copy_of_tensor(grad, is_grad=True)  # create_graph leaves a non-leaf here
 
-    def _bare_copy(self, tensor: Tensor, kind: Kind) -> Tensor:
+    def _bare_copy(self, tensor: Tensor, kind: ShellKind) -> Tensor:
         cls = type(tensor)
-        if kind is Kind.WRAPPER:
+        if kind is ShellKind.WRAPPER:
             return bare_alias(tensor, kind)
-        if kind is Kind.COMPOUND:
+        if kind is ShellKind.COMPOUND:
             alias = shell.plain_alias(tensor)
             data = stock.deepcopy(alias, self) if alias.is_quantized else alias.clone()
             return shell.make_subclass(cls, data, shell.raw_property(tensor, "requires_grad"), {})

@@ -71,9 +71,8 @@ def _parts(obj: Any) -> list[tuple[str, object]]:
     if isinstance(obj, list | tuple | set | frozenset):
         return [(f"[{index}]", value) for index, value in enumerate(obj)]
     try:
-        state = (
-            get_state(obj, shell.kind_of(obj)) if isinstance(obj, Tensor) else obj.__getstate__()
-        )
+        is_tensor = isinstance(obj, Tensor)
+        state = get_state(obj, shell.kind_of(obj)) if is_tensor else obj.__getstate__()
     except Exception:
         return []  # the object itself is the culprit
     try:

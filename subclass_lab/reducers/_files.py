@@ -1,33 +1,25 @@
 """``torch.save`` and ``torch.load`` with the layer."""
 
 import contextlib
-import errno
 import functools
 import os
 import pickle
-import shutil
-import tempfile
 import types
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from subclass_lab._atomic import replacing
 from subclass_lab._torch import files
 from subclass_lab.reducers._errors import TruncatedError
 from subclass_lab.reducers._graph import ATOMS
 from subclass_lab.reducers._pickling import ReducesTensors
 
-_NEVER_PERSISTENT = ATOMS | {
-    tuple,
-    dict,
-    list,
-    types.FunctionType,
-    torch.Tensor,
-    type(torch.Tensor),
-}
+_NEVER_PERSISTENT = ATOMS | {tuple, dict, list, types.FunctionType, Tensor, type(Tensor)}
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
@@ -42,15 +34,9 @@ def save(
 ) -> None:
     """Like ``torch.save``. An existing file is replaced only once the new one is complete."""
     is_path = isinstance(f, str | os.PathLike)
-    with _staged(Path(f)) if is_path else contextlib.nullcontext(f) as destination:
-        torch.save(
-            obj,
-            destination,
-            _with_layer(pickle_module),
-            pickle_protocol,
-            _use_new_zipfile_serialization,
-            _disable_byteorder_record,
-        )
+    with replacing(Path(f)) if is_path else contextlib.nullcontext(f) as destination:
+        options = pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+        torch.save(obj, destination, _with_layer(pickle_module), *options)
 
 
 class _ForTorchSave(ReducesTensors):
@@ -71,31 +57,6 @@ def _with_layer(pickle_module: Any) -> Any:
     return types.SimpleNamespace(__name__=__name__, Pickler=pickler, dump=pickle_module.dump)
 
 
-@contextlib.contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    if path.exists() and not path.is_file():
-        yield path  # a device or a pipe has nothing to keep
-        return
-    target = Path(os.path.realpath(path))  # write through a symlink, as torch.save does
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    can_rename = os.access(target.parent, os.W_OK)
-    # A folder, because torch names the archive inside the file after the file.
-    with tempfile.TemporaryDirectory(
-        prefix=".", dir=target.parent if can_rename else None
-    ) as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        if not can_rename:
-            shutil.copyfile(draft, target)
-            return
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-
-
 def load(
     f: Any,
     map_location: Any = None,
@@ -110,14 +71,8 @@ def load(
     map_location = _for_wrappers_too(map_location)
     try:
         with files.wrapper_locations(map_location):
-            return torch.load(
-                f,
-                map_location,
-                pickle_module,
-                weights_only=weights_only,
-                mmap=mmap,
-                **pickle_load_args,
-            )
+            options: Any = {"weights_only": weights_only, "mmap": mmap, **pickle_load_args}
+            return torch.load(f, map_location, pickle_module, **options)
     except Exception as error:
         if _is_truncated(f, start, error):
             name = os.fspath(f) if isinstance(f, str | os.PathLike) else "the file"

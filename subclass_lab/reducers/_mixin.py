@@ -28,7 +28,7 @@ class ReducibleMixin:
     @counts_as_inherited
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
         kind = shell.kind_of(self)
-        if kind is shell.Kind.INTERNAL:
+        if kind is shell.ShellKind.INTERNAL:
             return Tensor.__reduce_ex__(self, protocol)
         # The stock pickler does not say whether it is already inside this tensor, so look ahead.
         if refers_to_itself(self):

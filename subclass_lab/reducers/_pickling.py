@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import files, shell
+from subclass_lab._torch.shell import ShellKind
 from subclass_lab.reducers import rebuild_v1
 from subclass_lab.reducers._errors import TruncatedError, naming_the_culprit
 from subclass_lab.reducers._reduce import Call, PickleReducer, TensorReducer
@@ -48,7 +49,7 @@ class ReducesTensors:
             return NotImplemented
         if ordinary := shell.ordinary_parts(obj):
             return tuple(self._tensors.over_storage(*ordinary))
-        if overrides(cls, "__reduce_ex__") or (kind := shell.kind_of(obj)) is shell.Kind.INTERNAL:
+        if overrides(cls, "__reduce_ex__") or (kind := shell.kind_of(obj)) is ShellKind.INTERNAL:
             return NotImplemented
         # Pickle asks about an object twice only when it meets it inside its own reduction.
         if id(obj) in self._reduced:
@@ -131,9 +132,7 @@ def loads(
         )
     except (EOFError, pickle.UnpicklingError) as error:
         if isinstance(error, EOFError) or "truncated" in str(error):
-            raise TruncatedError(
-                "the pickle is truncated: it ends before its last record"
-            ) from error
+            raise TruncatedError("the pickle is truncated: its last record is missing") from error
         raise
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from subclass_lab._torch import files, shell
-from subclass_lab._torch.shell import Kind
+from subclass_lab._torch.shell import ShellKind
 from subclass_lab.reducers import rebuild_v1
 from subclass_lab.reducers._state import get_state, overrides, split_state
 
@@ -35,15 +35,14 @@ class TensorReducer:
     def __init__(self) -> None:
         self._storages: dict[int, torch.TypedStorage] = {}
 
-    def reduce(self, tensor: Tensor, kind: Kind) -> tuple[Any, ...]:
+    def reduce(self, tensor: Tensor, kind: ShellKind) -> tuple[Any, ...]:
         files.warn_if_has_hooks(tensor)
         cls = type(tensor)
         state = get_state(tensor, kind)
         own_setstate = overrides(cls, "__setstate__")
-        if kind is Kind.WRAPPER:
-            return _with_state(
-                _wrapper(tensor), cls, state if own_setstate else _portable(cls, state)
-            )
+        if kind is ShellKind.WRAPPER:
+            state = state if own_setstate else _portable(cls, state)
+            return _with_state(_wrapper(tensor), cls, state)
 
         data, requires_grad, flags = self._data(tensor, kind)
         if cls is Tensor and not state and not requires_grad:
@@ -55,41 +54,32 @@ class TensorReducer:
             return files.rebuild_parameter_with_state, args
         # Torch changes the type with as_subclass, which takes no flags, needs strides, and makes
         # a non-leaf of data that requires grad. So requires_grad is set afterwards, as a slot.
-        if (
-            flags
-            or (kind is Kind.COMPOUND and cls is not Tensor)
-            or (own_setstate and requires_grad)
-        ):
-            data, requires_grad = (
-                Call(rebuild_v1.subclass, (cls, data, requires_grad, flags)),
-                False,
-            )
-        return _with_state(
-            data, cls, state if own_setstate else _portable(cls, state, requires_grad)
-        )
+        has_no_strides = kind is ShellKind.COMPOUND and cls is not Tensor
+        if flags or has_no_strides or (own_setstate and requires_grad):
+            data = Call(rebuild_v1.subclass, (cls, data, requires_grad, flags))
+            requires_grad = False
+        state = state if own_setstate else _portable(cls, state, requires_grad)
+        return _with_state(data, cls, state)
 
-    def reduce_cyclic(self, tensor: Tensor, kind: Kind) -> tuple[Any, ...]:
+    def reduce_cyclic(self, tensor: Tensor, kind: ShellKind) -> tuple[Any, ...]:
         """Build first and set the state afterwards, so that the state can refer to the tensor.
 
         ``weights_only`` rejects the opcodes of this form, so it is kept for cycles.
         """
-        if kind is Kind.WRAPPER:
+        if kind is ShellKind.WRAPPER:
             build = _wrapper(tensor)
         else:
             build = Call(rebuild_v1.subclass, (type(tensor), *self._data(tensor, kind)))
         return *build, get_state(tensor, kind), None, None, rebuild_v1.state
 
-    def _data(self, tensor: Tensor, kind: Kind) -> tuple[Call, bool, shell.Flags]:
+    def _data(self, tensor: Tensor, kind: ShellKind) -> tuple[Call, bool, shell.Flags]:
         """The elements as a plain tensor outside autograd; requires_grad; the dispatch flags."""
-        if kind is Kind.COMPOUND:
+        if kind is ShellKind.COMPOUND:
             data = Call(*shell.plain_alias(tensor).__reduce_ex__(2))
             return data, shell.raw_property(tensor, "requires_grad"), {}
         described = shell.shell_of(tensor)
-        return (
-            self._strided(shell.storage_of(tensor), described),
-            described.requires_grad,
-            described.flags,
-        )
+        data = self._strided(shell.storage_of(tensor), described)
+        return data, described.requires_grad, described.flags
 
     def _strided(self, storage: torch.UntypedStorage, described: shell.Shell) -> Call:
         size, stride, offset, dtype, device, _, _, bits, _ = described

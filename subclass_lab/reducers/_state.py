@@ -10,21 +10,15 @@ from subclass_lab._torch import files, shell
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PROTOCOL = ("__reduce_ex__", "__deepcopy__", "__copy__", "__getstate__", "__setstate__")
 _INHERITED: dict[str, list[Any]] = {
     name: [getattr(Tensor, name, None), getattr(Parameter, name, None)]
-    for name in (
-        "__reduce_ex__",
-        "__deepcopy__",
-        "__copy__",
-        "__getstate__",
-        "__setstate__",
-        files.CLEAR_CACHES_HOOK,
-    )
+    for name in (*_PROTOCOL, files.CLEAR_CACHES_HOOK)
 }
 
 
 def counts_as_inherited(method: F) -> F:
-    """Mark a method of the layer itself, which is no override to honour."""
+    """Mark a method of the layer itself, which is not an override to honour."""
     _INHERITED[method.__name__].append(method)
     return method
 
@@ -33,12 +27,12 @@ def overrides(cls: type, name: str) -> bool:
     return getattr(cls, name, None) not in _INHERITED[name]
 
 
-def bare_alias(tensor: Tensor, kind: shell.Kind) -> Tensor:
+def bare_alias(tensor: Tensor, kind: shell.ShellKind) -> Tensor:
     """A new instance on the same memory, with no Python state."""
     cls = type(tensor)
-    if kind is shell.Kind.WRAPPER:
+    if kind is shell.ShellKind.WRAPPER:
         return shell.make_wrapper(cls, shell.shell_of(tensor))
-    flags = shell.shell_of(tensor).flags if kind is shell.Kind.STORAGE else {}
+    flags = shell.shell_of(tensor).flags if kind is shell.ShellKind.STORAGE else {}
     requires_grad = shell.raw_property(tensor, "requires_grad")
     return shell.make_subclass(cls, shell.plain_alias(tensor), requires_grad, flags)
 
@@ -50,7 +44,7 @@ def default_state(tensor: Tensor) -> Any:
     return (attributes, slots) if slots else attributes
 
 
-def get_state(tensor: Tensor, kind: shell.Kind, *, own_getstate: bool = True) -> Any:
+def get_state(tensor: Tensor, kind: shell.ShellKind, *, own_getstate: bool = True) -> Any:
     cls = type(tensor)
     clears_caches = overrides(cls, files.CLEAR_CACHES_HOOK)
     own_getstate = own_getstate and overrides(cls, "__getstate__")

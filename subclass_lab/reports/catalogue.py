@@ -30,29 +30,6 @@ def show_explanations(checks: Iterable["Check"]) -> None:
     for index, check in enumerate(checks):
         console.print(text("\n" * bool(index) + check.id, "bold"))
         rows = [("Rule:", check.rule), ("Why:", check.why), ("Fix:", check.fix)]
-        rows += [("Workaround:", check.workaround)] if check.workaround else []
-        rows.append(("Level:", _LEVELS[check.level]))
-        rows += [
-            (f"{param.name}:", param.lazy or ", ".join(param.values)) for param in check.params
-        ]
-        show(console, labelled(rows))
-
-
-def as_markdown(checks: Iterable["Check"]) -> str:
-    """The page ``docs/checks.md``."""
-    lines = [
-        "# Checks",
-        "",
-        "Generated from the checks' docstrings; refresh it with",
-        "`EXPECTTEST_ACCEPT=1 .venv/bin/pytest tests/test_docs.py`.",
-        "`subclass-lab explain CHECK` adds the reason and the fix.",
-        "[Results](results.md#levels) says what each level means.",
-    ]
-    for area, members in itertools.groupby(checks, lambda check: check.area):
-        lines += ["", f"## {area}", "", "| check | what must hold | level | parameters |"]
-        lines.append("| --- | --- | --- | --- |")
-        for check in members:
-            level = "of torch itself" if check.of_torch else check.level
-            params = ", ".join(f"`{param.name}`" for param in check.params)
-            lines.append(f"| `{check.id}` | {check.rule} | {level} | {params} |")
-    return "\n".join(lines) + "\n"
+        rows += [("Workaround:", check.workaround or ""), ("Level:", _LEVELS[check.level])]
+        rows += [(f"{p.name}:", p.lazy or ", ".join(p.values)) for p in check.params]
+        show(console, labelled(row for row in rows if row[1]))

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from subclass_lab.changes import Difference
+from subclass_lab.baseline.diffing import ReportDiff
 from subclass_lab.reports import summary
 from subclass_lab.reports.console import labelled, open_console, show, text
 from subclass_lab.reports.terminal import show_finding
 from subclass_lab.results import CHANGES, Report, findings, plural, tally
 
 
-def show_difference(old: Report, new: Report, difference: Difference) -> None:
+def show_difference(old: Report, new: Report, difference: ReportDiff) -> None:
     console = open_console()
     sides = {"old": old, "new": new}
     described = {

@@ -14,9 +14,7 @@ def render(report: Report) -> str:
     for result in report.results:
         cases.setdefault(result.subject, []).append(_case(result, result in failures))
     for subject, globs in report.stale.items():
-        cases[subject] += [
-            _problem(subject, g, Failure(printable(stale_message(g)))) for g in globs
-        ]
+        cases[subject] += [_problem(subject, g, Failure(stale_message(g))) for g in globs]
     if report.exit_code == 2 and not any(result.status == "error" for result in failures):
         problem = Error("; ".join(summary.errors(report)))
         cases["subclass-lab"] = [_problem("subclass-lab", "run", problem)]

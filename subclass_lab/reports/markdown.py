@@ -18,12 +18,12 @@ def render(report: Report) -> str:
     for problem in (*summary.errors(report), *summary.stale(report)):
         lines += _block(problem)
     if ran:
-        lines += [*_grid(ran), "", f"Passed/judged. In all: {summary.totals(ran)}.", ""]
+        lines += [*_grid(ran), "", f"Cells passed / cells run. In all: {summary.totals(ran)}.", ""]
     groups = findings(ran)
     is_quiet = [g[0].known or (g[0].status == "upstream" and not g[0].change) for g in groups]
     lines += _findings([g for g, quiet in zip(groups, is_quiet, strict=True) if not quiet])
     if rest := [g for g, quiet in zip(groups, is_quiet, strict=True) if quiet]:
-        title = f"{plural(len(rest), 'finding')}: known, or torch's doing"
+        title = f"{plural(len(rest), 'finding')}: known, or caused by torch"
         lines += [f"<details><summary>{title}</summary>", "", *_findings(rest), "</details>"]
     return "\n".join(lines).rstrip() + "\n"
 

@@ -16,18 +16,13 @@ def load(path: Path) -> Report:
     try:
         document = json.loads(_files.read(path, "report", MOST_MEGABYTES))
     except json.JSONDecodeError as error:
-        raise LabError(
-            f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}"
-        ) from None
+        raise LabError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
-        raise LabError(f"{path} is no report: it is nested too deeply") from None
+        raise LabError(f"{path} is not a report: it is nested too deeply") from None
     if not isinstance(document, dict) or type(document.get("schema")) is not int:
-        raise LabError(f"{path} is no report of subclass-lab; --json writes one")
+        raise LabError(f"{path} is not a report of subclass-lab; --json writes one")
     if document["schema"] > SCHEMA:
-        raise LabError(
-            f"{path} has schema {document['schema']}, and this release reads up to {SCHEMA}; "
-            "upgrade subclass-lab"
-        )
+        raise _files.too_new(path, "schema", document["schema"], SCHEMA)
     for key, kind in {"results": list, "environment": dict}.items():
         if not isinstance(document.get(key), kind):
             raise LabError(f"{path} is damaged: it has no {key}")
@@ -39,7 +34,7 @@ def load(path: Path) -> Report:
 
 def _result(record: Any, where: str) -> Result:
     if not isinstance(record, dict):
-        raise LabError(f"{where} is damaged: it is no object")
+        raise LabError(f"{where} is damaged: it is not an object")
     values = {name: record[name] for name in _FIELDS if record.get(name) is not None}
     choices = {"status": STATUSES, "kind": get_args(Kind)}
     for name in dict.fromkeys([*_FIELDS[:4], *values]):

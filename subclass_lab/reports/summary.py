@@ -3,16 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from subclass_lab.results import (
-    CHANGES,
-    Report,
-    Result,
-    details,
-    findings,
-    plural,
-    stale_message,
-    tally,
-)
+from subclass_lab import results as model
+from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
 _CHECKS_NAMED = 4
@@ -33,12 +25,12 @@ def counts_by_area(results: Sequence[Result]) -> dict[str, dict[str, Counter[str
 
 def score(counts: Counter[str]) -> tuple[str, str]:
     """Such as "3/8 4 fail", and the status that colours it."""
-    judged = counts.total() - counts["skip"] - counts["unsupported"]
-    if not judged:
+    ran = counts.total() - counts["skip"] - counts["unsupported"]
+    if not ran:
         return "-", "skip"
     worst = next((s for s in ("error", "fail", "warn", "known") if counts[s]), None)
     label = f" {counts[worst]} {worst}" if worst else ""
-    return f"{counts['pass']}/{judged}{label}", worst or "pass"
+    return f"{counts['pass']}/{ran}{label}", worst or "pass"
 
 
 def badge(result: Result) -> str:
@@ -100,4 +92,4 @@ def conclusion(report: Report) -> str:
 
 def totals(results: Sequence[Result]) -> str:
     known = sum(bool(result.known) for result in results)
-    return tally(results) + (f" ({known} known)" if known else "")
+    return model.tally(results) + (f" ({known} known)" if known else "")

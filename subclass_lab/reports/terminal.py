@@ -14,29 +14,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from subclass_lab import results as model
 from subclass_lab.reports import summary
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.results import (
-    COVERAGE_COUNTS,
-    Report,
-    Result,
-    details,
-    findings,
-    operator_coverage,
-    plural,
-    searched,
-)
+from subclass_lab.results import Report, Result, details, findings, plural, searched
 
-_STYLES = {
-    "pass": "green",
-    "fail": "bold red",
-    "error": "bold red",
-    "warn": "yellow",
-    "upstream": "cyan",
-    "unsupported": "dim",
-    "skip": "dim",
-    "known": "dim",
-}
+_STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
+_STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "rerun")
 _REASONS_SHOWN = 8
 _SECONDS_BETWEEN_LINES = 15
@@ -134,7 +118,8 @@ def show_next_steps(test_file: Path, incomplete: Sequence[str]) -> None:
 def _show_grid(console: Console, results: Sequence[Result]) -> None:
     counts = summary.counts_by_area(results)
     areas = list(dict.fromkeys(result.area for result in results))
-    cells = {(s, a): _grid_cell(counts[s].get(a, Counter())) for s in counts for a in areas}
+    scores = {(s, a): summary.score(counts[s].get(a, Counter())) for s in counts for a in areas}
+    cells = {key: text(score, _STYLES[status]) for key, (score, status) in scores.items()}
     # As many areas side by side as fit; the rest go into another block below.
     blocks: list[list[str]] = []
     left = 0
@@ -151,12 +136,8 @@ def _show_grid(console: Console, results: Sequence[Result]) -> None:
         for subject in counts:
             grid.add_row(text(subject, "bold"), *(cells[subject, area] for area in block))
         show(console, grid)
-    console.print(text("passed/judged; the difference is torch's doing unless it is named", "dim"))
-
-
-def _grid_cell(counts: Counter[str]) -> Text:
-    score, status = summary.score(counts)
-    return text(score, _STYLES[status])
+    legend = "cells passed / cells run. Failures caused by torch are counted below"
+    console.print(text(legend, "dim"))
 
 
 def show_finding(console: Console, finding: Sequence[Result]) -> None:
@@ -182,7 +163,7 @@ def _show_rows(
 
 def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None:
     if groups:
-        heading = "\nTorch's doing: a minimal subclass of the same family fails these too"
+        heading = "\nCaused by torch: a minimal subclass of the same family fails these too"
         console.print(text(heading, "bold cyan"))
     for finding in groups:
         first = finding[0]
@@ -190,9 +171,7 @@ def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None
         whose = subjects[0] if len(subjects) == 1 else plural(len(subjects), "subject")
         scope = f" ({plural(len(finding), 'cell')}, {whose})"
         console.print(text(f"  {first.id}", "cyan") + text(scope, "dim"), soft_wrap=True)
-        rows = [
-            row for row in details(first) if row[0] in ("seen", "workaround", "known", *_COPIED)
-        ]
+        rows = [r for r in details(first) if r[0] in ("seen", "workaround", "known", *_COPIED)]
         _show_rows(console, rows, first.program and _steps_of(first.program), indent=4)
 
 
@@ -207,19 +186,18 @@ def _show_reasons(console: Console, title: str, results: Sequence[Result]) -> No
     reasons = Counter(result.message.partition(" (")[0][:160] for result in results).most_common()
     rows = [(str(count), reason) for reason, count in reasons[:_REASONS_SHOWN]]
     if rest := reasons[_REASONS_SHOWN:]:
-        rows.append(
-            (str(sum(n for _, n in rest)), f"for {plural(len(rest), 'other reason')}; see --json")
-        )
+        others = f"for {plural(len(rest), 'other reason')}; see --json"
+        rows.append((str(sum(n for _, n in rest)), others))
     show(console, labelled(rows))
 
 
 def _show_coverage(console: Console, results: Sequence[Result]) -> None:
     rows = []
-    for subject, coverage in operator_coverage(results).items():
-        counts = ", ".join(f"{coverage[key]} {key.replace('_', ' ')}" for key in COVERAGE_COUNTS)
-        wanted = ", ".join(
-            f"{name} ({count})" for name, count in coverage["implement_next"].items()
+    for subject, coverage in model.operator_coverage(results).items():
+        counts = ", ".join(
+            f"{coverage[key]} {key.replace('_', ' ')}" for key in model.COVERAGE_COUNTS
         )
+        wanted = ", ".join(f"{op} ({count})" for op, count in coverage["implement_next"].items())
         rows.append((subject, counts + (f"\nimplement next: {wanted}" if wanted else "")))
     if rows:
         console.print(text("\nOperators in torch's OpInfo database", "bold"))

@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
+from subclass_lab._causes import Aspect
 from subclass_lab._torch import shell
-from subclass_lab.checks._values import rounding_of
+from subclass_lab.oracle.tolerance import Tolerance
 from subclass_lab.repro.recording import Recording
-from subclass_lab.repro.script import Step
+from subclass_lab.repro.script import ScriptStep
 from subclass_lab.repro.sources import Value
 from subclass_lab.snapshot import walking
 
 _MOST_PARTS = 5000
 _SCALARS = (type(None), bool, int, float, complex, str)
 _ASPECTS = {
-    "type": "type({})",
-    "elements": "read({})",
-    "stride": "{}.stride()",
-    "offset": "{}.storage_offset()",
-    "Parameter status": "isinstance({}, torch.nn.Parameter)",
-    "conj and neg bits": "({0}.is_conj(), {0}.is_neg())",
+    Aspect.TYPE: "type({})",
+    Aspect.ELEMENTS: "read({})",
+    Aspect.STRIDE: "{}.stride()",
+    Aspect.OFFSET: "{}.storage_offset()",
+    Aspect.PARAMETER: "isinstance({}, torch.nn.Parameter)",
+    Aspect.BITS: "({0}.is_conj(), {0}.is_neg())",
 }
 
 
@@ -75,7 +76,7 @@ class Taken(NamedTuple):
     taken: snapshot.Snapshot
     at: Callable[[str], str]
     parts: dict[str, Part]
-    placeholder: Step | None
+    placeholder: ScriptStep | None
     elsewhere: bool = False
 
 
@@ -87,19 +88,19 @@ def note_differences(
         if part is None or old.placeholder is None:
             continue
         filled = {}
-        if change.aspect in ("missing", "added"):
-            code = f"assert {'not' * (change.aspect == 'added')} ({new.at(part.is_there)})"
+        if change.aspect in (Aspect.MISSING, Aspect.ADDED):
+            code = f"assert {'not' * (change.aspect is Aspect.ADDED)} ({new.at(part.is_there)})"
         else:
             template = _ASPECTS.get(change.aspect, f"{{}}.{change.aspect}")
-            if change.aspect == "value":
+            if change.aspect == Aspect.VALUE:
                 template = "{}" if type(part.held) in _SCALARS else "repr({})"
             question = template.format(part.reach)
             filled[old.placeholder] = old.at(question)
             actual, expected = new.at(question), old.placeholder.target
             code = f"assert {actual} == {expected}"
-            if change.aspect == "elements":
+            if change.aspect == Aspect.ELEMENTS:
                 code = f"torch.testing.assert_close({actual}, {expected}, rtol=0, atol=0)"
-        ending = recording.ending(str(change), code, filled=filled, in_two_processes=new.elsewhere)
+        ending = recording.ending(change, code, filled=filled, in_two_processes=new.elsewhere)
         recording.endings.append(ending)
 
 
@@ -109,18 +110,11 @@ def paired_leaves(recording: Recording, got: Value, expected: Value) -> list[tup
     both = all(isinstance(one, list | tuple) for one in (held, wanted))
     if not both or len(held) != len(wanted) or isinstance(wanted, torch.Size):
         return [(got, expected)]
-    return [
-        pair
-        for key in range(len(wanted))
-        for pair in paired_leaves(
-            recording,
-            recording.member(got, key, held[key]),
-            recording.member(expected, key, wanted[key]),
-        )
-    ]
+    members = [[recording.member(v, k, m) for k, m in enumerate(v.held)] for v in (got, expected)]
+    return [pair for two in zip(*members, strict=True) for pair in paired_leaves(recording, *two)]
 
 
-def agreement(got: str, expected: str, actual: Any, wanted: Any, rtol: float, atol: float) -> str:
+def agreement(got: str, expected: str, actual: Any, wanted: Any, allowed: Tolerance) -> str:
     """The assertion that two values, ``actual`` and ``wanted`` in this run, agree."""
     if isinstance(actual, Tensor) != isinstance(wanted, Tensor) or actual is None or wanted is None:
         return f"assert isinstance({got}, torch.Tensor) == isinstance({expected}, torch.Tensor)"
@@ -128,8 +122,8 @@ def agreement(got: str, expected: str, actual: Any, wanted: Any, rtol: float, at
         return f"assert len({got}) == len({expected})"
     if not isinstance(wanted, Tensor | float | complex):
         return f"assert {got} == {expected}"
-    rounding = rounding_of(wanted.dtype if isinstance(wanted, Tensor) else torch.float32)
-    options = [f"rtol={rtol + rounding:.2g}", f"atol={atol + rounding:.2g}"] * bool(rounding)
+    limits = allowed.with_rounding(wanted.dtype if isinstance(wanted, Tensor) else torch.float32)
+    options = [f"rtol={limits.rtol:.2g}", f"atol={limits.atol:.2g}"] * (limits != allowed)
     if isinstance(wanted, Tensor) and not wanted.is_meta:
         options += ["equal_nan=True"] * bool((shell.plain_alias(wanted).to_dense() != wanted).any())
     return f"torch.testing.assert_close({', '.join([got, expected, *options])})"

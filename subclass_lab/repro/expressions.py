@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from subclass_lab.repro.recording import Recording, Unspellable
+from subclass_lab.repro.recording import Recording, Unfollowable, Unspellable
 from subclass_lab.repro.script import Role
 from subclass_lab.repro.sources import Function, Scope, Value
 
@@ -25,14 +25,14 @@ class Expressions:
         raise NotImplementedError
 
     def evaluate(self, node: Any, scope: Scope) -> Value:
-        return getattr(self, f"_on_{type(node).__name__}")(node, scope)
+        return self.rule_for("_on_", node)(node, scope)
 
-    def step(
-        self,
-        spell: Callable[[], str],
-        action: Callable[[], Any],
-        role: Role = "optional",
-    ) -> Value:
+    def rule_for(self, prefix: str, node: ast.AST) -> Callable[..., Any]:
+        if not hasattr(self, name := prefix + type(node).__name__):
+            raise Unfollowable
+        return getattr(self, name)
+
+    def step(self, spell: Callable[[], str], action: Any, role: Role = "optional") -> Value:
         """Record an operation, if a script can say it. Its result is otherwise a constant."""
         try:
             code = spell()
@@ -220,9 +220,8 @@ class Expressions:
 
     def _on_DictComp(self, node: ast.DictComp, scope: Scope) -> Value:
         passes = self._passes(node.generators, scope.inner())
-        return self.mapping(
-            {self.evaluate(node.key, s).held: self.evaluate(node.value, s) for s in passes}
-        )
+        pairs = ((self.evaluate(node.key, s).held, self.evaluate(node.value, s)) for s in passes)
+        return self.mapping(dict(pairs))
 
     def _on_GeneratorExp(self, node: ast.GeneratorExp, scope: Scope) -> Value:
         passes = self._passes(node.generators, scope.inner())

@@ -2,28 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from subclass_lab._script_forms import SCRIPT_FORMS
+from subclass_lab.repro import sources
 from subclass_lab.repro.quoting import Quoter
-from subclass_lab.repro.recording import Recording
+from subclass_lab.repro.recording import Recording, Unfollowable
 from subclass_lab.repro.script import Role
-from subclass_lab.repro.sources import (
-    Function,
-    Value,
-    function_source,
-    home_of,
-    is_copied_class,
-    is_ours,
-)
+from subclass_lab.repro.sources import Function, Value, home_of, is_copied_class, is_ours
 from subclass_lab.repro.statements import Statements
 
 Handler = Callable[..., Value]  # takes the arguments as Values
 
-_FOLLOWED = ("subclass_lab.checks", "subclass_lab.repro")
+_FOLLOWED = tuple(
+    f"subclass_lab.{part}" for part in ("checks", "oracle", "subject", "_signals", "_torch.modules")
+)
 # These packages only pass values along.
 _PLUMBING = ("contextlib", "functools", "itertools", "re", "dataclasses", "torch.utils._pytree")
 _LOOPS = (zip, enumerate, map, filter, any, all, range)
@@ -32,16 +30,15 @@ _ACTION_NAMES = ("register_", "load_state_dict", "_apply")
 
 
 class Interpreter(Statements):
-    """Runs a function of ours from its source, and records what it does with torch.
+    """Runs a check from its source, and records what it does with torch.
 
-    Args:
-        plain_forms: by helper, a simpler function to follow or to copy in its place.
+    It follows the lab's helpers, and the functions of ``home``, the check's own module.
     """
 
-    def __init__(self, recording: Recording, plain_forms: Mapping[Any, Callable[..., Any]]) -> None:
-        recording.quote = quoter = Quoter(recording, plain_forms)
+    def __init__(self, recording: Recording, home: str = "") -> None:
+        recording.quote = quoter = Quoter(recording)
         super().__init__(recording, quoter)
-        self._plain_forms = plain_forms
+        self._home, self._followed = home, (*_FOLLOWED, home)
         self.handlers: dict[Any, Handler] = {}
         self.follows_caches = False
 
@@ -62,8 +59,8 @@ class Interpreter(Statements):
         if is_copied_class(held):
             return self.record(callee, args, kwargs)
         with contextlib.suppress(TypeError):  # unhashable
-            held = self._plain_forms.get(held, held)
-        if is_ours(held):
+            held = SCRIPT_FORMS.get(held, held)
+        if is_ours(held) or (type(held) is FunctionType and home_of(held) == self._home):
             return self.follow(held, args, kwargs)
         if self._is_step(held, [*args, *kwargs.values()]):
             return self.record(Value(held), args, kwargs)
@@ -71,21 +68,19 @@ class Interpreter(Statements):
 
     def follow(self, held: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
         inner = getattr(held, "__wrapped__", None)
-        if not home_of(held).startswith(_FOLLOWED) or isinstance(held, type):
+        is_followed = home_of(held).startswith(self._followed) or held in SCRIPT_FORMS.values()
+        if not is_followed or isinstance(held, type):
             return self.natively(held, args, kwargs)
-        if type(held) is FunctionType and inner:  # a context manager
-            manager = contextlib.contextmanager(
-                lambda: self.enter(function_source(inner), args, kwargs).held
-            )
-            return Value(manager())
+        if type(held) is FunctionType and inner:
+            if not inspect.isgeneratorfunction(inner):  # so it is not a context manager
+                raise Unfollowable
+            generator = self.enter(sources.function_source(inner), args, kwargs).held
+            return Value(contextlib.contextmanager(lambda: generator)())
         if inner:  # a cached fact about the subject
-            return (
-                self.follow(inner, args, kwargs)
-                if self.follows_caches
-                else self.natively(held, args, kwargs)
-            )
+            how = self.follow if self.follows_caches else self.natively
+            return how(inner if self.follows_caches else held, args, kwargs)
         if type(held) is FunctionType:
-            return self.enter(function_source(held), args, kwargs)
+            return self.enter(sources.function_source(held), args, kwargs)
         return self.call(Value(held.__call__), args, kwargs)
 
     def natively(
@@ -104,14 +99,11 @@ class Interpreter(Statements):
 
     def _is_step(self, held: Any, arguments: list[Value]) -> bool:
         owner, home = getattr(held, "__self__", None), home_of(held)
-        if (
-            owner is torch.default_generator
-            or getattr(held, "__objclass__", None) in (torch.Tensor.__mro__[:-1])
-        ):
+        is_method = getattr(held, "__objclass__", None) in torch.Tensor.__mro__[:-1]
+        if is_method or owner is torch.default_generator:
             return True
-        if type(owner) in (list, dict, set, str, tuple, frozenset) or any(
-            held is f for f in _LOOPS
-        ):
+        is_loop = any(held is loop for loop in _LOOPS)
+        if is_loop or type(owner) in (list, dict, set, str, tuple, frozenset):
             return False
         if home in _STANDARD:
             return any(value.code for value in arguments)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from subclass_lab.repro.script import Script, Step, names_in, reachable
+from subclass_lab.repro.script import Script, ScriptStep, names_in, reachable
 
 _WIDTH = 92
 _VARIABLE = re.compile(r"_v\d+")
@@ -18,7 +18,7 @@ _OPPOSITES: dict[type, type] = {ast.Is: ast.IsNot, ast.In: ast.NotIn, ast.Eq: as
 _OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
 
 
-def as_text(script: Script, steps: Sequence[Step], guarded: bool = False) -> str:
+def as_text(script: Script, steps: Sequence[ScriptStep], guarded: bool = False) -> str:
     """With ``guarded``, the steps run only in the main process."""
     body = _nested(steps, 0)
     used = reachable(_names(body), script.definitions)
@@ -52,7 +52,7 @@ def _names(trees: Sequence[ast.AST], context: type = ast.expr_context) -> list[s
     return [n.id for n in _nodes(trees) if isinstance(n, ast.Name) and isinstance(n.ctx, context)]
 
 
-def _nested(steps: Sequence[Step], depth: int) -> list[Any]:
+def _nested(steps: Sequence[ScriptStep], depth: int) -> list[Any]:
     body: list[Any] = []
     for block, group in itertools.groupby(steps, lambda s: next(iter(s.blocks[depth:]), None)):
         if block is None:
@@ -72,7 +72,7 @@ def _nested(steps: Sequence[Step], depth: int) -> list[Any]:
     return body
 
 
-def _statement(step: Step) -> ast.stmt:
+def _statement(step: ScriptStep) -> ast.stmt:
     if step.raised:
         return ast.parse(f"with contextlib.suppress(Exception): {step.code}").body[0]
     return ast.parse(f"{step.target} = {step.code}" if step.target else step.code).body[0]

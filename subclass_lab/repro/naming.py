@@ -3,7 +3,6 @@
 import builtins
 import functools
 import importlib
-import keyword
 import sys
 import weakref
 from types import ModuleType
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from subclass_lab.repro.sources import home_of
+from subclass_lab.subject.address import import_statement
 
 _IMPORTS = {
     "torch.nn.functional": ("F", "import torch.nn.functional as F"),
@@ -39,12 +39,6 @@ def _module_name(name: str) -> Name:
         return Name(name, "torch", "import torch")
     package, _, last = name.rpartition(".")
     return Name(last, last, f"from {package} import {last}" if package else f"import {name}")
-
-
-def import_statement(module: str, name: str) -> str:
-    if all(part.isidentifier() and not keyword.iskeyword(part) for part in module.split(".")):
-        return f"from {module} import {name}"
-    return f"{name} = __import__('importlib').import_module({module!r}).{name}"  # my-file.py
 
 
 @functools.cache

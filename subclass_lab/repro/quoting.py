@@ -3,21 +3,14 @@
 import ast
 import copy
 import itertools
-from collections.abc import Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from subclass_lab.checks import _signals as signals
+from subclass_lab import _signals as signals
+from subclass_lab._script_forms import SCRIPT_FORMS
+from subclass_lab.repro import sources
 from subclass_lab.repro.recording import Recording, Unspellable
-from subclass_lab.repro.sources import (
-    Function,
-    Scope,
-    Value,
-    class_source,
-    function_source,
-    is_copied_class,
-    is_ours,
-)
+from subclass_lab.repro.sources import Function, Scope, Value, is_copied_class, is_ours
 
 
 def _expression(code: str) -> Any:
@@ -25,19 +18,19 @@ def _expression(code: str) -> Any:
 
 
 class Quoter:
-    def __init__(self, recording: Recording, plain_forms: Mapping[Any, Any]) -> None:
-        self.recording, self._plain_forms = recording, plain_forms
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
         self._names: dict[str, str] = {}  # by source
 
     def __call__(self, obj: Any) -> str:
         if is_copied_class(obj):
-            return self.copy_class(*class_source(self._plain_forms.get(obj, obj)))
+            return self.copy_class(*sources.class_source(SCRIPT_FORMS.get(obj, obj)))
         return self.named(self.specialized(*self.unbound(obj)))
 
     def unbound(self, obj: Any) -> tuple[Function, dict[str, Value]]:
         owner, obj = (obj.__self__, obj.__func__) if type(obj) is MethodType else (None, obj)
-        obj = self._plain_forms.get(obj, obj)
-        function = function_source(obj) if type(obj) is FunctionType else obj
+        obj = SCRIPT_FORMS.get(obj, obj)
+        function = sources.function_source(obj) if type(obj) is FunctionType else obj
         if type(function) is not Function:
             raise Unspellable(type(obj).__name__)
         return function, {} if owner is None else {function.node.args.args[0].arg: Value(owner)}

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab._signals import Thrown
 from subclass_lab._torch import shell
-from subclass_lab.checks._signals import summarize
 from subclass_lab.repro import naming
-from subclass_lab.repro.script import Block, Role, Script, Step, new_namespace
-from subclass_lab.repro.sources import Function, Value, is_ours
+from subclass_lab.repro.script import Block, Role, Script, ScriptStep
+from subclass_lab.repro.sources import Function, Value, is_ours, new_namespace
 
 # Equal ones are often one object, so identity does not tell where they came from.
 _SHARED = (type(None), bool, int, str, type, torch.dtype, torch.layout, torch.memory_format)
@@ -29,21 +29,23 @@ class Unspellable(Exception):
     """A value has no form that a script could hold."""
 
 
+class Unfollowable(BaseException):
+    """The check uses Python that the interpreter does not know. ``except Exception`` misses it."""
+
+
 @dataclass
 class Ending:
     """A way for the script to fail, after its first ``position`` steps.
 
     Attributes:
-        text: if the check's message holds it, this is the ending that it reports.
-        error: what the last step raises, if it is not an assertion.
+        evidence: the difference that its assertion states, or the ``Thrown`` of its last step.
         filled: code for the steps that only held a place.
     """
 
-    text: str
+    evidence: object
     position: int
-    last: Step
-    error: str | None = None
-    filled: dict[Step, str] = field(default_factory=dict)
+    last: ScriptStep
+    filled: dict[ScriptStep, str] = field(default_factory=dict)
     in_two_processes: bool = False
 
 
@@ -113,12 +115,12 @@ class Recording:
     def add(self, code: str, held: Any = None, role: Role = "optional") -> Value:
         """A step whose value is known already."""
         value = self.variable(held)
-        self.script.steps.append(Step(code, value.code, self.blocks, role))
+        self.script.steps.append(ScriptStep(code, value.code, self.blocks, role))
         return value
 
     def run(self, code: str, action: Callable[[], Any], role: Role = "optional") -> Value:
         """A step. ``action`` does what ``code`` says; an action has no value."""
-        step = Step(code, None, self.blocks, role)
+        step = ScriptStep(code, None, self.blocks, role)
         self.script.steps.append(step)
         if self._before_step:
             self._before_step(self)
@@ -127,8 +129,8 @@ class Recording:
             held = action()
         except BaseException as error:
             step.raised, step.role = True, "optional"
-            last, text = Step(code, None, step.blocks), summarize(error)
-            self.endings.append(Ending(text, position, last, text))
+            last = ScriptStep(code, None, step.blocks)
+            self.endings.append(Ending(Thrown.of(error), position, last))
             raise
         # A faulty class may not draw where a correct one would.
         step.draws = state != _generator_state() or any(word in code for word in _RANDOM_WORDS)
@@ -138,8 +140,8 @@ class Recording:
         step.target = value.code
         return value
 
-    def ending(self, text: str, code: str, **more: Any) -> Ending:
-        return Ending(text, len(self.script.steps), Step(code, None, self.blocks), **more)
+    def ending(self, evidence: object, code: str, **more: Any) -> Ending:
+        return Ending(evidence, len(self.script.steps), ScriptStep(code, None, self.blocks), **more)
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:
@@ -151,7 +153,7 @@ class Recording:
 
     def release(self) -> None:
         """Let go of everything but weak references, here and in the script."""
-        self.script.steps.append(Step("pass", role="release"))
+        self.script.steps.append(ScriptStep("pass", role="release"))
         self._released = True
         self._members.clear()
         self._known = {k: v for k, v in self._known.items() if type(v.held) is weakref.ref}
@@ -173,7 +175,7 @@ class Recording:
             return "..."
         if cls is list and self.holds_variables(value):  # it may be stored, and then compared
             return self.add(self._display(value), held).code or ""
-        if cls in (tuple, list, dict, set):
+        if cls in (tuple, list, dict, set, frozenset):
             return self._display(value)
         if code := self.spell_other(held):
             return code
@@ -196,7 +198,7 @@ class Recording:
         if type(held) is dict:
             pairs = (f"{self.spell(Value(key))}: {item}" for key, item in items.items())
             return "{" + ", ".join(pairs) + "}"
-        if type(held) is set:
+        if type(held) in (set, frozenset):
             return "{" + ", ".join(sorted(items.values())) + "}" if held else "set()"
         joined = "".join(f"{item}, " for item in items.values())
         return f"({joined})" if type(held) is tuple else f"[{joined}]"
@@ -210,10 +212,8 @@ class Recording:
         return value
 
     def holds_variables(self, value: Value) -> bool:
-        return bool(value.code) or any(
-            self.holds_variables(self.member(value, key, member))
-            for key, member in _entries(value.held)
-        )
+        members = (self.member(value, key, member) for key, member in _entries(value.held))
+        return bool(value.code) or any(map(self.holds_variables, members))
 
 
 def _entries(held: Any) -> list[tuple[Any, Any]]:

@@ -2,12 +2,9 @@
 
 import ast
 import functools
-import itertools
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, Literal
+from typing import Literal
 
 # An action is what the check meant to do, and stays. Anything else stays only if the failure
 # needs it: dropping a read or a setting cannot make a correct class fail.
@@ -33,14 +30,14 @@ class Block:
 
 
 @dataclass(eq=False)
-class Step:
+class ScriptStep:
     code: str
     target: str | None = None
     blocks: tuple[Block, ...] = ()
     role: Role = "optional"
     raised: bool = False
     draws: bool = False  # random numbers
-    after: "Step | None" = None  # one that it speaks of, though they share no variable
+    after: "ScriptStep | None" = None  # one that it speaks of, though they share no variable
 
     @property
     def uses(self) -> frozenset[str]:
@@ -51,23 +48,11 @@ class Step:
 class Script:
     """``definitions`` are imports, functions and classes, by the name that each binds."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ScriptStep] = field(default_factory=list)
     definitions: dict[str, str] = field(default_factory=dict)
     hints: dict[str, str] = field(default_factory=dict)  # a good name for a variable
     pinned: set[str] = field(default_factory=set)  # variables that keep a line of their own
     captured: set[str] = field(default_factory=set)  # lists that callbacks write to
-
-
-_module_numbers = itertools.count()
-
-
-def new_namespace() -> dict[str, Any]:
-    """The globals of a script. The compiler imports their module by name, and remembers it."""
-    number = next(_module_numbers)
-    sys.modules.pop(f"_lab_script_{number - 1}", None)
-    module = ModuleType(f"_lab_script_{number}")
-    sys.modules[module.__name__] = module
-    return vars(module)
 
 
 def reachable(names: Iterable[str], definitions: Mapping[str, str]) -> set[str]:
@@ -81,7 +66,9 @@ def reachable(names: Iterable[str], definitions: Mapping[str, str]) -> set[str]:
     return found
 
 
-def with_inputs(script: Script, steps: Sequence[Step], wanted: Iterable[Step]) -> list[Step]:
+def with_inputs(
+    script: Script, steps: Sequence[ScriptStep], wanted: Iterable[ScriptStep]
+) -> list[ScriptStep]:
     """The wanted ones among ``steps``, and those that compute their variables."""
     kept = set(wanted)
     needed: set[str] = set()
@@ -92,7 +79,7 @@ def with_inputs(script: Script, steps: Sequence[Step], wanted: Iterable[Step]) -
     return [step for step in steps if step in kept]
 
 
-def related(script: Script, steps: Sequence[Step]) -> list[Step]:
+def related(script: Script, steps: Sequence[ScriptStep]) -> list[ScriptStep]:
     """The steps that share variables with the last, at any remove, and the global ones."""
     variables = {step.target for step in steps} | {b.target for s in steps for b in s.blocks}
     touched = {
@@ -113,16 +100,15 @@ def related(script: Script, steps: Sequence[Step]) -> list[Step]:
     ]
 
 
-def _hands_over_callback(script: Script, step: Step) -> bool:
+def _hands_over_callback(script: Script, step: ScriptStep) -> bool:
     names = names_in(step.code)
     is_direct = "lambda" in step.code or ".append" in step.code.partition("(")[2]
-    reached = reachable(
-        names if is_direct else names & script.definitions.keys(), script.definitions
-    )
+    called = names if is_direct else names & script.definitions.keys()
+    reached = reachable(called, script.definitions)
     return not reached.isdisjoint(script.captured)
 
 
-def essential(script: Script, steps: Sequence[Step]) -> list[Step]:
+def essential(script: Script, steps: Sequence[ScriptStep]) -> list[ScriptStep]:
     """The last step, the actions on what it looks at, and the seeds that those draw from."""
     calling = {step.target for step in steps if _hands_over_callback(script, step)}
     actions = [

@@ -4,17 +4,18 @@ import ast
 import builtins
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from subclass_lab._signals import Signal
 from subclass_lab._torch.dispatch import TorchDispatchMode
-from subclass_lab.checks._signals import Signal
 
 _SEEN_BY_TORCH = (torch.Tensor, torch.nn.Module, torch.autograd.Function, TorchDispatchMode)
 
@@ -63,13 +64,10 @@ class Function:
         parameters.append((spec.vararg, kinds.VAR_POSITIONAL))
         parameters += [(arg, kinds.KEYWORD_ONLY) for arg in spec.kwonlyargs]
         parameters.append((spec.kwarg, kinds.VAR_KEYWORD))
-        return inspect.Signature(
-            [
-                inspect.Parameter(arg.arg, kind, default=self.defaults.get(arg.arg, kinds.empty))
-                for arg, kind in parameters
-                if arg
-            ]
-        )
+        found = [
+            (a.arg, kind, self.defaults.get(a.arg, kinds.empty)) for a, kind in parameters if a
+        ]
+        return inspect.Signature([kinds(name, kind, default=given) for name, kind, given in found])
 
 
 def home_of(obj: Any) -> str:
@@ -118,9 +116,18 @@ def function_source(function: FunctionType) -> Function:
             matching += [node] * (first == code.co_firstlineno)
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     scope = Scope(function.__globals__, {name: Value(cell.cell_contents) for name, cell in cells})
-    defaults = {
-        name: Value(parameter.default)
-        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items()
-        if parameter.default is not parameter.empty
-    }
+    given = inspect.signature(function, follow_wrapped=False).parameters.values()
+    defaults = {p.name: Value(p.default) for p in given if p.default is not p.empty}
     return Function(matching[0], scope, defaults)
+
+
+_module_numbers = itertools.count()
+
+
+def new_namespace() -> dict[str, Any]:
+    """The globals of a script. The compiler imports their module by name, and remembers it."""
+    number = next(_module_numbers)
+    sys.modules.pop(f"_lab_script_{number - 1}", None)
+    module = ModuleType(f"_lab_script_{number}")
+    sys.modules[module.__name__] = module
+    return vars(module)

@@ -2,12 +2,11 @@
 
 import ast
 import contextlib
-import dataclasses
 import inspect
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
-from subclass_lab.checks._signals import Signal, Violation
+from subclass_lab._signals import Signal, Violation
 from subclass_lab.repro.expressions import Expressions
 from subclass_lab.repro.quoting import Quoter
 from subclass_lab.repro.recording import Ending, Recording
@@ -83,7 +82,7 @@ class Statements(Expressions):
 
     def _execute(self, body: Sequence[ast.stmt], scope: Scope) -> Execution:
         for node in body:
-            outcome = getattr(self, f"_do_{type(node).__name__}")(node, scope)
+            outcome = self.rule_for("_do_", node)(node, scope)
             if jump := (yield from outcome) if inspect.isgenerator(outcome) else outcome:
                 return jump
         return None
@@ -165,11 +164,7 @@ class Statements(Expressions):
         return None
 
     def _do_Return(self, node: ast.Return, scope: Scope) -> Jump:
-        value = self.evaluate(node.value, scope) if node.value else Value(None)
-        if type(value.held) is str:  # it may be a problem, which a caller then reports
-            for ending in filter(None, (condition.ending for condition in self._conditions)):
-                self.recording.endings.append(dataclasses.replace(ending, text=value.held))
-        return Jump(ast.Return, value)
+        return Jump(ast.Return, self.evaluate(node.value, scope) if node.value else Value(None))
 
     def _do_Break(self, node: ast.stmt, scope: Scope) -> Jump | None:
         return None if isinstance(node, ast.Pass) else Jump(type(node))
@@ -177,7 +172,12 @@ class Statements(Expressions):
     _do_Continue = _do_Pass = _do_Break
 
     def _do_Assert(self, node: ast.Assert, scope: Scope) -> None:
-        assert self.evaluate(node.test, scope).held
+        test = self.evaluate(node.test, scope)
+        if not test.held:
+            ending = self.recording.ending("", f"assert {test.code}") if test.code else None
+            self.violated, self.violated_by = [Condition(test.held, ending)], None
+            said = self.evaluate(node.msg, scope).held if node.msg else ast.unparse(node.test)
+            raise Violation(str(said))
 
     def _do_FunctionDef(self, node: ast.FunctionDef, scope: Scope) -> None:
         scope.variables[node.name] = Value(self.function(node, scope))

@@ -1,6 +1,7 @@
 """How a script builds and reads the subject, and the plain tensors that go with it."""
 
 import ast
+import contextlib
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import opinfo, shell
-from subclass_lab.checks import _inference as inference
-from subclass_lab.checks._subject import Recipe, Subject
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
-from subclass_lab.repro.sources import Value, home_of
+from subclass_lab.repro.sources import Value, home_of, is_copied_class
+from subclass_lab.subject import inference
+from subclass_lab.subject.instances import Recipe, Subject
 
 _SHORT_LITERAL = 32
 _RANDOM_VALUES = """
@@ -38,10 +39,7 @@ _READERS = {
 
 
 class Origin(NamedTuple):
-    """How a script gets what the user named: ``statement`` binds a name in ``expression``.
-
-    What cannot be imported is ``given``: whoever runs the script must supply it.
-    """
+    """An ``ImportCode``, and what cannot be imported: whoever runs the script must supply that."""
 
     binds: str
     statement: str
@@ -58,6 +56,8 @@ class SubjectCode:
         self._seeds: dict[int, int] = {}
         recording.namespace.update(origin.given)
         recording.spell_other = self._spell_other
+        if is_copied_class(subject.cls):  # a control: the script defines a copy of the class
+            recording.namespace[recording.spell(Value(subject.cls))] = subject.cls
         recording.define("values", _RANDOM_VALUES)
         recording.define("read", self._reader())
         if subject.info.setup:
@@ -69,11 +69,8 @@ class SubjectCode:
         if isinstance(function, inference.ZerosThenCopy):
             body = self._recording.spell(Value(function.cls)) + inference.ZEROS_THEN_COPY
             return self._recording.define("build", f"def build(dense):\n    return {body}")
-        if not home_of(function).startswith("subclass_lab.checks"):
-            try:
-                return self._recording.spell(Value(function))
-            except Unspellable:
-                pass
+        with contextlib.suppress(Unspellable):
+            return self._recording.spell(Value(function))
         expression = self._given()
         is_info = hasattr(eval(expression, self._recording.namespace), "create_fn")
         return f"{expression}.{name}" if is_info else expression

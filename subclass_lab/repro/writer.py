@@ -3,28 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-import re
+import os
+import subprocess
+import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from subclass_lab.checks._signals import Accepted, Raised, Skip, Violation, summarize
-from subclass_lab.checks._subject import Subject
+from subclass_lab._signals import Accepted, Raised, Skip, Thrown, Violation, summarize
 from subclass_lab.repro import layout
 from subclass_lab.repro.interpreter import Interpreter
-from subclass_lab.repro.plain_forms import PLAIN_FORMS
-from subclass_lab.repro.recording import Ending, Recording
-from subclass_lab.repro.script import Script, Step, essential, new_namespace, related, with_inputs
-from subclass_lab.repro.sources import Value
+from subclass_lab.repro.recording import Ending, Recording, Unfollowable
+from subclass_lab.repro.script import Script, ScriptStep, essential, related, with_inputs
+from subclass_lab.repro.sources import Value, new_namespace
 from subclass_lab.repro.stand_ins import StandIns
 from subclass_lab.repro.subject_code import Origin, SubjectCode
+from subclass_lab.subject.instances import Subject
 
 _FILE = "<repro script>"
 _MOST_TRIALS = 150
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class FailingRun:
     """``function(subject, **arguments)`` fails. Each run of it starts from a ``clean_slate``."""
 
     subject: Subject
@@ -34,43 +37,49 @@ class Job:
     clean_slate: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def script_for(job: Job, is_wrong: bool, cause: str | None = None) -> str | None:
-    """A script that has been seen to fail as the job does, or None if none can be written."""
+def script_for(run: FailingRun, failure: Exception) -> str | None:
+    """A script that has been seen to end in this failure, or None if none can be written."""
+    is_wrong = isinstance(failure, Violation | AssertionError)
+    cause = failure.cause if isinstance(failure, Violation) else None
     for exact in (False, True):
-        interpreter, error = _trace(job, exact)
+        try:
+            interpreter, error = _trace(run, exact)
+        except Unfollowable:
+            return None
         is_same = isinstance(error, Violation) == is_wrong or isinstance(error, AssertionError)
         if error is None or isinstance(error, Skip) or not is_same:
             continue
         if isinstance(error, Violation) and not exact and cause not in (None, error.cause):
             continue
         for ending in _endings(interpreter, error):
-            if text := _reduced(job, interpreter.recording.script, ending):
+            if text := _reduced(run, interpreter.recording.script, ending):
                 return text
     return None
 
 
-def keep_drafts(job: Job, keep: Callable[[list[str]], object]) -> None:
-    """For a job that crashes or hangs: before each step, ``keep`` the scripts that end in it."""
+def keep_drafts(run: FailingRun, keep: Callable[[list[str]], object]) -> None:
+    """For a run that crashes or hangs: before each step, ``keep`` the scripts that end in it."""
 
     def before_step(recording: Recording) -> None:
         script = recording.script
         everything = with_inputs(script, script.steps, related(script, script.steps))
         keep([layout.as_text(script, s) for s in (essential(script, script.steps), everything)])
 
-    _trace(job, False, before_step)
+    with contextlib.suppress(Unfollowable):
+        _trace(run, False, before_step)
 
 
 def _trace(
-    job: Job, exact: bool, before_step: Callable[[Recording], object] | None = None
+    run: FailingRun, exact: bool, before_step: Callable[[Recording], object] | None = None
 ) -> tuple[Interpreter, Exception | None]:
     recording = Recording(before_step)
-    interpreter = Interpreter(recording, PLAIN_FORMS)
+    interpreter = Interpreter(recording, run.function.__module__)
     interpreter.follows_caches = before_step is not None
-    arguments = {name: Value(held) for name, held in job.arguments.items()}
-    with job.clean_slate():
-        StandIns(interpreter, job.subject, SubjectCode(recording, job.subject, job.origin, exact))
+    arguments = {name: Value(held) for name, held in run.arguments.items()}
+    with run.clean_slate():
+        StandIns(interpreter, run.subject, SubjectCode(recording, run.subject, run.origin, exact))
         try:
-            interpreter.call(Value(job.function), [Value(job.subject)], arguments)
+            interpreter.call(Value(run.function), [Value(run.subject)], arguments)
         except Exception as error:
             return interpreter, error
     return interpreter, None
@@ -88,34 +97,36 @@ def _endings(interpreter: Interpreter, error: Exception) -> Iterator[Ending]:
         last = max(i for i, step in enumerate(recording.script.steps) if block in step.blocks)
         step = recording.script.steps[last]
         step.role = "action"
-        yield Ending("", last + 1, Step(f"raise AssertionError({message!r})", after=step))
+        yield Ending("", last + 1, ScriptStep(f"raise AssertionError({message!r})", after=step))
         return
-    said = [message, *(str(c.held[0]) for c in conditions if type(c.held) is list)]
-    if interpreter.violated_by and isinstance(error, Violation):
-        said.append(summarize(interpreter.violated_by))
-    yield from [e for e in reversed(recording.endings) if any(e.text in s for s in said)][:3]
+    evidence = [error.thrown if isinstance(error, Raised) else Thrown.of(error)]
+    if isinstance(error, Violation):
+        handled = interpreter.violated_by and Thrown.of(interpreter.violated_by)
+        evidence = [error.evidence, getattr(error.evidence, "thrown", None), handled]  # type: ignore[list-item]
+    yield from [e for e in reversed(recording.endings) if e.evidence in evidence][:3]
     for condition in conditions:
         if condition.ending:
-            yield dataclasses.replace(condition.ending, text=message)
+            yield dataclasses.replace(condition.ending, evidence=message)
             return
 
 
-def _reduced(job: Job, script: Script, ending: Ending) -> str | None:
+def _reduced(run: FailingRun, script: Script, ending: Ending) -> str | None:
     for step, code in ending.filled.items():
         step.code = code
     if ending.last.code.startswith("assert "):
-        ending.last.code += f", {ending.text!r}"
+        ending.last.code += f", {str(ending.evidence)!r}"
     steps = [*script.steps[: ending.position], ending.last]
     core = essential(script, steps)
-    if ending.in_two_processes:  # which only a file of its own can start
-        return layout.as_text(script, core, guarded=True)
+    if ending.in_two_processes:
+        text = layout.as_text(script, core, guarded=True)
+        return text if _fails_as_a_file(text, ending) else None
 
-    def chosen(extra: Sequence[Step]) -> list[Step]:
+    def chosen(extra: Sequence[ScriptStep]) -> list[ScriptStep]:
         return with_inputs(script, steps, [*core, *extra])
 
     @functools.cache
-    def fails(*extra: Step) -> bool:
-        return _fails(job, layout.as_text(script, chosen(extra)), ending)
+    def fails(*extra: ScriptStep) -> bool:
+        return _fails(run, layout.as_text(script, chosen(extra)), ending)
 
     if fails():
         return layout.as_text(script, core)
@@ -126,7 +137,7 @@ def _reduced(job: Job, script: Script, ending: Ending) -> str | None:
     return None
 
 
-def _fewest(steps: list[Step], fails: Callable[..., bool]) -> list[Step]:
+def _fewest(steps: list[ScriptStep], fails: Callable[..., bool]) -> list[ScriptStep]:
     """Drop ever smaller runs of steps, for as long as the failure stays."""
     size, trials = len(steps), 0
     while size > 1 and trials < _MOST_TRIALS:
@@ -137,17 +148,25 @@ def _fewest(steps: list[Step], fails: Callable[..., bool]) -> list[Step]:
     return steps
 
 
-def _gist(message: str) -> str:
-    return re.sub(r"\d+", "", message)[:100]
+def _fails_as_a_file(text: str, ending: Ending) -> bool:
+    """Only a file of its own can start another process."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "script.py").write_text(text, encoding="utf-8")
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, os.path.join(folder, "script.py")]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    is_thrown = isinstance(ending.evidence, Thrown)
+    name = str(ending.evidence).partition(":")[0] if is_thrown else "AssertionError"
+    return bool(done.returncode) and name in done.stderr
 
 
-def _fails(job: Job, text: str, ending: Ending) -> bool:
+def _fails(run: FailingRun, text: str, ending: Ending) -> bool:
     try:
-        with job.clean_slate():
+        with run.clean_slate():
             exec(compile(text, _FILE, "exec"), new_namespace())
     except Exception as error:
-        if ending.error:
-            return _gist(summarize(error)) == _gist(ending.error)
+        if isinstance(ending.evidence, Thrown):
+            return Thrown.of(error).gist == ending.evidence.gist
         frames = traceback.extract_tb(error.__traceback__)
         line = next((frame.lineno for frame in frames if frame.filename == _FILE), None)
         return isinstance(error, AssertionError) and line == text.count("\n")

@@ -1,16 +1,21 @@
-"""Decide whose fault an outcome is, by running the same cell on a control."""
+"""The one rule for whose fault an outcome is: run the same cell or program on a control."""
 
+import contextlib
 import dataclasses
-import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+from subclass_lab._causes import Cause, Fault
 from subclass_lab._location import user_line
-from subclass_lab.results import Kind, LabError, Result, Status, is_deliberate, matches
-from subclass_lab.runner.cells import Cell, Family, Outcome, Profile
+from subclass_lab._outcomes import Outcome
+from subclass_lab.fuzz.program import Program
+from subclass_lab.results import FINDINGS, Result, Status
+from subclass_lab.runner.cells import Cell, Family, Profile
 from subclass_lab.runner.executors import Executor
 
-_FAILED = ("wrong", "raised", "crash", "timeout")
+Trial = Cell | Program
+
 _MIXIN = (
     "Inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
     "this cell was run again with it, and passed."
@@ -18,42 +23,58 @@ _MIXIN = (
 _LAYER = "Use `subclass_lab.reducers` in place of the stock function: this cell passes with it."
 
 
-class Controls:
-    """Each control runs a cell at most once, and only when some subject fails that cell."""
+class Witness(NamedTuple):
+    """A control, and what it made of a trial."""
 
-    def __init__(self, make_executor: Callable[[Family], Executor]) -> None:
+    family: Family
+    trial: Any
+    outcome: Outcome
+
+
+class Controls:
+    """Each control runs a trial at most once, and only when some subject fails it."""
+
+    def __init__(self, make_executor: Callable[[Family, bool], Executor]) -> None:
         self._make_executor = make_executor
-        self._executors: dict[Family, Executor] = {}
-        self._outcomes: dict[tuple[Family, str], Outcome] = {}
+        self._executors: dict[tuple[Family, bool], Executor] = {}
+        self._outcomes: dict[tuple[Family, Trial], Outcome] = {}
         self._lock = threading.Lock()
 
-    def run(self, family: Family, cell: Cell) -> Outcome:
+    @contextlib.contextmanager
+    def executor(self, family: Family, trial: Trial) -> Iterator[Executor]:
+        key = family, isinstance(trial, Cell) and trial.is_local
         with self._lock:
-            if family not in self._executors:
-                self._executors[family] = self._make_executor(family)
-                self._executors[family].open()
-            if (family, cell.id) not in self._outcomes:
-                self._outcomes[family, cell.id] = self._executors[family].run(cell)
-            return self._outcomes[family, cell.id]
+            if key not in self._executors:
+                self._executors[key] = self._make_executor(*key)
+                self._executors[key].open()
+            yield self._executors[key]
 
-    def baseline(self, family: Family, cell: Cell) -> Outcome:
-        """What torch makes of a cell when no author is involved."""
+    def run(self, family: Family, trial: Trial) -> Witness:
+        with self.executor(family, trial) as executor:
+            if (family, trial) not in self._outcomes:
+                ran = executor.run(trial) if isinstance(trial, Cell) else executor.replay(trial)
+                self._outcomes[family, trial] = ran
+        return Witness(family, trial, self._outcomes[family, trial])
+
+    def witness(self, family: Family, trial: Trial) -> Witness:
+        """What torch makes of a trial when no author is involved."""
+        if not isinstance(trial, Cell) or trial.reducer is None:
+            return self.run(family, trial)
         # Under the layer, a class's own override may still call back into stock code.
-        cell = _with_reducer(cell, "torch")
-        outcome = self.run(family, cell)
-        if outcome.ending in _FAILED or cell.reducer is None:
-            return outcome
+        stock = self.run(family, _with_reducer(trial, "torch"))
+        if stock.outcome.failed:
+            return stock
         # It may also hand the reducer a plain tensor, where the control does not.
-        plain = self.run(Family("plain", (), ()), cell)
-        return plain if plain.ending in _FAILED else outcome
+        plain = self.run(Family("plain", (), ()), stock.trial)
+        return plain if plain.outcome.failed else stock
 
-    def cancel(self) -> None:
-        for executor in list(self._executors.values()):
-            executor.cancel()
-
-    def close(self) -> None:
-        for executor in self._executors.values():
-            executor.close()
+    def share(
+        self, family: Family, trial: Trial, outcome: Outcome, is_refusal: bool = False
+    ) -> bool:
+        """Whether the control fails too, at the same step. Only an exception excuses a refusal."""
+        theirs = self.witness(family, trial).outcome
+        is_alike = theirs.ending == "raised" if is_refusal else theirs.failed
+        return is_alike and theirs.step == outcome.step
 
 
 def _with_reducer(cell: Cell, reducer: str) -> Cell:
@@ -61,86 +82,59 @@ def _with_reducer(cell: Cell, reducer: str) -> Cell:
     return dataclasses.replace(cell, labels=labels)
 
 
+def result_of(profile: Profile, cell_id: str, status: Any, outcome: Outcome, **more: Any) -> Result:
+    kind: Any = outcome.ending if outcome.failed else {"refused": "raised"}.get(outcome.ending)
+    area, location = cell_id.partition(".")[0], user_line(outcome.stack, profile.class_files)
+    seen = kind, outcome.message, outcome.path, location
+    return Result(profile.name, cell_id, area, status, *seen, operator=outcome.operator, **more)
+
+
 def judge(cell: Cell, executor: Executor, profile: Profile, controls: Controls) -> Result:
     """Run one cell, and give its verdict."""
-    try:
-        outcome = executor.run(cell)
-        if outcome.ending not in (*_FAILED, "refused"):
-            status: Status = outcome.ending  # type: ignore[assignment]
-            return Result(profile.name, cell.id, cell.area, status, message=outcome.message)
-        return _verdict(cell, outcome, executor, profile, controls)
-    except LabError as error:
-        return Result(profile.name, cell.id, cell.area, "error", message=str(error))
-
-
-def _verdict(
-    cell: Cell, outcome: Outcome, executor: Executor, profile: Profile, controls: Controls
-) -> Result:
+    outcome = executor.run(cell)
+    if outcome.ending in ("pass", "skip", "error"):
+        return result_of(profile, cell.id, outcome.ending, outcome)
     status = _status(cell, outcome, profile.family, controls)
-    kind: Kind = "raised" if outcome.ending == "refused" else outcome.ending  # type: ignore[assignment]
-    location = user_line(outcome.stack, profile.class_files)
-    cause = _cause(cell, outcome, location)
+    cause = _cause(cell, outcome, user_line(outcome.stack, profile.class_files))
     if status == "upstream":  # as the control meets it, which is the same for every subject
-        cause = _cause(cell, controls.baseline(profile.family, cell), None)
-    result = Result(
-        profile.name,
-        cell.id,
-        cell.area,
-        status,
-        kind,
-        outcome.message,
-        outcome.path,
-        location,
-        cell.rule,
-        operator=outcome.operator,
-        cause=cause,
-    )
-    if status == "unsupported":
-        return result
+        cause = _cause(cell, controls.witness(profile.family, cell).outcome, None)
     if status == "error":
         message = f"the lab's reducer fails its own control; please report this: {outcome.message}"
-        return dataclasses.replace(result, message=message)
-    known = next(
-        (why for glob, why in profile.expected_failures.items() if matches(glob, cell.id)), None
-    )
-    return dataclasses.replace(result, fix=_remedy(cell, outcome, status, executor), known=known)
+        outcome = outcome._replace(message=message)
+    fix = _remedy(cell, outcome, status, executor) if status in FINDINGS else None
+    return result_of(profile, cell.id, status, outcome, rule=cell.rule, cause=str(cause), fix=fix)
 
 
 def _status(cell: Cell, outcome: Outcome, family: Family, controls: Controls) -> Status:
     may_refuse = outcome.ending == "raised" and cell.level != "required"
-    if outcome.ending == "refused" or (may_refuse and is_deliberate(outcome.message)):
+    if outcome.ending == "refused" or (may_refuse and outcome.is_deliberate):
         return "unsupported"
     is_refusal = may_refuse and cell.level == "optional"
-    if not cell.of_torch:
-        control = controls.baseline(family, cell)
-        if control.ending in (("raised",) if is_refusal else _FAILED):
+    if cell.has_control:
+        if controls.share(family, cell, outcome, is_refusal):
             return "upstream"
-        if cell.reducer == "lab" and controls.run(family, cell).ending in _FAILED:
+        if cell.reducer == "lab" and controls.run(family, cell).outcome.failed:
             return "error"
     if is_refusal:
         return "unsupported"
     return "warn" if cell.level == "advisory" and outcome.ending in ("wrong", "raised") else "fail"
 
 
-def _cause(cell: Cell, outcome: Outcome, location: str | None) -> str:
-    if outcome.ending == "wrong":
-        return outcome.cause or cell.check
-    if outcome.message.startswith("RecursionError"):
-        return "recursion"  # the line at which the stack runs out is chance
-    # The layer adds the attribute's path to an error that stock torch raises bare.
-    text = re.sub(r"^\w+: (.* cannot be (pickled|copied): )?", "", outcome.message)
-    text = text.partition(" (in ")[0]  # the program that happened to meet it
-    if outcome.ending in ("crash", "timeout"):
-        return f"{outcome.ending} at {location or cell.check}"
-    return f"{re.sub(r'[0-9]+|[A-Za-z]+Control', 'N', text)[:120]} at {location}"
+def _cause(cell: Cell, outcome: Outcome, location: str | None) -> Cause:
+    cause = outcome.cause or Cause(Fault.CHECK, cell.check)
+    if cause.fault is Fault.RAISES:
+        return cause._replace(where=location or "")
+    if cause.fault in (Fault.CRASHES, Fault.HANGS):
+        return cause._replace(where=location or cell.check)
+    return cause
 
 
-def _remedy(cell: Cell, outcome: Outcome, status: Status, executor: Executor) -> str:
+def _remedy(cell: Cell, outcome: Outcome, status: Status, executor: Executor) -> str | None:
     advice = (cell.workaround or cell.fix) if status == "upstream" else cell.fix
     advice = advice[:1].upper() + advice[1:]
-    # A second crash or hang is only worth its time when the fault is not the class's.
+    # Trying the mixin would crash or hang again, which is slow, unless torch is the cause.
     if cell.reducer != "torch" or (outcome.ending in ("crash", "timeout") and status != "upstream"):
-        return advice
+        return advice or None
     if executor.run(cell, with_mixin=True).ending == "pass":
         return _MIXIN if status == "upstream" else f"{advice} Or {_MIXIN[0].lower()}{_MIXIN[1:]}"
     if status == "upstream" and executor.run(_with_reducer(cell, "lab")).ending == "pass":

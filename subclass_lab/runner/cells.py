@@ -1,12 +1,11 @@
 """What crosses between the runner and its workers: plain data, with no torch."""
 
-import difflib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from subclass_lab._process import Stack
-from subclass_lab.results import LabError, matches
+from subclass_lab._check import Check
+from subclass_lab.results import matches
+from subclass_lab.subject.address import Address
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -17,13 +16,21 @@ class Settings:
     seed: int = 0
     timeout: float = 60.0
     thorough: bool = False
-    writes_repros: bool = False
     is_configured: bool = False  # by pyproject.toml, which a rerun must not apply again
+
+    def unusual(self) -> dict[str, Any]:
+        """The options that a rerun must repeat."""
+        given = {name: getattr(self, name) for name in ("device", "seed", "timeout", "thorough")}
+        return {name: value for name, value in given.items() if value != getattr(Settings, name)}
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One check with one set of parameters. See ``checks.Check`` for the rest."""
+    """One check with one set of parameters. See ``Check`` for the rest.
+
+    Attributes:
+        source: for a check of the user's own, where a worker finds it, or else the check itself.
+    """
 
     check: str
     labels: Labels
@@ -34,6 +41,13 @@ class Cell:
     rule: str
     fix: str
     workaround: str | None
+    has_control: bool
+    source: Address | Check | None = field(default=None, compare=False)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only the caller's process has its check."""
+        return isinstance(self.source, Check)
 
     @property
     def area(self) -> str:
@@ -53,20 +67,7 @@ class Cell:
 
     @property
     def reducer(self) -> str | None:
-        return dict(self.labels).get("reducer")
-
-
-class Address(NamedTuple):
-    """Where a worker finds a subject: ``module.attribute[index]...``."""
-
-    module: str
-    file: str | None
-    attribute: str
-    indexes: tuple[int, ...] = ()
-    # Found in a whole module, where a class may be only a base, or be covered by an info.
-    optional: bool = False
-    # The module's file, where a command would not find it by its name.
-    seen_in: str | None = None
+        return dict(self.labels).get("reducer") if self.source is None else None
 
 
 class Family(NamedTuple):
@@ -84,22 +85,11 @@ class Profile(NamedTuple):
     family: Family
     notes: list[str]
     expected_failures: dict[str, str]
-    cells_expected_to_fail: dict[str, int]  # by glob, whether or not they are in this run
     class_files: frozenset[str]
+    roots: dict[str, str]  # by module of the user's that is not installed, its directory
 
 
-class Outcome(NamedTuple):
-    """How a check ended, before anyone is blamed."""
-
-    ending: Literal["pass", "skip", "wrong", "raised", "refused", "crash", "timeout", "error"]
-    message: str = ""
-    cause: str | None = None
-    path: str | None = None
-    stack: Stack = ()
-    operator: str | None = None
-
-
-class Starter(NamedTuple):
+class InfoSource(NamedTuple):
     """One subject's part of the file that ``init`` writes."""
 
     name: str
@@ -107,49 +97,3 @@ class Starter(NamedTuple):
     root: str | None  # the directory to import from, unless the code is installed
     info: str
     is_complete: bool
-
-
-def split_selectors(selectors: str | Iterable[str] | None) -> list[str]:
-    """Commas separate selectors, except inside the brackets of a cell id."""
-    found = []
-    for text in [selectors] if isinstance(selectors, str) else selectors or ():
-        depth, current = 0, ""
-        for character in text + ",":
-            depth += (character == "[") - (character == "]")
-            if character == "," and depth <= 0:
-                found.append(current)
-                current = ""
-            else:
-                current += character
-        found.append(current.removesuffix(","))
-    return [selector for text in found if (selector := "".join(text.split()))]
-
-
-def selects(selector: str, cell: Cell) -> bool:
-    return selector in (cell.area, cell.check.partition(".")[2]) or matches(selector, cell.id)
-
-
-def select(cells: Sequence[Cell], only: Sequence[str], skip: Sequence[str]) -> list[Cell]:
-    """A selector is an area, a check, a cell id or a glob."""
-    for selector in (*only, *skip):
-        if not any(selects(selector, cell) for cell in cells):
-            raise LabError(unknown_selector(selector, cells))
-    chosen = [
-        cell
-        for cell in cells
-        if (not only or any(selects(selector, cell) for selector in only))
-        and not any(selects(selector, cell) for selector in skip)
-    ]
-    if not chosen:
-        raise LabError("nothing to run: --only and --skip leave no check")
-    return chosen
-
-
-def unknown_selector(selector: str, cells: Sequence[Cell]) -> str:
-    areas = list(dict.fromkeys(cell.area for cell in cells))
-    names = {cell.check.partition(".")[2]: cell.check for cell in cells}
-    names |= {cell.id if "[" in selector else cell.check: "" for cell in cells}
-    names |= dict.fromkeys(areas, "")
-    nearest = difflib.get_close_matches(selector.lower(), names, n=1, cutoff=0.5)
-    hint = f"; did you mean {names[nearest[0]] or nearest[0]!r}?" if nearest else "."
-    return f"no area or check is named {selector!r}{hint} The areas are {', '.join(areas)}."

@@ -1,23 +1,19 @@
 """``--pdb``: look at a failing cell from the inside."""
 
 import pdb
-import sys
 
 from subclass_lab.results import FINDINGS, Report, findings, printable
-from subclass_lab.runner.entries import Survey
-from subclass_lab.runner.executors import LocalExecutor
+from subclass_lab.runner.plan import Plan
 
 
-def post_mortem(report: Report, survey: Survey) -> None:
-    """Run the cell of the most urgent finding again, and stop where it fails."""
-    cells = {cell.id: cell for cell in survey.cells}
-    executors = {entry.name: entry.executor for entry in survey.entries}
-    for first, *_ in findings(r for r in report.results if r.status in FINDINGS):
-        executor = executors[first.subject]
-        if first.kind in ("wrong", "raised") and isinstance(executor, LocalExecutor):
-            print(
-                printable(f"\nIn {first.subject} {first.id}; `up` and `down` move between frames")
-            )
-            sys.stdout.flush()
-            executor.debug(cells[first.id], pdb.post_mortem)
+def post_mortem(report: Report, plan: Plan) -> None:
+    """Run the cell of the most urgent finding again, in this process, and stop where it fails."""
+    cells = {cell.id: cell for cell in plan.cells}
+    target_named = {target.name: target for target in plan.targets}
+    for first, *_ in findings(r for r in report.results if r.status in ("error", *FINDINGS)):
+        if first.id in cells and first.kind not in ("crash", "timeout"):
+            said = f"\nIn {first.subject} {first.id}; `up` and `down` move between frames"
+            print(printable(said), flush=True)
+            executor = target_named[first.subject].executors[False]
+            executor.call("debug", cells[first.id], pdb.post_mortem, timeout=0)
             return

@@ -1,26 +1,28 @@
-"""Where cells run: in a worker, or in this process."""
+"""Where a subject's cells run: in processes of its own, or in this one."""
 
+import abc
 import contextlib
-import importlib
-import json
-import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from subclass_lab import _process
-from subclass_lab._location import user_frame, user_line
+from subclass_lab._location import at_user_line, user_frame
+from subclass_lab._outcomes import Outcome, stopped
 from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
-from subclass_lab.results import Kind, LabError
-from subclass_lab.runner.cells import Address, Cell, Outcome, Profile, Settings, Starter
-
-T = TypeVar("T")
+from subclass_lab.fuzz.program import Program
+from subclass_lab.results import LabError
+from subclass_lab.runner import worker as in_child
+from subclass_lab.runner.cells import Cell, Family, Profile, Settings
+from subclass_lab.subject.address import Address
 
 IMPORT_SECONDS = 600.0
 _HANGS_PER_AREA = 3
 _LEAST_SECONDS_LOST = 180.0  # to crashes, hangs and restarts in one area, before it is given up
+
+_process.PRELOAD += [f"{in_child.__name__}.preload_{when}" for when in ("first", "last")]
 
 
 class Cancelled(Exception):
@@ -31,12 +33,6 @@ class CannotImport(LabError):
     pass
 
 
-def unwrapped(answer: T | LabError) -> T:
-    if isinstance(answer, LabError):
-        raise answer
-    return answer
-
-
 def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
     """Have the fork server do the slow imports of an area once, rather than every worker.
 
@@ -44,71 +40,89 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
     """
     for area in ("compile", "ops"):
         if area not in skip and (not only or any(s.startswith((area, "*")) for s in only)):
-            _process.PRELOAD.insert(1, f"subclass_lab.runner._preload_{area}")
-
-
-def host(name: str, *args: Any) -> Any:
-    """Runs in a worker. Naming the class keeps torch out of the process that starts one."""
-    import torch
-
-    module = importlib.import_module(f"subclass_lab.runner.{name.lower()}")
-    torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
-    return getattr(module, name)(*args)
-
-
-def _with_one_thread(bench: Any) -> Any:
-    import torch
-
-    torch.set_num_threads(1)
-    return bench
-
-
-def _ask(worker: Worker, cell: Cell, with_mixin: bool, timeout: float, **options: Any) -> Outcome:
-    try:
-        return worker.call("run", cell.check, cell.labels, with_mixin, timeout=timeout, **options)
-    except Died as death:
-        return Outcome("crash", f"the process {death.how}", stack=death.stack)
-    except TimedOut as hang:
-        return Outcome("timeout", f"it did not finish within {timeout:g} s", stack=hang.stack)
-    except RemoteError as error:
-        return Outcome("error", str(error))
+            _process.PRELOAD.insert(1, f"{in_child.__name__}.preload_{area}")
 
 
 def setup_call(worker: Worker, doing: str, method: str, *args: Any, timeout: float | None) -> Any:
     """A call that prepares a run, and so has no cell to fail."""
     try:
-        return unwrapped(worker.call(method, *args, timeout=timeout))
-    except (Died, TimedOut) as error:
-        problem = f"the process {error.how}" if isinstance(error, Died) else f"{timeout:g} s passed"
-        line = user_line(error.stack)
-        raise LabError(f"{problem} while {doing}" + (f"\n  at {line}" if line else "")) from None
+        return worker.call(method, *args, timeout=timeout)
+    except (Died, TimedOut) as stop:
+        raise LabError(f"{stopped(stop).message} while {doing}{at_user_line(stop.stack)}") from None
     except RemoteError as error:
         raise LabError(f"the lab broke while {doing}; please report this:\n{error}") from None
 
 
-class WorkerExecutor:
+class Executor(abc.ABC):
+    """Hosts one subject. How many processes that takes is its own business."""
+
+    name = ""
+    is_isolated = False
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abc.abstractmethod
+    def open(self) -> Profile:
+        """Import and build the subject. Raises LabError."""
+
+    @abc.abstractmethod
+    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome: ...
+
+    @abc.abstractmethod
+    def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
+        """Any method of the ``SubjectHost``. It may raise Died or TimedOut."""
+
+    def replay(self, program: Program) -> Outcome:
+        try:
+            return self.call("fuzz", "replay", program, timeout=self.settings.timeout)
+        except (Died, TimedOut) as stop:
+            return stopped(stop)._replace(step=len(program))
+
+    def spare(self) -> "Executor | None":
+        """Another executor for the same subject, to work beside this one."""
+        return None
+
+    def cancel(self) -> None:  # noqa: B027
+        """From another thread: make the call under way raise Cancelled."""
+
+    def close(self) -> None:  # noqa: B027
+        """End its processes. A later call starts new ones."""
+
+
+@dataclass
+class _Stalls:
+    """What the executors of one subject learn together about its crashes and hangs."""
+
+    sites: set[Any] = field(default_factory=set)
+    hangs: Counter[str] = field(default_factory=Counter)  # by area, at sites that were new
+    seconds_lost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class WorkerExecutor(Executor):
     """A crash or a hang costs one cell; the next cell gets a new worker."""
 
-    def __init__(self, source: Any, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+    is_isolated = True
+
+    def __init__(self, source: Address | Family, settings: Settings) -> None:
+        super().__init__(settings)
+        self._source = source
         self.name = source.attribute if isinstance(source, Address) else source.name
         self._worker: Worker | None = None
         self._class_files: frozenset[str] = frozenset()
         self._startup_seconds = 0.0
-        self._hangs: set[Any] = set()
-        self._new_hangs: Counter[str] = Counter()
-        self._seconds_lost: defaultdict[str, float] = defaultdict(float)
+        self._stalls = _Stalls()
         self._cancelled = False
 
-    def sibling(self) -> "WorkerExecutor":
-        """Another worker for the same subject. They learn of its hangs together."""
-        other = WorkerExecutor(self._source, self._settings)
-        other._hangs, other._new_hangs = self._hangs, self._new_hangs
-        other._seconds_lost = self._seconds_lost
+    def spare(self) -> Executor:
+        other = WorkerExecutor(self._source, self.settings)
+        other._stalls = self._stalls
         return other
 
-    def _start(self) -> Worker:
-        worker = self._worker = Worker(host, "Bench", self._source, self._settings)
+    def start(self) -> Worker:
+        """A worker that has imported the subject, and has not built it."""
+        host = "subject_host:SubjectHost"
+        worker = self._worker = Worker(in_child.start, host, self._source, self.settings)
         if self._cancelled:
             raise Cancelled
         try:
@@ -118,93 +132,51 @@ class WorkerExecutor:
         setup_call(worker, f"running the setup of {self.name}", "set_up", timeout=None)
         return worker
 
-    def starter(self) -> Starter:
-        return setup_call(self._start(), f"building {self.name}", "starter", timeout=IMPORT_SECONDS)
-
     def open(self) -> Profile:
         start = time.monotonic()
-        worker = self._start()
         # The first use of an operator may import or compile, so building gets extra time.
-        limit = self._settings.timeout + 10
+        limit, worker = self.settings.timeout + 10, self.start()
         profile = setup_call(worker, f"building {self.name}", "build", timeout=limit)
         self._startup_seconds = time.monotonic() - start
         self._class_files = profile.class_files
         return profile
 
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
-        if self._new_hangs[cell.area] >= _HANGS_PER_AREA:
+        stalls, limit = self._stalls, cell.time_limit(self.settings)
+        if stalls.hangs[cell.area] >= _HANGS_PER_AREA:
             return Outcome("skip", f"not run: {_HANGS_PER_AREA} cells of this area timed out")
-        allowed = max(_LEAST_SECONDS_LOST, _HANGS_PER_AREA * cell.time_limit(self._settings))
-        if self._seconds_lost[cell.area] > allowed:
+        allowed = max(_LEAST_SECONDS_LOST, _HANGS_PER_AREA * limit)
+        if stalls.seconds_lost[cell.area] > allowed:
             return Outcome("skip", f"not run: crashes and hangs took {allowed:g} s in this area")
-        if self._worker is None:
-            self.open()
-        start = time.monotonic()
-        assert self._worker
-        outcome = _ask(
-            self._worker,
-            cell,
-            with_mixin,
-            cell.time_limit(self._settings),
-            # A long cell passes through any line so often that samples could agree by chance.
-            is_stuck=self._is_known_hang if self._hangs and not cell.patience else None,
-            helper_allowance=3 * self._startup_seconds + 5,
-        )
-        if self._cancelled:
-            raise Cancelled
-        if outcome.ending == "timeout" and not self._is_known_hang(outcome.stack):
-            self._new_hangs[cell.area] += 1
-            if outcome.stack:
-                self._hangs.add(self._site(outcome.stack))
-        if outcome.ending in ("crash", "timeout"):
-            self._seconds_lost[cell.area] += time.monotonic() - start + self._startup_seconds
-            self.close()
-        return outcome
+        start, known_sites = time.monotonic(), set(stalls.sites)
+        try:
+            # In a long cell, stack samples can match a known hang by chance, so it gets its time.
+            return self.call("run", cell, with_mixin, timeout=limit, is_long=bool(cell.patience))
+        except (Died, TimedOut) as stop:
+            is_known = stop.stack and self._site(stop.stack) in known_sites
+            stalls.hangs[cell.area] += isinstance(stop, TimedOut) and not is_known
+            stalls.seconds_lost[cell.area] += time.monotonic() - start + self._startup_seconds
+            return stopped(stop)
+        except RemoteError as error:
+            return Outcome("error", str(error))
 
     def call(
-        self, method: str, *args: Any, timeout: float, pulse: Callable[[], object] | None = None
+        self, method: str, *args: Any, timeout: float, is_long: bool = False, **options: Any
     ) -> Any:
-        """Any method of the bench. After Died or TimedOut, the next call gets a new worker."""
         if self._worker is None:
             self.open()
         assert self._worker
-        is_stuck = self._is_known_hang if self._hangs else None
+        options["is_stuck"] = self._is_known_hang if self._stalls.sites and not is_long else None
+        options["helper_allowance"] = 3 * self._startup_seconds + 5
         try:
-            return self._worker.call(method, *args, timeout=timeout, is_stuck=is_stuck, pulse=pulse)
+            return self._worker.call(method, *args, timeout=timeout, **options)
         except (Died, TimedOut) as stop:
             self.close()
             if self._cancelled:
                 raise Cancelled from None
             if isinstance(stop, TimedOut) and stop.stack:
-                self._hangs.add(self._site(stop.stack))
+                self._stalls.sites.add(self._site(stop.stack))
             raise
-
-    def script(self, cell: Cell, kind: Kind | None) -> str | None:
-        """A script that has been seen to fail as the cell does."""
-        limit = cell.time_limit(self._settings)
-        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
-            if kind not in ("crash", "timeout"):
-                return self.call("script", cell.check, cell.labels, timeout=5 * limit)
-            with tempfile.TemporaryDirectory(prefix="lab-") as folder:
-                kept = Path(folder, "drafts")
-                kept.touch()
-                with contextlib.suppress(Died, TimedOut):
-                    self.call("draft", cell.check, cell.labels, str(kept), timeout=limit)
-                return self.confirm(json.loads(kept.read_text() or "[]"), limit, kind)
-        return None
-
-    def confirm(self, drafts: Sequence[str], limit: float, kind: Kind | None) -> str | None:
-        """The first of the scripts that stops a worker in this way."""
-        for draft in dict.fromkeys(drafts):
-            try:
-                self.call("execute", draft, timeout=limit)
-            except Died:
-                if kind == "crash":
-                    return draft
-            except TimedOut:
-                if kind == "timeout":
-                    return _with_deadline(draft, limit)
-        return None
 
     def _site(self, stack: Stack) -> Any:
         innermost = stack[0].file, stack[0].function
@@ -214,7 +186,7 @@ class WorkerExecutor:
 
     def _is_known_hang(self, stack: Stack) -> bool:
         """A cell that sits where an earlier one hung need not use up the time limit too."""
-        return bool(stack) and self._site(stack) in self._hangs
+        return bool(stack) and self._site(stack) in self._stalls.sites
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -227,52 +199,36 @@ class WorkerExecutor:
             worker.close()
 
 
-def _with_deadline(script: str, seconds: float) -> str:
-    watchdog = f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # it hangs"
-    definitions, _, steps = script.rpartition("\n\n\n")
-    return f"import faulthandler\n{definitions}\n\n\n{watchdog}\n{steps}"
-
-
-class LocalExecutor:
+class LocalExecutor(Executor):
     """No time limit and no protection, except from the crashes that torch is known for."""
 
     def __init__(self, source: Any, settings: Settings, address: Address | None = None) -> None:
-        from subclass_lab.runner.bench import Bench
+        from subclass_lab.runner.worker.subject_host import SubjectHost
 
-        self._bench, self._settings = Bench(source, settings, address), settings
-        self.name = ""
+        super().__init__(settings)
+        self.host = SubjectHost(source, settings, address)
 
     def open(self) -> Profile:
-        self.name = unwrapped(self._bench.load())
-        unwrapped(self._bench.set_up())
-        return unwrapped(self._bench.build())
+        self.name = self.host.load()
+        self.host.set_up()
+        return self.host.build()
 
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
-        if not cell.can_crash_torch or self._settings.device != "cpu":
-            return self._bench.run(cell.check, cell.labels, with_mixin)
+        if not cell.can_crash_torch or self.settings.device != "cpu":
+            return self.host.run(cell, with_mixin)
         if not _process.CAN_FORK:
             return Outcome("skip", "it can crash the process, and this platform cannot fork")
-        with contextlib.closing(Worker(_with_one_thread, self._bench, forked=True)) as worker:
-            return _ask(worker, cell, with_mixin, cell.time_limit(self._settings))
+        with contextlib.closing(Worker(self._host_in_a_fork, forked=True)) as worker:
+            try:
+                return worker.call("run", cell, with_mixin, timeout=cell.time_limit(self.settings))
+            except (Died, TimedOut) as stop:
+                return stopped(stop)
 
-    def call(self, method: str, *args: Any, **limits: Any) -> Any:
-        return getattr(self._bench, method)(*args)
+    def _host_in_a_fork(self) -> Any:
+        import torch
 
-    def script(self, cell: Cell, kind: Kind | None) -> str | None:
-        is_safe = kind in ("wrong", "raised") and not cell.can_crash_torch
-        return self._bench.script(cell.check, cell.labels) if is_safe else None
+        torch.set_num_threads(1)
+        return self.host
 
-    def confirm(self, drafts: Sequence[str], limit: float, kind: Kind | None) -> None:
-        """It would stop this very process."""
-
-    def debug(self, cell: Cell, debugger: Callable[[Any], object]) -> None:
-        self._bench.debug(cell.check, cell.labels, debugger)
-
-    def cancel(self) -> None:
-        """Only the calling thread runs these, and an interrupt has stopped it already."""
-
-    def close(self) -> None:
-        """It holds no process between cells."""
-
-
-Executor = WorkerExecutor | LocalExecutor
+    def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
+        return getattr(self.host, method)(*args)

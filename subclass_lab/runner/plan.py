@@ -1,34 +1,102 @@
-"""Which cells to run."""
+"""What a run will do: its targets and its cells."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from subclass_lab.checks import CHECKS, Check
-from subclass_lab.runner.cells import Cell, Labels, select, selects
-
-
-def _cell(c: Check, labels: Labels) -> Cell:
-    return Cell(
-        c.id, labels, c.level, c.of_torch, c.crashes, c.patience, c.rule, c.fix, c.workaround
-    )
-
-
-@functools.cache
-def _cells_of(check_id: str) -> list[Cell]:
-    return [_cell(CHECKS[check_id], labels) for labels in CHECKS[check_id].cells()]
-
-
-def all_cells(only: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Cell]:
-    """Every cell. A lazy check that the selectors cannot reach stands as one cell, unexpanded."""
-    cells = []
-    for check in CHECKS.values():
-        whole = _cell(check, ())
-        wanted = not only or any(selects(s, whole) for s in only)
-        wanted = wanted and not any(selects(s, whole) for s in skip)
-        named = any(f"{param.name}=" in s for param in check.params for s in (*only, *skip))
-        cells += _cells_of(check.id) if wanted or named or not check.is_lazy else [whole]
-    return cells
+from subclass_lab._process import Worker
+from subclass_lab.results import LabError, Result
+from subclass_lab.runner import worker as in_child
+from subclass_lab.runner.cells import Cell, Profile, Settings
+from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for, setup_call
+from subclass_lab.runner.selection import Selection
+from subclass_lab.subject.address import Address
 
 
-def plan(only: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Cell]:
-    return select(all_cells(only, skip), only, skip)
+@dataclass(eq=False)
+class Target:
+    """A subject to run, and what the run learns of it.
+
+    Attributes:
+        obj: the object itself, if the caller passed one.
+        problem: why it cannot be imported or built.
+        executors: by whether they are isolated.
+        scripts: by the id of the result that each comes from.
+    """
+
+    address: Address | None
+    obj: Any = None
+    name: str = ""
+    profile: Profile | None = None
+    problem: str | None = None
+    executors: dict[bool, Executor] = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
+    scripts: dict[str, str] = field(default_factory=dict)
+
+    def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
+        if self.address is None:
+            return None
+        words = ["subclass-lab", command[0], str(self.address), *command[1:]]
+        for name, value in settings.unusual().items():
+            shown = f"{value:g}" if name == "timeout" else str(value)
+            words += [f"--{name}"] if value is True else [f"--{name}", shown]
+        words += ["--no-config"] * settings.is_configured
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+class Plan(NamedTuple):
+    environment: dict[str, str]
+    cells: list[Cell]
+    every_id: list[str]  # chosen or not
+    targets: list[Target]
+
+
+def plan_for_names(names: Sequence[str], selection: Selection | None, settings: Settings) -> Plan:
+    """The user's code is imported in a child. With no selection, there are no cells."""
+    if selection:
+        preload_for(selection.only, selection.skip)
+    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
+        ask = functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
+        cells, every_id = ask("loading the checks", "cells", selection) if selection else ([], [])
+        environment = ask(f"trying the device {settings.device}", "environment", settings.device)
+        addresses = ask(f"importing {', '.join(names)}", "resolve", names)
+    return Plan(environment, cells, every_id, [Target(address) for address in addresses])
+
+
+def plan_for_objects(found: list[Target], selection: Selection | None, settings: Settings) -> Plan:
+    from subclass_lab.runner.worker.planner import Planner
+
+    if selection:
+        preload_for(selection.only, selection.skip)
+    cells, every_id = Planner.cells(selection) if selection else ([], [])
+    return Plan(Planner().environment(settings.device), cells, every_id, found)
+
+
+def targets_in(subjects: Any) -> list[Target]:
+    """The subjects in what a caller passed, each with its address if it has one."""
+    from subclass_lab.subject import building, targets
+
+    if isinstance(subjects, Iterable) and not hasattr(subjects, "__getitem__"):
+        subjects = list(subjects)  # dict views and generators
+    found = []
+    for _, obj in targets.flatten(subjects, "the subject"):
+        given = targets.as_given(obj, "the subject")
+        found.append(Target(targets.locate(obj), given, building.name_of(given)))
+    if not found:
+        raise LabError("there is no subject to check")
+    return found
+
+
+def distinct_names(found: Sequence[Target]) -> list[str]:
+    """Two subjects of one name must not be taken for one."""
+    taken: list[str] = []
+    for target in found:
+        numbered = (f"{target.name} ({count})" for count in itertools.count(2))
+        taken.append(next(n for n in itertools.chain([target.name], numbered) if n not in taken))
+    return taken

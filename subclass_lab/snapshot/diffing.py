@@ -2,10 +2,12 @@
 
 import collections
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from subclass_lab._causes import Aspect
 from subclass_lab.snapshot.taking import Elements, Snapshot
 
 
@@ -13,22 +15,29 @@ from subclass_lab.snapshot.taking import Elements, Snapshot
 class Difference:
     """``aspect`` is "missing", "added", "type", "value", "elements" or another tensor fact.
 
-    ``container`` is the path of the list or dict that gained an item, if one did.
+    ``container`` is the path of the list or dict that gained an item, if one did. ``old_type`` and
+    ``new_type`` name the types of a value that changed.
     """
 
     path: str
-    aspect: str
+    aspect: Aspect
     expected: str
     actual: str
     container: str | None = None
+    old_type: str = field(default="", compare=False, repr=False)
+    new_type: str = field(default="", compare=False, repr=False)
+
+    @property
+    def became_none(self) -> bool:
+        return self.new_type == "NoneType"
 
     def __str__(self) -> str:
         owner = f"x{self.path}"
-        if self.aspect == "missing":
+        if self.aspect == Aspect.MISSING:
             return f"{owner} is missing; it was {self.expected}"
-        if self.aspect == "added":
+        if self.aspect == Aspect.ADDED:
             return f"{owner} is new, with {self.actual}"
-        what = owner if self.aspect == "value" else f"the {self.aspect} of {owner}"
+        what = owner if self.aspect == Aspect.VALUE else f"the {self.aspect} of {owner}"
         return f"{what}: expected {self.expected}, got {self.actual}"
 
 
@@ -45,31 +54,35 @@ def diff(expected: Snapshot, actual: Snapshot) -> list[Difference]:
         if old.type != new.type:
             both_tensors = "shape" in old.facts and "shape" in new.facts
             if both_tensors:
-                found.append(Difference(path, "type", old.type, new.type))
+                found.append(Difference(path, Aspect.TYPE, old.type, new.type))
             else:
-                found.append(Difference(path, "value", _summary(old), _summary(new)))
+                found.append(_between(path, Aspect.VALUE, old, new))
             continue
         found += _differing_facts(path, old, new)
         for step, old_part, new_part in _paired_parts(old, new):
             if old_part and new_part:
                 pending.append((path + step, old_part, new_part))
             elif old_part:
-                found.append(Difference(path + step, "missing", _summary(old_part), "nothing"))
+                found.append(_between(path + step, Aspect.MISSING, old_part, None))
             elif new_part:
                 owner = path if step in new.items else None
-                found.append(Difference(path + step, "added", "nothing", _summary(new_part), owner))
+                found.append(_between(path + step, Aspect.ADDED, None, new_part, owner))
     return found
+
+
+def _between(
+    path: str, aspect: Aspect, old: Snapshot | None, new: Snapshot | None, owner: str | None = None
+) -> Difference:
+    was, now = (_summary(node) if node else "nothing" for node in (old, new))
+    return Difference(path, aspect, was, now, owner, *(n.type if n else "" for n in (old, new)))
 
 
 def _paired_parts(
     old: Snapshot, new: Snapshot
 ) -> Iterator[tuple[str, Snapshot | None, Snapshot | None]]:
     for step in old.attributes | new.attributes:
-        yield (
-            step,
-            old.attributes.get(step) or old.class_defaults.get(step),
-            new.attributes.get(step) or new.class_defaults.get(step),
-        )
+        was, now = (one.attributes.get(step) or one.class_defaults.get(step) for one in (old, new))
+        yield step, was, now
     for step in old.items | new.items:
         yield step, old.items.get(step), new.items.get(step)
 
@@ -81,18 +94,18 @@ def _differing_facts(path: str, old: Snapshot, new: Snapshot) -> Iterator[Differ
         if was == now or (name == "elements" and (not same_form or now is None)):
             continue
         if isinstance(was, Elements) and isinstance(now, Elements):
-            yield Difference(path, name, *_first_unequal(was, now))
+            yield Difference(path, Aspect(name), *_first_unequal(was, now))
         else:
-            yield Difference(path, name, _shorten(was), _shorten(now))
+            shown = _shorten(was), _shorten(now)
+            yield Difference(path, Aspect(name), *shown, None, old.type, new.type)
 
 
 def _first_unequal(old: Elements, new: Elements) -> tuple[str, str]:
     if old.is_digest:
         return f"digest {old.data[:4].hex()}", f"digest {new.data[:4].hex()}"
     width = old.dtype.itemsize
-    index = (
-        next(i for i, (a, b) in enumerate(zip(old.data, new.data, strict=True)) if a != b) // width
-    )
+    index = int(np.flatnonzero(np.frombuffer(old.data, "B") != np.frombuffer(new.data, "B"))[0])
+    index //= width
     was, now = (_decode(e.data[index * width : (index + 1) * width], e.dtype) for e in (old, new))
     return f"{was} at flat index {index}", now
 

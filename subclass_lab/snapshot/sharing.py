@@ -7,31 +7,36 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import shell
 from subclass_lab.snapshot import walking
 
 _CONTAINERS = (dict, list, set, bytearray, collections.deque, np.ndarray)
 
 
+@InScripts.FINDS_PARTS
 def tensors_with_memory(root: Any, ignore: Iterable[str] = ()) -> dict[str, Tensor]:
     """By path, the tensors in ``root``'s state that hold real bytes."""
     return {
         path: obj
         for path, obj in walking.walk(root, ignore)
         if issubclass(type(obj), Tensor)
-        and shell.kind_of(obj) is shell.Kind.STORAGE
+        and shell.kind_of(obj) is shell.ShellKind.STORAGE
         and shell.storage_of(obj).data_ptr() != 0
     }
 
 
+@script_form_of(tensors_with_memory)
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    return {name: part for name, part in vars(tensor).items() if isinstance(part, Tensor)}
+
+
+@InScripts.FINDS_PARTS
 def shared_memory(first: Any, second: Any, ignore: Iterable[str] = ()) -> dict[str, Tensor]:
     """The tensors in ``second`` whose storage overlaps one in ``first``."""
     taken = [_span(tensor) for tensor in tensors_with_memory(first, ignore).values()]
-    return {
-        path: tensor
-        for path, tensor in tensors_with_memory(second, ignore).items()
-        if any(_overlap(_span(tensor), span) for span in taken)
-    }
+    memory = tensors_with_memory(second, ignore).items()
+    return {path: t for path, t in memory if any(_overlap(_span(t), span) for span in taken)}
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -43,14 +48,12 @@ def _overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return first[0] < second[1] and second[0] < first[1]
 
 
+@InScripts.FINDS_PARTS
 def shared_containers(first: Any, second: Any, ignore: Iterable[str] = ()) -> dict[str, Any]:
     """The containers and mutable plain objects in ``second`` that ``first`` holds too."""
     taken = {id(obj): obj for _, obj in walking.walk(first, ignore)}
-    return {
-        path: obj
-        for path, obj in walking.walk(second, ignore)
-        if id(obj) in taken and _mutable(obj)
-    }
+    parts = walking.walk(second, ignore)
+    return {path: obj for path, obj in parts if id(obj) in taken and _mutable(obj)}
 
 
 def _mutable(obj: Any) -> bool:

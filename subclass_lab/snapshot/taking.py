@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import shell
-from subclass_lab._torch.shell import Kind
+from subclass_lab._torch.shell import ShellKind
 from subclass_lab.snapshot import walking
 
 _KEPT_BYTES = 2**20  # larger data is recorded by its digest
@@ -72,9 +72,7 @@ def take(root: Any, ignore: Iterable[str] = ()) -> Snapshot:
 
 
 def type_name(cls: type) -> str:
-    return (
-        cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
-    )
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
 def _class_defaults(cls: type) -> dict[str, Snapshot]:
@@ -125,7 +123,7 @@ def _tensor_facts(tensor: Tensor) -> dict[str, Any]:
         "requires_grad": shell.raw_property(tensor, "requires_grad"),
         "is_leaf": shell.raw_property(tensor, "is_leaf"),
     }
-    if kind is Kind.COMPOUND:
+    if kind is ShellKind.COMPOUND:
         return facts | _compound_facts(shell.plain_alias(tensor))
     described = shell.shell_of(tensor)
     facts |= {
@@ -137,9 +135,9 @@ def _tensor_facts(tensor: Tensor) -> dict[str, Any]:
         "offset": _numbers([described.offset]),
         "dispatch flags": dict(described.flags),
     }
-    if kind is Kind.WRAPPER:
+    if kind is ShellKind.WRAPPER:
         facts["conj and neg bits"] = sorted(described.bits)
-    elif kind is Kind.STORAGE and described.device.type != "meta":
+    elif kind is ShellKind.STORAGE and described.device.type != "meta":
         facts["elements"] = _elements(shell.storage_of(tensor), described)
     return facts
 
@@ -151,9 +149,8 @@ def _numbers(values: Iterable[Any]) -> tuple[Any, ...]:
 def _significant_strides(described: shell.Shell) -> tuple[Any, ...]:
     """A stride says nothing where there is no second element to step to."""
     size, stride = _numbers(described.size), _numbers(described.stride)
-    return tuple(
-        None if n == 1 or 0 in size else step for n, step in zip(size, stride, strict=True)
-    )
+    pairs = zip(size, stride, strict=True)
+    return tuple(None if n == 1 or 0 in size else step for n, step in pairs)
 
 
 def _elements(storage: torch.UntypedStorage, described: shell.Shell) -> Elements | str:
@@ -168,9 +165,8 @@ def _elements(storage: torch.UntypedStorage, described: shell.Shell) -> Elements
     if not described.bits:  # as integers, since some dtypes have no copy kernel
         described = described._replace(dtype=_INTEGERS.get(dtype.itemsize, dtype))
     packed = torch.empty(described.size, dtype=described.dtype, device="cpu")
-    memory = shell.storage_bytes(
-        packed.copy_(shell.make_plain(storage, described)).untyped_storage()
-    )
+    packed.copy_(shell.make_plain(storage, described))
+    memory = shell.storage_bytes(packed.untyped_storage())
     if len(memory) > _KEPT_BYTES:
         return Elements(dtype, hashlib.blake2b(memory).digest(), True)
     return Elements(dtype, bytes(memory), False)

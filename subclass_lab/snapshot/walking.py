@@ -9,21 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import shell
 
 MAX_OBJECTS = 100_000
 MAX_DEPTH = 100
 
 # These are known by their names; what they refer to is not state.
-BY_NAME = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodType,
-    enum.Enum,
-    logging.Logger,
-)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+BY_NAME = (type, types.ModuleType, *_FUNCTIONS, enum.Enum, logging.Logger)
 SEQUENCES = (list, tuple, collections.deque)
 
 
@@ -44,6 +38,7 @@ def is_under(path: str, prefixes: Iterable[str]) -> bool:
     return False
 
 
+@InScripts.FINDS_PARTS
 def attributes(obj: Any) -> dict[str, Any]:
     """``__dict__`` and ``__slots__``, read past any ``__getattr__`` or property."""
     if issubclass(type(obj), BY_NAME):
@@ -78,6 +73,7 @@ def parts(obj: Any) -> dict[str, Any]:
     return {f".{name}": value for name, value in attributes(obj).items()} | items(obj)
 
 
+@InScripts.FINDS_PARTS
 def walk(root: Any, ignore: Iterable[str] = ()) -> Iterator[tuple[str, Any]]:
     """Every object in ``root``'s state, once, under its shortest path."""
     seen: dict[int, Any] = {}

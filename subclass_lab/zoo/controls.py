@@ -1,7 +1,7 @@
 """Controls: the smallest subclass of each family.
 
 Each does what torch's docs and error messages ask, and nothing more. A cell that a control fails
-is torch's doing, whoever else fails it.
+is blamed on torch, whoever else fails it.
 """
 
 from typing import Any, Self
@@ -21,51 +21,67 @@ MIRRORS_BITS = ("mirrors_bits", True)
 class WrapperControl(Tensor):
     __torch_function__ = dispatch.disabled_torch_function
 
-    def __new__(cls, inner: Tensor, flags: FlagItems = (), extras: Any = ()) -> Self:
-        return dispatch.make_wrapper_subclass(
-            cls,
-            inner.shape,
-            strides=inner.stride(),
-            storage_offset=inner.storage_offset(),
-            dtype=inner.dtype,
-            device=inner.device,
-            **dict(flag for flag in flags if flag != MIRRORS_BITS),
-        )
+    def __new__(cls, inner: Tensor) -> Self:
+        geometry = inner.shape, inner.stride(), inner.storage_offset()
+        return cls._make_wrapper_subclass(cls, *geometry, dtype=inner.dtype, device=inner.device)
 
-    def __init__(self, inner: Tensor, flags: FlagItems = (), extras: Any = ()) -> None:
+    def __init__(self, inner: Tensor) -> None:
         self.wrapped = inner.detach() if inner.requires_grad else inner
-        self.flags, self.extras = flags, extras
-        if MIRRORS_BITS in flags:
-            shell.set_bits(self, {"conj": inner.is_conj(), "neg": inner.is_neg()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return super().__repr__(tensor_contents=repr(self.wrapped))  # type: ignore[call-arg]
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if dispatch.is_query(func):
-            return dispatch.answer_query(func, args[0].wrapped, *args[1:])
-        source = _first(cls, args, kwargs)
-        bare_args, bare_kwargs = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs))
-        is_clone = func is torch.ops.aten.clone.default
-        extras = tuple(map(torch.clone, source.extras)) if is_clone else source.extras
-        result = dispatch.tree_map_only(
-            Tensor, lambda t: cls(t, source.flags, extras), func(*bare_args, **bare_kwargs)
-        )
-        return dispatch.return_and_correct_aliasing(func, args, kwargs, result)
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        bare = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs or {}))
+        result = dispatch.tree_map_only(Tensor, cls, func(*bare[0], **bare[1]))
+        return dispatch.return_and_correct_aliasing(func, args, kwargs or {}, result)
 
 
 class TraceableControl(WrapperControl):
     def __tensor_flatten__(self) -> tuple[list[str], FlagItems]:
+        return ["wrapped"], ()
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts: Any, flags: FlagItems, size: Any, stride: Any) -> Self:
+        return cls(parts["wrapped"])
+
+
+class FlaggedControl(WrapperControl):
+    """With the subject's dispatch flags, and ``extras`` of its unusual dtypes."""
+
+    def __new__(cls, inner: Tensor, flags: FlagItems, extras: Any = ()) -> Self:
+        geometry = inner.shape, inner.stride(), inner.storage_offset()
+        options = dict(flag for flag in flags if flag != MIRRORS_BITS)
+        return cls._make_wrapper_subclass(
+            cls, *geometry, dtype=inner.dtype, device=inner.device, **options
+        )
+
+    def __init__(self, inner: Tensor, flags: FlagItems, extras: Any = ()) -> None:
+        super().__init__(inner)
+        self.flags, self.extras = flags, extras
+        if MIRRORS_BITS in flags:
+            shell.set_bits(self, {"conj": inner.is_conj(), "neg": inner.is_neg()})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if dispatch.is_query(func):
+            return dispatch.answer_query(func, args[0].wrapped, *args[1:])
+        source = next(x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls))
+        is_clone = func is torch.ops.aten.clone.default
+        extras = tuple(map(torch.clone, source.extras)) if is_clone else source.extras
+        bare = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs or {}))
+        result = func(*bare[0], **bare[1])
+        result = dispatch.tree_map_only(Tensor, lambda t: cls(t, source.flags, extras), result)
+        return dispatch.return_and_correct_aliasing(func, args, kwargs or {}, result)
+
+
+class FlaggedTraceableControl(FlaggedControl):
+    def __tensor_flatten__(self) -> tuple[list[str], FlagItems]:
         return ["wrapped"], self.flags
 
     @classmethod
-    def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], flags: FlagItems, size: Any, stride: Any
-    ) -> Self:
+    def __tensor_unflatten__(cls, parts: Any, flags: FlagItems, size: Any, stride: Any) -> Self:
         return cls(parts["wrapped"], flags)
 
 
@@ -75,9 +91,7 @@ class FunctionControl(Tensor):
     extras: Any = None
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         sources = [x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
         for tensor in dispatch.tree_leaves(result):
@@ -96,43 +110,42 @@ class ParameterControl(torch.nn.Parameter):
     label = "control"  # a default, so that only an edited one can be lost
 
 
-def _first(cls: type, *trees: Any) -> Any:
-    return next(leaf for leaf in dispatch.tree_leaves(trees) if isinstance(leaf, cls))
-
-
 def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...]) -> SubclassInfo:
-    def build(dense: Tensor) -> Tensor:
+    cls: Any = (_FLAGGED if flags or unusual_dtypes else _BARE)[family]
+    dtypes = tuple(getattr(torch, name) for name in unusual_dtypes)
+
+    def extras(dense: Tensor) -> tuple[Tensor, ...]:
         # Torch mishandles some dtypes wherever they sit, so the control carries the subject's.
-        extras = tuple(
-            torch.zeros(16, dtype=torch.uint8, device=dense.device).view(getattr(torch, name))
-            for name in unusual_dtypes
-        )
-        cls: Any = _CLASSES[family]
+        return tuple(dense.new_zeros(16, dtype=torch.uint8).view(dtype) for dtype in dtypes)
+
+    def build(dense: Tensor) -> Tensor:
         if cls is Tensor:
             return dense
-        if issubclass(cls, WrapperControl):
-            return cls(dense, flags, extras)
+        if issubclass(cls, FlaggedControl):
+            return cls(dense, flags, extras(dense) if dtypes else ())
         control = shell.make_subclass(cls, dense, False, {})
-        control.extras = extras
+        control.extras = extras(dense) if dtypes else ()
         if cls is ParameterControl:
             vars(control).update(label=cls.label)
         return control
 
-    return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=build)
+    factory = cls if cls in (WrapperControl, TraceableControl) else build
+    return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=factory)
 
 
-_CLASSES = {
+_BARE = {
     "plain": Tensor,
     "wrapper": WrapperControl,
     "traceable wrapper": TraceableControl,
     "__torch_function__": FunctionControl,
     "Parameter": ParameterControl,
 }
+_FLAGGED = _BARE | {"wrapper": FlaggedControl, "traceable wrapper": FlaggedTraceableControl}
 
 
 def family_of(tensor: Tensor) -> str:
     if type(tensor) is Tensor:
         return "plain"
-    if shell.has_dispatch(type(tensor)) and shell.kind_of(tensor) is not shell.Kind.STORAGE:
+    if shell.has_dispatch(type(tensor)) and shell.kind_of(tensor) is not shell.ShellKind.STORAGE:
         return "traceable wrapper" if dispatch.is_traceable_wrapper_subclass(tensor) else "wrapper"
     return "Parameter" if issubclass(type(tensor), torch.nn.Parameter) else "__torch_function__"

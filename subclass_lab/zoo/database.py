@@ -1,12 +1,11 @@
 """``subclass_db``: every registered class, with its info."""
 
+import functools
+
 import torch
 
 from subclass_lab.info import SubclassInfo
-from subclass_lab.zoo.custom_geometry import (
-    WrapperTensorWithCustomSizes,
-    WrapperTensorWithCustomStrides,
-)
+from subclass_lab.zoo import custom_geometry
 from subclass_lab.zoo.diagonal import DiagTensorBelow
 from subclass_lab.zoo.factory import SubclassWithTensorFactory
 from subclass_lab.zoo.logging_tensor import LoggingTensor
@@ -33,27 +32,19 @@ def _home(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"  # the same after a notebook cell is run again
 
 
-def _with_capsules(tensor: torch.Tensor) -> torch.Tensor:
+def _with_capsules(cls: type[torch.Tensor], dense: torch.Tensor) -> torch.Tensor:
+    tensor = cls(dense)
     tensor.size()
     tensor.stride()
     return tensor
 
 
 register(torch.Tensor, SubclassInfo("base_tensor", from_dense=lambda dense: dense))
-register(
-    WrapperTensorWithCustomSizes,
-    SubclassInfo(
-        "wrapper_with_custom_sizes",
-        from_dense=lambda dense: _with_capsules(WrapperTensorWithCustomSizes(dense)),
-    ),
-)
-register(
-    WrapperTensorWithCustomStrides,
-    SubclassInfo(
-        "wrapper_with_custom_strides",
-        from_dense=lambda dense: _with_capsules(WrapperTensorWithCustomStrides(dense)),
-    ),
-)
+for _cls, _name in (
+    (custom_geometry.WrapperTensorWithCustomSizes, "wrapper_with_custom_sizes"),
+    (custom_geometry.WrapperTensorWithCustomStrides, "wrapper_with_custom_strides"),
+):
+    register(_cls, SubclassInfo(_name, from_dense=functools.partial(_with_capsules, _cls)))
 register(SparseTensor, SubclassInfo("sparse_tensor", from_dense=SparseTensor.from_dense))
 register(
     DiagTensorBelow,

@@ -57,7 +57,7 @@ class EncodedTensor(ReducibleMixin, WrapperTensor):
 
     @classmethod
     def can_hold(cls, dtype: torch.dtype) -> bool:
-        return not dtype.is_complex  # a conjugate view is no window
+        return not dtype.is_complex  # a conjugate view is not a window
 
     @classmethod
     def wrap_result(cls, dense: Tensor) -> Tensor:
@@ -111,11 +111,8 @@ class EncodedTensor(ReducibleMixin, WrapperTensor):
     def _view(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         base = args[0]
         refusal = NotImplementedError(f"{func} cannot be a window of a {cls.__name__}")
-        if not isinstance(base, cls) or func.overloadpacket in (
-            aten.resize_,
-            aten.resize_as_,
-            aten.set_,
-        ):
+        replaces_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
+        if replaces_memory or not isinstance(base, cls):
             raise refusal
 
         def window(view: Tensor) -> Tensor:

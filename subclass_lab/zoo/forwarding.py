@@ -77,7 +77,5 @@ class TraceableForwardingTensor(ForwardingTensor):
         return ["wrapped"], None
 
     @classmethod
-    def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], context: None, size: Any, stride: Any
-    ) -> Self:
+    def __tensor_unflatten__(cls, parts: Any, context: None, size: Any, stride: Any) -> Self:
         return cls(parts["wrapped"])

@@ -18,9 +18,7 @@ class NonWrapperTensor(ReducibleMixin, Tensor):
         self.extra_state: dict[str, str | None] = {"last_func_called": None}
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         for tensor in dispatch.tree_leaves(result):
             if isinstance(tensor, cls):

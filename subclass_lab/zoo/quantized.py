@@ -60,9 +60,7 @@ class QuantizedTensor(EncodedTensor):
         return list(self.part_names), self.storage_offset()  # type: ignore[return-value]
 
     @classmethod
-    def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], offset: int, size: Any, stride: Any
-    ) -> Self:
+    def __tensor_unflatten__(cls, parts: Any, offset: int, size: Any, stride: Any) -> Self:
         scales = parts["scales"]
         window = dispatch.make_wrapper_subclass(
             cls, size, stride, offset, dtype=scales.dtype, device=scales.device

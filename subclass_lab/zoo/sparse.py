@@ -48,9 +48,8 @@ class SparseTensor(EncodedTensor):
 
     def decode(self) -> Tensor:
         whole = self.nonzero_values.new_zeros(self.dense_shape)
-        flat_indices = (self.nonzero_indices * self.nonzero_indices.new_tensor(whole.stride())).sum(
-            1
-        )
+        strides = self.nonzero_indices.new_tensor(whole.stride())
+        flat_indices = (self.nonzero_indices * strides).sum(1)
         whole.view(-1)[flat_indices] = self.nonzero_values
         return whole
 
@@ -65,11 +64,8 @@ class SparseTensor(EncodedTensor):
 
     @classmethod
     def wrap_result(cls, dense: Tensor) -> Tensor:
-        if (
-            type(dense) is not Tensor
-            or dense.layout != torch.strided
-            or not cls.can_hold(dense.dtype)
-        ):
+        is_plain = type(dense) is Tensor and dense.layout == torch.strided
+        if not (is_plain and cls.can_hold(dense.dtype)):
             return dense
         # Encoded in memory order, so that the result has the strides that callers expect.
         order = sorted(range(dense.dim()), key=dense.stride, reverse=True)

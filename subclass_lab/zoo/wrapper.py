@@ -27,17 +27,10 @@ class WrapperTensor(Tensor):
                     "return it from get_wrapper_properties, or use a dispatch policy"
                 )
         example, overrides = cls.get_wrapper_properties(*args, **kwargs)
-        properties: dict[str, Any] = {
-            "dtype": example.dtype,
-            "layout": example.layout,
-            "device": example.device,
-        }
+        properties: dict[str, Any] = {n: getattr(example, n) for n in ("dtype", "layout", "device")}
         if "size" not in overrides:
-            properties |= {
-                "size": example.shape,
-                "strides": example.stride(),
-                "storage_offset": example.storage_offset(),
-            }
+            properties["size"], properties["strides"] = example.shape, example.stride()
+            properties["storage_offset"] = example.storage_offset()
         properties |= overrides
         return dispatch.make_wrapper_subclass(cls, properties.pop("size"), **properties)
 
@@ -64,9 +57,7 @@ class WrapperTensor(Tensor):
     def data(self, other: Tensor) -> None:
         # Torch would take the other's shape and dtype, and keep our values.
         if type(other) is not type(self):
-            raise TypeError(
-                f"the data of a {type(self).__name__} cannot be a {type(other).__name__}"
-            )
+            raise TypeError(f"{type(self).__name__}.data cannot be a {type(other).__name__}")
         alias: Any = other.detach()
         shell.set_raw_property(self, "data", alias)
         for name, value in alias._state().items():

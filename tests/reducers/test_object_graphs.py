@@ -44,10 +44,10 @@ def test_importing_the_layer_pulls_in_torch_alone():
     code = (
         "import sys, torch; before = set(sys.modules); import subclass_lab.reducers\n"
         "new = {m for m in set(sys.modules) - before if m.split('.')[0] not in sys.stdlib_module_names}\n"
-        "print({m for m in new if not m.startswith(('torch', 'subclass_lab.reducers', 'subclass_lab._torch'))})"
+        "print(sorted(m for m in new if not m.startswith(('torch', 'subclass_lab.reducers', 'subclass_lab._torch'))))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout == "{'subclass_lab'}\n"
+    assert done.stdout == "['subclass_lab', 'subclass_lab._atomic', 'subclass_lab._script_forms']\n"
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -6,14 +6,14 @@ from broken.autograd import AddsIntoACopy
 from broken.cache import CopiesItsDictFirst
 from broken.copy import NewEmptyIsPlain, ResultsShareTags
 from broken.serialization import ForgetsTags
-from lab import judged, statuses
+from lab import cells, judged, statuses
 from sound import Labelled, Measured, Sized
-from subclass_lab import SubclassInfo, zoo
+from subclass_lab import SubclassInfo, check_subclass, zoo
+from subclass_lab._outcomes import Outcome
 from subclass_lab.results import explain, findings
 from subclass_lab.runner.blame import Controls, judge
-from subclass_lab.runner.cells import Family, Outcome, Profile, Settings, select
+from subclass_lab.runner.cells import Family, Profile, Settings
 from subclass_lab.runner.executors import LocalExecutor
-from subclass_lab.runner.plan import all_cells
 
 POLICY = (("dispatch_sizes_strides_policy", "sizes"),)
 
@@ -89,9 +89,11 @@ def test_a_refusal_is_unsupported_unless_the_check_is_required():
 
 def test_expected_failures_are_known_and_must_match_a_cell():
     info = SubclassInfo("x", from_dense=ForgetsTags, expected_failures={"*weights-only": "soon"})
-    assert {(r.status, r.known) for r in judged(info, "weights-only")} == {("fail", "soon")}
+    results = check_subclass(info, only="weights-only").results
+    assert {(r.status, r.known) for r in results} == {("fail", "soon")}
     typo = SubclassInfo("x", from_dense=Measured, expected_failures={"copy.clone-equl": "soon"})
-    assert "did you mean 'copy.clone-equal'" in next(judged(typo, "copy")).message
+    [error] = check_subclass(typo, only="weights-only").results
+    assert "did you mean 'copy.clone-equal'" in error.message
 
 
 class Scripted:
@@ -110,9 +112,9 @@ class Scripted:
     [("pass", "pass", "fail"), ("wrong", "pass", "upstream"), ("pass", "wrong", "error")],
 )
 def test_a_lab_cell_is_judged_by_both_of_the_controls_cells(stock, lab, status):
-    [cell] = select(all_cells(), ["copy.deepcopy-equal[as_param=False,reducer=lab]"], [])
-    profile = Profile("x", Family("wrapper", (), ()), [], {}, {}, frozenset())
-    controls = Controls(lambda family: Scripted(torch=stock, lab=lab))
+    [cell] = cells("copy.deepcopy-equal[as_param=False,reducer=lab]")
+    profile = Profile("x", Family("wrapper", (), ()), [], {}, frozenset(), {})
+    controls = Controls(lambda family, is_local: Scripted(torch=stock, lab=lab))
     assert judge(cell, Scripted(lab="wrong"), profile, controls).status == status
 
 
@@ -131,6 +133,6 @@ def test_controls_hold_under_the_layer(family):
     """Otherwise a fault of the layer, or of a check, could hide behind "upstream"."""
     control = LocalExecutor(family, Settings())
     control.open()
-    cells = select(all_cells(), ["*reducer=lab*"], ["share-memory"])  # that is no reducer's work
-    outcomes = {cell.id: control.run(cell) for cell in cells}
+    chosen = cells("*reducer=lab*", skip=["share-memory"])  # that is no reducer's work
+    outcomes = {cell.id: control.run(cell) for cell in chosen}
     assert {k: v.message for k, v in outcomes.items() if v.ending not in ("pass", "skip")} == {}

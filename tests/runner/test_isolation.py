@@ -19,6 +19,8 @@ from subclass_lab import SubclassInfo, _process, check_subclass, register, zoo
 from subclass_lab._torch import files, lookup
 from subclass_lab.runner import executors
 
+pytestmark = pytest.mark.slow
+
 CELLS = ["copy.shallow-copy-equal", "copy.clone-equal"]
 
 
@@ -166,7 +168,9 @@ def test_a_private_api_that_has_gone_is_a_skip(monkeypatch):
 
 def test_no_color(tmp_path):
     def colours(**env):
-        done = run_command("diff", *[TESTS / "loop/golden/report-v1.json"] * 2, cwd=tmp_path, **env)
+        done = run_command(
+            "diff", *[TESTS / "reports/golden/report-v1.json"] * 2, cwd=tmp_path, **env
+        )
         return re.findall(r"\x1b\[[\d;]*3\dm", done.stdout)
 
     assert colours(FORCE_COLOR="1", TERM="xterm", NO_COLOR="")

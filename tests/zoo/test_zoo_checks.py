@@ -1,7 +1,33 @@
-from subclass_lab import parametrize_with_checks
+"""The zoo against its baseline, so that a cell which stops passing turns the tests red."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+
+from subclass_lab import check_subclass
+from subclass_lab.checks import AREAS
 from subclass_lab.zoo import subclass_db
+from subclass_lab.zoo.logging_tensor import LoggingTensor
+
+# `make baseline` refreshes it. Another torch has other operators, and other faults of its own.
+BASELINE = (
+    Path(__file__).with_name("baseline.toml") if torch.__version__.startswith("2.13.") else None
+)
+PARTS = {"ops": ["ops"], "compile": ["compile"]}
+PARTS["the rest"] = [area for area in AREAS if area not in PARTS]
 
 
-@parametrize_with_checks(subclass_db)
-def test_zoo(case):
-    assert case.run().status == "pass"  # not even a warning
+@pytest.mark.slow
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("cls", subclass_db, ids=lambda cls: cls.__name__)
+def test_zoo(cls, part):
+    report = check_subclass(cls, only=PARTS[part], baseline=BASELINE, jobs=1)
+    assert [r for r in report.results if r.change or r.status in ("fail", "warn", "error")] == []
+
+
+def test_a_cell_that_stops_passing_is_seen():
+    no_views = dataclasses.replace(subclass_db[LoggingTensor], views=False)
+    report = check_subclass(no_views, only="detach-shares-data", baseline=BASELINE)
+    assert {result.change for result in report.results} == {BASELINE and "lost"}

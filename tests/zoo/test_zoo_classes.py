@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from subclass_lab import SubclassInfo, register, snapshot, zoo
+from subclass_lab import SubclassInfo, reducers, register, snapshot, zoo
 
 NAMES = [info.name for info in zoo.subclass_db.values()]
 
@@ -147,3 +149,17 @@ def test_register_validates():
         register(torch.nn.Parameter, "info")
     with pytest.raises(ValueError, match="already registered"):
         register(torch.nn.Parameter, info)
+
+
+@pytest.mark.parametrize("file", ["v1.pickle", "v1.pt", "v1-stock.pt"])
+def test_stored_zoo_classes_keep_loading(file):
+    path = Path(__file__).with_name("golden") / file
+    is_pickle = path.suffix == ".pickle"
+    loaded = (
+        reducers.loads(path.read_bytes()) if is_pickle else torch.load(path, weights_only=False)
+    )
+    assert len(loaded) == 9
+    for cls, info in list(zoo.subclass_db.items())[:9]:
+        given = torch.arange(1.0, 5.0) if "diag" in info.name else torch.arange(6.0).reshape(2, 3)
+        assert type(loaded[info.name]) is cls
+        assert loaded[info.name].tolist() == info.from_dense(given).tolist()

@@ -7,19 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab.checks import _round_trips as round_trips
-from subclass_lab.checks import _volatile as volatile
-from subclass_lab.checks._compare import (
-    keeps_type,
-    lost_metadata,
-    unchanged,
-)
-from subclass_lab.checks._inference import identical
-from subclass_lab.checks._params import STOCK, TRANSPORT
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, Violation, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import lines, operands, run, supported_results
+from subclass_lab._causes import Aspect, Cause, Fault
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Skip, Violation, expect, refusable
+from subclass_lab.oracle import round_trips
+from subclass_lab.oracle.programs import lines, operands, run, supported_results
+from subclass_lab.oracle.state import keeps_type, lost_metadata, report_dropped, unchanged
+from subclass_lab.subject import traits
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.transports import STOCK, TRANSPORT
 
 _KIN = {
     "pointwise": """
@@ -99,10 +96,7 @@ def _expect_kin_carry(subject: Subject, family: tuple[str, ...], never_set: bool
         for change in filter(is_carried, lost_metadata(subject, state, result)):
             name = change.path[1:]
             if (name.isidentifier() and name not in snapshot.attributes(result)) == never_set:
-                message = f"`x * 2` carries it, but in `{program}`: {change}"
-                raise Violation(
-                    message, f"dropped by an operation {change.path} value", change.path
-                )
+                report_dropped(change, f"`x * 2` carries it, but in `{program}`")
     if not compared:
         raise Skip("these operations return plain tensors")
 
@@ -136,10 +130,7 @@ def kin_keep_the_type(subject: Subject, family: tuple[str, ...]) -> None:
     """
     if not keeps_type(subject, subject.make()) or subject.is_lossy:
         raise Skip("its operations may return plain tensors")
-    kept = {
-        program: isinstance(result, subject.cls)
-        for program, _, _, result in supported_results(subject, family)
-    }
+    kept = {p: isinstance(r, subject.cls) for p, _, _, r in supported_results(subject, family)}
     if not any(kept.values()):
         raise Skip("these operations return plain tensors")
     example = next(program for program in kept if kept[program])
@@ -159,25 +150,17 @@ def in_place_keeps_state(subject: Subject) -> None:
         x = variables["x"]
         for change in lost_metadata(subject, state, x):
             # Setting a sorted flag or a cache to None is how a class invalidates it.
-            if change.aspect == "missing" or _is_label(change):
-                raise Violation(f"after `{program}`: {change}", None, change.path)
-
-
-def _is_label(change: snapshot.Difference) -> bool:
-    return change.expected.startswith(("'", "a dict"))
+            if change.aspect == Aspect.MISSING or change.old_type in ("str", "dict"):
+                raise Violation(f"after `{program}`: {change}", None, change.path, change)
 
 
 def _edit_labels(subject: Subject, x: Tensor) -> None:
     """Give ``x`` metadata that no constructor would, where that leaves its value alone."""
     value, edited = subject.read(x), False
-    ignored = (*subject.info.ignore, *volatile.paths(subject))
+    ignored = (*subject.info.ignore, *traits.volatile_paths(subject))
     for name, old in snapshot.attributes(x).items():
         new = f"{old}'" if type(old) is str else {**old, "lab": 1} if type(old) is dict else None
-        if (
-            new is None
-            or any(snapshot.is_under(path, [name]) for path in ignored)
-            or name in ignored
-        ):
+        if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
             continue
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
             setattr(x, name, new)
@@ -215,9 +198,11 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
         raise Skip("this returns a plain tensor")
     for change in snapshot.diff(edited, subject.snapshot(result)):
         if change.path in paths:
-            raise Violation(f"in the result: {change}", f"reset {change.path}", change.path)
+            cause = Cause(Fault.RESETS, where=change.path)
+            raise Violation(f"in the result: {change}", cause, change.path, change)
 
 
+_FOLLOW_A_CAST = ("torch.dtype", "torch.Size", "torch.layout", "torch.memory_format")
 _CONVERSIONS = lines("""
     x.to(x.device, copy=True)
     x.double()
@@ -240,17 +225,17 @@ def conversions_keep_state(subject: Subject) -> None:
     with contextlib.suppress(Skip):  # of another shape, and with its zeros in other places
         others.append(subject.wrap(subject.recipe.dense().transpose(0, -1).contiguous()))
     changes = [c for other in others for c in snapshot.diff(subject.fresh, subject.snapshot(other))]
-    ignored = {change.path for change in changes if change.path} | volatile.paths(subject)
+    ignored = {change.path for change in changes if change.path} | traits.volatile_paths(subject)
     compared = 0
     for program, _, state, result in supported_results(subject, _CONVERSIONS):
         if type(result) is not subject.cls:
             continue
         compared += 1
         for change in snapshot.diff(state, subject.snapshot(result)):
-            is_content = change.aspect in ("value", "elements") and "torch." not in change.actual
+            is_content = change.aspect in (Aspect.VALUE, Aspect.ELEMENTS)
+            is_content = is_content and change.new_type not in _FOLLOW_A_CAST
             if change.path and is_content and not snapshot.is_under(change.path, ignored):
-                cause = f"dropped by an operation {change.path} {change.aspect}"
-                raise Violation(f"in `{program}`: {change}", cause, change.path)
+                report_dropped(change, f"in `{program}`")
     if not compared:
         raise Skip("these operations return plain tensors")
 
@@ -263,13 +248,11 @@ def instances_own_their_state(subject: Subject) -> None:
     Fix: copy the argument in the constructor. If the sharing is meant, ``ignore`` that path.
     """
     first, second = subject.make(), subject.make(variant=1)
+    ignored = (*subject.info.ignore, *traits.volatile_paths(subject))
     for name, value in snapshot.attributes(first).items():
-        is_shared = type(value) in (dict, list, set) and value is snapshot.attributes(second).get(
-            name
-        )
-        if is_shared and not snapshot.is_under(
-            f".{name}", (*subject.info.ignore, *volatile.paths(subject))
-        ):
+        is_shared = value is snapshot.attributes(second).get(name)
+        is_mutable = type(value) in (dict, list, set)
+        if is_mutable and is_shared and not snapshot.is_under(f".{name}", ignored):
             raise Violation(f"x.{name} is one object in both", None, f".{name}")
 
 
@@ -285,10 +268,8 @@ def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
         variables = operands(subject, program)
         with contextlib.suppress(Skip):
             _edit_labels(subject, variables.get("y", variables["x"]))
-        with (
-            unchanged(subject, variables["x"], f"x, in `{program}`,", "an operand"),
-            contextlib.suppress(Exception),
-        ):
+        x = variables["x"]
+        with unchanged(subject, x, f"x, in `{program}`,"), contextlib.suppress(Exception):
             run(program, variables)
 
 
@@ -299,7 +280,6 @@ def results_own_their_state(subject: Subject) -> None:
     Why: a transform that edits its output would corrupt the sample that it was given.
     Fix: copy lists, dicts and other mutable metadata onto each result.
     """
-    for _, variables, _, result in supported_results(
-        subject, ("x * 2", "x + y", "torch.cat([x, y])")
-    ):
+    programs = ("x * 2", "x + y", "torch.cat([x, y])")
+    for _, variables, _, result in supported_results(subject, programs):
         round_trips.expect_no_shared_metadata(subject, variables["x"], result)

@@ -3,12 +3,12 @@
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab.checks._compare import expect_on_meta, geometry_mismatch
-from subclass_lab.checks._inputs import FORM, RANKS, Form
-from subclass_lab.checks._registry import Param, check
-from subclass_lab.checks._signals import Skip, expect, refusable
-from subclass_lab.checks._subject import Subject
-from subclass_lab.checks._twins import Twins, lines, of_dtype, supported_results
+from subclass_lab._check import Param, check
+from subclass_lab._signals import Skip, expect, expect_none, refusable
+from subclass_lab.oracle.programs import Twins, lines, supported_results
+from subclass_lab.oracle.state import expect_on_meta, geometry_mismatch
+from subclass_lab.subject.forms import FORM, RANKS, Form, maker_of
+from subclass_lab.subject.instances import Subject
 
 _RESHAPED = lines("""
     x
@@ -35,8 +35,7 @@ def geometry_agrees(subject: Subject) -> None:
     geometry_mismatch(subject.make(), required=True)
     for program, _, _, result in supported_results(subject, _RESHAPED):
         if isinstance(result, subject.cls):
-            problem = geometry_mismatch(result)
-            expect(not problem, f"`{program}`: {problem}")
+            expect_none(geometry_mismatch(result), f"`{program}`")
 
 
 @check(level="optional")
@@ -90,13 +89,11 @@ def memory_format(subject: Subject) -> None:
     Why: kernels and ``view`` rely on it, and are otherwise slow or raise.
     Fix: pass ``memory_format`` on in ``clone`` and ``_to_copy``.
     """
-    Twins(subject).expect(
-        lines("""
+    Twins(subject).expect("""
         r = x.transpose(0, -1).contiguous(); r.is_contiguous(), r.view(-1)
         r = x.transpose(0, -1).clone(memory_format=torch.contiguous_format); r.is_contiguous(), r
         r = x.reshape(1, 2, -1, 2).contiguous(memory_format=torch.channels_last); r
-        """)
-    )
+    """)
 
 
 _LAZY = {
@@ -118,7 +115,7 @@ def conjugate_and_negative(subject: Subject, backward: bool, view: tuple[str, ..
     Workaround: torch ignores an inner tensor's bits inside ``__torch_dispatch__``. Mirror them on
     the wrapper, with ``torch._C._set_conj`` and ``torch._C._set_neg``.
     """
-    Twins(subject, of_dtype(subject, torch.complex64), backward).expect(view)
+    Twins(subject, maker_of(subject, torch.complex64), backward).expect(view)
 
 
 @check(level="advisory")
@@ -128,7 +125,7 @@ def bits_agree(subject: Subject) -> None:
     Why: torch ignores an inner tensor's bits, so ``x.conj() * y`` silently gives ``x * y``.
     Fix: mirror them in the constructor, with ``torch._C._set_conj`` and ``_set_neg``.
     """
-    x = of_dtype(subject, torch.complex64)(0)
+    x = maker_of(subject, torch.complex64)(0)
     with refusable():
         view = x.conj()
     inner = [t for t in snapshot.tensors_with_memory(view).values() if t.shape == view.shape]
@@ -148,8 +145,7 @@ def unusual_input(subject: Subject, form: Form) -> None:
     Why: code that flattens or reads raw storage works only on a fresh contiguous matrix.
     Fix: go through the inner tensor's own shape and strides.
     """
-    Twins(subject, lambda variant: form(subject)).expect(
-        lines("""
+    Twins(subject, lambda variant: form(subject)).expect("""
         x.shape, x.dim(), x.numel(), x
         x * 2 + p
         x + y
@@ -165,5 +161,4 @@ def unusual_input(subject: Subject, form: Form) -> None:
         x.tolist()
         x.mul_(2)
         x.copy_(p)
-        """)
-    )
+    """)

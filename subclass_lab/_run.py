@@ -1,0 +1,108 @@
+"""A whole run: the jobs, the known failures, the scripts, and then the baseline."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from subclass_lab.baseline import comparing, document, expected
+from subclass_lab.baseline.globs import Catalogue
+from subclass_lab.fuzz.program import Tally
+from subclass_lab.results import LabError, Report, Result
+from subclass_lab.runner import scripts
+from subclass_lab.runner.cells import Settings
+from subclass_lab.runner.jobs import CellJob, SearchJob
+from subclass_lab.runner.plan import Plan, Target, distinct_names
+from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.runner.scripts import ScriptJob
+
+_BUILD_ID = "setup.build"
+_IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
+
+
+@dataclass
+class Run:
+    """Making one refuses a bad baseline or directory, before any time is spent."""
+
+    settings: Settings
+    workers: int | None = None
+    strict: bool = False
+    repro_dir: str | os.PathLike[str] | None = None
+    baseline_path: str | os.PathLike[str] | None = None
+    updates_baseline: bool = False
+    in_process: bool = False
+
+    def __post_init__(self) -> None:
+        if self.updates_baseline and not self.baseline_path:
+            raise LabError("there is no baseline to update; name its file with --baseline")
+        path = self.baseline_path
+        self._baseline = document.load(Path(path), self.updates_baseline) if path else None
+        if self.repro_dir:
+            scripts.prepare(Path(self.repro_dir))
+
+    def check(self, plan: Plan, on_progress: Callable[[int], object] = bool) -> Report:
+        """After Ctrl-C, the report holds the cells that had finished."""
+        scheduler = Scheduler(self.settings, not self.in_process, on_progress)
+        scheduler.run({t: list(map(CellJob, plan.cells)) for t in plan.targets}, self.workers)
+        catalogue = Catalogue(plan.every_id)
+        stale = {t: _with_expected_failures(t, plan, catalogue) for t in plan.targets}
+        if self.repro_dir and not scheduler.is_cancelled:
+            scheduler.on_progress = bool
+            jobs = {t: ScriptJob.for_findings(t.results.values(), plan.cells) for t in plan.targets}
+            scheduler.run(jobs, self.workers)
+        report = self._report(plan, not scheduler.is_cancelled)
+        report = dataclasses.replace(report, stale={t.name: s for t, s in stale.items() if s})
+        if self._baseline is None:
+            return report
+        compared = comparing.compared(report, self._baseline, catalogue)
+        if not self.updates_baseline or compared.exit_code == 2:
+            return compared
+        from subclass_lab.baseline import updating
+
+        # Read again: someone may have edited it while the cells ran.
+        baseline = document.load(self._baseline.path, may_be_new=True)
+        updating.update(baseline, report, catalogue)
+        return comparing.compared(report, baseline, catalogue)
+
+    def fuzz(self, plan: Plan, seconds: float, on_progress: Callable[[Any], Any] = bool) -> Report:
+        """``on_progress`` gets the total so far, over all subjects."""
+
+        def advance() -> None:
+            on_progress(functools.reduce(Tally.plus, (job.tally for job in jobs.values())))
+
+        jobs = {target: SearchJob(seconds, advance) for target in plan.targets}
+        scheduler = Scheduler(self.settings)
+        scheduler.run({target: [job] for target, job in jobs.items()}, self.workers)
+        report = self._report(plan, not scheduler.is_cancelled)
+        searches = {t.name: job.tally._asdict() for t, job in jobs.items() if t.profile}
+        return dataclasses.replace(report, searches=searches)
+
+    def _report(self, plan: Plan, is_complete: bool) -> Report:
+        results, notes = [], dict[str, list[str]]()
+        started = [target for target in plan.targets if target.profile or target.problem]
+        for target, name in zip(started, distinct_names(started), strict=True):
+            target.name, notes[name] = name, []
+            if target.profile:
+                notes[name] += [*target.profile.notes, *[_IN_PROCESS] * (target.address is None)]
+            if target.problem and target.address and target.address.optional:
+                notes[name].append("left out: it cannot be built alone; name it to see why")
+            elif target.problem:
+                results.append(Result(name, _BUILD_ID, "setup", "error", message=target.problem))
+            results += [dataclasses.replace(r, subject=name) for r in target.results.values()]
+        report = Report(plan.environment, tuple(results), notes, {}, self.strict, is_complete)
+        return scripts.saved(report, plan, Path(self.repro_dir)) if self.repro_dir else report
+
+
+def _with_expected_failures(target: Target, plan: Plan, catalogue: Catalogue) -> list[str]:
+    """Put its results in order, and mark the expected failures. Returns those that now pass."""
+    reasons = target.profile.expected_failures if target.profile else {}
+    ran = [target.results[cell.id] for cell in plan.cells if cell.id in target.results]
+    try:
+        expected.require_cells(target.name, reasons, catalogue)
+    except LabError as error:
+        target.problem, ran = str(error), []
+    target.results = {result.id: expected.marked(result, reasons) for result in ran}
+    return expected.stale(ran, reasons, catalogue)

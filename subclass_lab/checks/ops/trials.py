@@ -1,0 +1,174 @@
+"""Which samples of an OpInfo to try, and in which forms."""
+
+import contextlib
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._signals import Skip, summarize
+from subclass_lab._torch import dispatch, opinfo
+from subclass_lab._torch.dispatch import tensors_in
+from subclass_lab.subject.instances import Subject, seed_everything
+
+_SAMPLES_READ = 30
+_SAMPLES_TRIED = 4
+_LARGEST_INPUT = 20_000
+_OTHER_DTYPES = ("float64", "int64", "bool", "bfloat16", "float16", "complex64")
+
+
+class _Operators(Mapping[str, Any]):
+    """The OpInfos by name, or one entry that says why there are none."""
+
+    @functools.cached_property
+    def _loaded(self) -> dict[str, Any]:
+        try:
+            return opinfo.operators()
+        except Exception as error:
+            return {"unavailable": Skip(f"torch's OpInfos cannot be loaded: {summarize(error)}")}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded)
+
+    def __len__(self) -> int:
+        return len(self._loaded)
+
+
+OPERATORS = _Operators()
+
+
+class Trial(NamedTuple):
+    """A sample, and how to try it."""
+
+    arguments: Any  # (input, args, kwargs)
+    form: str = "function"  # or "method", "operator", "in-place", "out="
+    wrapped: str = "first"  # which operands are instances; or "all", "others"
+    strided: bool = False
+
+
+@InScripts.LEFT_OUT
+def trials(subject: Subject, op: Any) -> Iterator[Trial]:
+    chooser = random.Random(f"{subject.recipe.seed} {op.name} {op.variant_test_name}")
+    supported = sorted(op.supported_dtypes(subject.device.type), key=str)
+    wanted = supported if subject.thorough else [getattr(torch, name) for name in _OTHER_DTYPES]
+    others = [dtype for dtype in wanted if dtype in supported and dtype is not subject.dtype]
+    dtypes = [subject.dtype] * (subject.dtype in supported)
+    dtypes += others if subject.thorough else chooser.sample(others, min(1, len(others)))
+    for dtype in dtypes:
+        samples = _samples(subject, op, dtype)
+        is_main = dtype is dtypes[0]
+        if not subject.thorough:
+            samples = _varied(samples, chooser, _SAMPLES_TRIED if is_main else 1)
+        for index, sample in enumerate(samples):
+            arguments = _fitted(subject, sample)
+            yield Trial(arguments)
+            if len(operand_positions(arguments)) > 1 and (is_main or subject.thorough):
+                yield Trial(arguments, wrapped="all" if index % 2 == 0 else "others")
+            if subject.thorough or (is_main and index == 0):
+                yield from (Trial(arguments, form, "all") for form in forms(op))
+                yield Trial(arguments, strided=True)
+            elif is_main and op.inplace_variant:  # it is written apart from the function more often
+                yield Trial(arguments, "in-place")
+
+
+def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:
+    seed_everything(subject.recipe.seed)
+    found = []
+    with contextlib.suppress(Exception):  # some need a package that is not installed
+        samples = opinfo.samples(op, subject.device, dtype)
+        for sample in itertools.islice(samples, None if subject.thorough else _SAMPLES_READ):
+            arguments = sample.input, tuple(sample.args), dict(sample.kwargs)
+            tensors = tensors_in(arguments)
+            is_small = subject.thorough or sum(t.numel() for t in tensors) <= _LARGEST_INPUT
+            if tensors and is_small and all(t.layout is torch.strided for t in tensors):
+                found.append(arguments)
+    return found
+
+
+def _varied(samples: list[Any], chooser: random.Random, count: int) -> list[Any]:
+    """A few samples, each with as many arguments as possible that the earlier ones did not have."""
+    pool, covered = chooser.sample(samples, len(samples)), set[str]()
+    chosen: list[Any] = []
+    while pool and len(chosen) < count:
+        index = max(range(len(pool)), key=lambda i: len(_traits(pool[i]) - covered))
+        covered |= _traits(pool[index])
+        chosen.append(pool.pop(index))
+    return chosen
+
+
+def _traits(arguments: Any) -> set[str]:
+    first, args, kwargs = arguments
+    traits = set()
+    for name, value in (*enumerate((first, *args)), *kwargs.items()):
+        if isinstance(value, Tensor):
+            traits |= {f"{name} {value.dim()}-d", *[f"{name} has values"] * (value.numel() > 2)}
+        else:
+            traits.add(f"{name} {value if isinstance(value, bool | str) else type(value)}")
+    return traits
+
+
+@InScripts.LEFT_OUT
+def forms(op: Any) -> dict[str, Callable[..., Any]]:
+    variants = {"method": op.method_variant, "operator": op.operator_variant}
+    variants |= {"in-place": op.inplace_variant, "out=": op.supports_out and op.op}
+    return {name: call for name, call in variants.items() if call}
+
+
+def operand_positions(arguments: Any) -> list[int]:
+    """The positions of the tensors that hold data: those with the dtype of the first."""
+    tensors = tensors_in(arguments)
+    return [index for index, tensor in enumerate(tensors) if tensor.dtype is tensors[0].dtype]
+
+
+def replaced(tree: Any, tensors: list[Tensor]) -> Any:
+    supply = iter(tensors)
+    return dispatch.tree_map_only(Tensor, lambda _: next(supply), tree)
+
+
+def copy_of(tensor: Tensor, strided: bool = False) -> Tensor:
+    if strided and tensor.dim() > 1:
+        return tensor.mT.clone(memory_format=torch.contiguous_format).mT
+    if strided:
+        return torch.stack([tensor, tensor], -1)[..., 0]
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+@script_form_of(copy_of)
+def _copy_of(tensor: Tensor, strided: bool = False) -> Tensor:
+    if strided and tensor.dim() > 1:
+        return tensor.mT.contiguous().mT
+    if strided:
+        return torch.stack([tensor, tensor], -1)[..., 0]
+    return tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
+
+
+def instance_like(subject: Subject, dense: Tensor) -> Any:
+    """An instance of the same shape and dtype. Kernels do not all survive any other."""
+    shape = tuple(dense.shape)
+    builders = [lambda: subject.wrap(dense)]
+    if dense.dtype is subject.dtype:  # other values will do, since the twin is read from it
+        builders += [lambda: subject.make_shaped(shape), lambda: subject.make_shaped(shape[:1])]
+    for build in builders:
+        with contextlib.suppress(Skip):
+            if (instance := build()).shape == shape and instance.dtype is dense.dtype:
+                return instance
+    raise Skip("it takes no input like this operator's samples")
+
+
+def _fitted(subject: Subject, arguments: Any) -> Any:
+    """The sample at the subject's own shape, if its tensors are all alike and it takes no other."""
+    tensors = tensors_in(arguments)
+    if {(t.shape, t.dtype) for t in tensors} != {(tensors[0].shape, subject.dtype)}:
+        return arguments
+    with contextlib.suppress(Skip):
+        instance_like(subject, copy_of(tensors[0]))
+        return arguments
+    return replaced(arguments, [subject.plain(variant=n) for n in range(len(tensors))])

@@ -1,0 +1,186 @@
+"""Run a line of torch code on instances and on their plain twins, and compare all that it leaves.
+
+A program is Python source; its last statement, if an expression, is its result. It may use
+
+    x, y   instances                  p   a plain tensor of their shape
+    m      a plain matrix for x @ m   v   a plain vector of the length of a row
+
+and ``torch``, ``F``, ``nn`` and ``holder``. As text, a program is also its own bug report.
+"""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._causes import Fault
+from subclass_lab._signals import LabBug, Raised, Refused, Signal, Skip, Thrown, expect_none
+from subclass_lab._torch import dispatch
+from subclass_lab.oracle.tolerance import Computation
+from subclass_lab.oracle.twins import Operand, cause_of, disagreements, twin_of
+from subclass_lab.subject.forms import Make, maker
+from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.subject.writes import holder
+
+PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
+
+
+def lines(text: str) -> tuple[str, ...]:
+    """One program a line."""
+    return tuple(line.strip() for line in text.strip().splitlines())
+
+
+def parsed(program: str) -> ast.Module:
+    """With its last expression assigned to ``result``."""
+    tree = ast.parse(program)
+    if isinstance(last := tree.body[-1], ast.Expr):
+        tree.body[-1] = ast.Assign([ast.Name("result", ast.Store())], last.value, lineno=1)
+    return ast.fix_missing_locations(tree)
+
+
+@functools.lru_cache(maxsize=8192)
+def _compiled(program: str) -> tuple[Any, frozenset[str]]:
+    tree = parsed(program)
+    names = frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
+    return compile(tree, __file__, "exec"), names
+
+
+def run(program: str, variables: dict[str, Any]) -> Any:
+    namespace = {**PROGRAM_GLOBALS, **variables}
+    try:
+        exec(_compiled(program)[0], namespace)
+        return namespace.get("result")
+    finally:
+        namespace.clear()  # a lambda in the program would keep it in a cycle
+
+
+def plain_operands(subject: Subject, like: Tensor, program: str) -> dict[str, Tensor]:
+    shape = subject.shape if like.is_nested else tuple(like.shape)
+    columns = shape[-1] if shape else 1
+    shapes = {"p": shape, "m": (columns, 3), "v": (columns,)}
+    used = _compiled(program)[1]
+    return {name: subject.plain(shapes[name], 0, like.dtype) for name in shapes if name in used}
+
+
+def operands(subject: Subject, program: str, make: Make | None = None) -> dict[str, Any]:
+    """The variables of a program, for a run on instances."""
+    make = make or maker(subject)
+    found = {"x": make(0)} | ({"y": make(1)} if "y" in _compiled(program)[1] else {})
+    return found | plain_operands(subject, found["x"], program)
+
+
+def supported(subject: Subject, programs: Iterable[str]) -> Iterator[str]:
+    """The programs that the class can run. It is a refusal if there is none."""
+    refusals, programs = [], list(programs)
+    for program in programs:
+        if error := error_in(program, operands(subject, program)):
+            refusals.append(Refused(error))
+        else:
+            yield program
+    if len(refusals) == len(programs):
+        raise refusals[0]
+
+
+def error_in(program: str, variables: dict[str, Any]) -> Thrown | None:
+    try:
+        run(program, variables)
+    except Exception as error:
+        return Thrown.of(error)
+    return None
+
+
+def supported_results(
+    subject: Subject, programs: tuple[str, ...], make: Make | None = None
+) -> Iterator[tuple[str, Any, Any, Any]]:
+    """For each program that the class supports: it, its variables, the state of x, a result."""
+    is_any = False
+    for program in programs:
+        variables = operands(subject, program, make)
+        state = subject.snapshot(variables["x"])
+        try:
+            result = run(program, variables)
+        except Exception:
+            continue
+        is_any = True
+        yield program, variables, state, result[0] if isinstance(result, tuple | list) else result
+    if not is_any:
+        raise Skip("it supports none of the operations")
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Programs, and the situation to try them in.
+
+    Attributes:
+        make: builds the instances; by default, the subject's usual ones.
+        backward: backpropagate from the result, and compare the gradients too.
+        context: entered around each run.
+        cause: joins the violations of several checks into one finding.
+    """
+
+    subject: Subject
+    make: Make | None = None
+    backward: bool = False
+    context: Callable[[], Any] = contextlib.nullcontext
+    cause: Fault | None = None
+
+    def expect(self, programs: str | Iterable[str]) -> None:
+        """Every program that the class accepts agrees with plain tensors, and it accepts one."""
+        require_dense_twin(self.subject)
+        if self.backward and self.subject.autograd == "none":
+            raise Skip("it takes no part in autograd")
+        given = lines(programs) if isinstance(programs, str) else programs
+        endings = [self._attempt(program) for program in given]
+        if not endings:
+            raise LabBug("Twins.expect needs at least one line of code")
+        if None not in endings:
+            raise max(filter(None, endings), key=lambda ending: isinstance(ending, Raised))
+
+    def _attempt(self, program: str) -> Signal | None:
+        """None if the program agreed, or why it did not run. Raises if it disagreed."""
+        subject = self.subject
+        ours = operands(subject, program, self.make)
+        plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
+        before = {name: tensor.clone() for name, tensor in plain.items()}
+        try:
+            expected = self._run(program, plain)
+        except (NameError, SyntaxError) as error:
+            raise LabBug(f"{program}: {error}") from error
+        except Exception as error:
+            return Skip(f"a plain tensor refuses this too ({Thrown.of(error).summary[:80]})")
+        if self.backward and all(tensor.grad is None for tensor in plain.values()):
+            return Skip("a plain tensor gets no gradient here")
+        after = {name: Operand(ours[name], plain[name], before[name]) for name in ours}
+        computation = Computation([*before.values(), *dispatch.tensors_in(expected)])
+        try:
+            got = self._run(program, ours)
+            trained = list(ours) if self.backward else []
+            found = list(disagreements(subject, after, got, expected, computation, trained))
+        except Signal:
+            raise
+        except Exception as error:
+            return Raised.of(error, program)
+        for name, problem, is_gradient in found:
+            part = f"{name}.grad of " if is_gradient else f"{name} after " if name else ""
+            expect_none(problem, f"{part}`{program}`", cause_of(subject, problem) or self.cause)
+        return None
+
+    def _run(self, program: str, variables: dict[str, Any]) -> Any:
+        if self.backward:
+            for name, tensor in variables.items():
+                if self.subject.trains or name not in "xy":
+                    tensor.requires_grad_()
+        seed_torch(self.subject.recipe.seed % 2**63)
+        with self.context():
+            result = run(program, variables)
+        if self.backward and result is not None:
+            roots = [t.sum() for t in dispatch.tensors_in(result) if t.requires_grad]
+            if roots:  # a cut graph then shows as a missing gradient
+                torch.autograd.backward([r.abs() if r.is_complex() else r for r in roots])
+        return result

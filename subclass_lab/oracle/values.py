@@ -1,0 +1,84 @@
+"""Compare decoded values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab._causes import Aspect, Cause, Fault
+from subclass_lab._signals import Thrown, expect_none
+from subclass_lab._torch import dispatch
+from subclass_lab.oracle.tolerance import NO_TOLERANCE, Tolerance
+from subclass_lab.subject.inference import is_inexact
+from subclass_lab.subject.instances import Subject
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How two results differ. ``path`` is the part of an instance that it concerns, if any."""
+
+    aspect: Aspect
+    text: str
+    path: str | None = None
+    thrown: Thrown | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def mismatch(actual: Any, expected: Any, allowed: Tolerance = NO_TOLERANCE) -> Mismatch | None:
+    """How two results differ, beyond rounding and the tolerance. They hold plain tensors only."""
+    got, wanted = dispatch.tree_leaves(actual), dispatch.tree_leaves(expected)
+    if len(got) != len(wanted):
+        return Mismatch(Aspect.COUNT, f"expected {len(wanted)} results, got {len(got)}")
+    for one, other in zip(got, wanted, strict=True):
+        if isinstance(one, float | complex) and type(one) is type(other):
+            one, other = torch.tensor(one), torch.tensor(other)  # at float32's precision
+        if isinstance(one, Tensor) and isinstance(other, Tensor):
+            if problem := _tensor_mismatch(one, other, allowed):
+                return problem
+        elif isinstance(one, Tensor) or isinstance(other, Tensor):
+            types = f"expected a {type(other).__name__}, got a {type(one).__name__}"
+            return Mismatch(Aspect.TYPE, types)
+        elif snapshot.diff(snapshot.take(other), snapshot.take(one)):
+            return Mismatch(Aspect.VALUE, f"expected {other!r:.80}, got {one!r:.80}")
+    return None
+
+
+def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mismatch | None:
+    if actual.shape != expected.shape:
+        shapes = f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}"
+        return Mismatch(Aspect.SHAPE, shapes)
+    if actual.dtype != expected.dtype:
+        return Mismatch(Aspect.DTYPE, f"expected {expected.dtype}, got {actual.dtype}")
+    if actual.is_meta != expected.is_meta:
+        devices = f"expected a tensor on {expected.device}, got one on {actual.device}"
+        return Mismatch(Aspect.DEVICE, devices)
+    if expected.is_meta or torch.equal(actual := actual.cpu(), expected := expected.cpu()):
+        return None
+    if is_inexact(expected):
+        wide = torch.complex128 if expected.is_complex() else torch.float64
+        limits = allowed.with_rounding(expected.dtype)
+        close = torch.isclose(actual.to(wide), expected.to(wide), *limits, equal_nan=True)
+    else:
+        close = actual == expected
+    if close.all():
+        return None
+    index = tuple((~close).nonzero()[0].tolist())
+    wanted, got = (_number(tensor[index].item()) for tensor in (expected, actual))
+    where = f" at {list(index)}; {int((~close).sum())} of {close.numel()} differ" if index else ""
+    return Mismatch(Aspect.ELEMENTS, f"expected {wanted}, got {got}{where}")
+
+
+def _number(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float | complex) else str(value)
+
+
+def expect_close(actual: Any, expected: Any, what: str, cause: Cause | Fault | None = None) -> None:
+    expect_none(mismatch(actual, expected), what, cause)
+
+
+def expect_follows(subject: Subject, base: Tensor, detached: Tensor, what: str) -> None:
+    expect_close(subject.read(base), subject.read(detached), what, Fault.DETACH_COPIES)

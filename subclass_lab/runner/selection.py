@@ -1,0 +1,68 @@
+"""Which cells to run: ``--only``, ``--skip`` and ``--checks``."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from subclass_lab.results import LabError, matches
+from subclass_lab.runner.cells import Cell
+
+Selectors = str | Iterable[str] | None
+
+
+class Selection(NamedTuple):
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    checks: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, only: Selectors, skip: Selectors, checks: Any) -> "Selection":
+        is_many = isinstance(checks, Iterable) and not isinstance(checks, str)
+        sources = list(checks) if is_many else [checks] * (checks is not None)
+        return cls(_split(only), _split(skip), sources)
+
+
+def _split(selectors: Selectors) -> list[str]:
+    """Commas separate selectors, except inside the brackets of a cell id."""
+    found = []
+    for text in [selectors] if isinstance(selectors, str) else selectors or ():
+        depth, current = 0, ""
+        for character in text + ",":
+            depth += (character == "[") - (character == "]")
+            if character == "," and depth <= 0:
+                found.append(current)
+                current = ""
+            else:
+                current += character
+        found.append(current.removesuffix(","))
+    return [selector for text in found if (selector := "".join(text.split()))]
+
+
+def selects(selector: str, cell: Cell) -> bool:
+    return selector in (cell.area, cell.check.partition(".")[2]) or matches(selector, cell.id)
+
+
+def is_chosen(cell: Cell, only: Sequence[str], skip: Sequence[str]) -> bool:
+    is_named = not only or any(selects(selector, cell) for selector in only)
+    return is_named and not any(selects(selector, cell) for selector in skip)
+
+
+def select(cells: Sequence[Cell], only: Sequence[str], skip: Sequence[str]) -> list[Cell]:
+    """A selector is an area, a check, a cell id or a glob."""
+    for selector in (*only, *skip):
+        if not any(selects(selector, cell) for cell in cells):
+            raise LabError(unknown_selector(selector, [cell.id for cell in cells]))
+    chosen = [cell for cell in cells if is_chosen(cell, only, skip)]
+    if not chosen:
+        raise LabError("nothing to run: --only and --skip leave no check")
+    return chosen
+
+
+def unknown_selector(selector: str, ids: Sequence[str]) -> str:
+    checks = [cell_id.partition("[")[0] for cell_id in ids]
+    areas = list(dict.fromkeys(check.partition(".")[0] for check in checks))
+    names = {check.partition(".")[2]: check for check in checks}
+    names |= dict.fromkeys([*(ids if "[" in selector else checks), *areas], "")
+    nearest = difflib.get_close_matches(selector.lower(), names, n=1, cutoff=0.5)
+    hint = f"; did you mean {names[nearest[0]] or nearest[0]!r}?" if nearest else "."
+    return f"no area or check is named {selector!r}{hint} The areas are {', '.join(areas)}."

@@ -1,0 +1,49 @@
+"""The cells that there are."""
+
+import functools
+
+from subclass_lab import _own_checks
+from subclass_lab._check import Check
+from subclass_lab.checks import CHECKS
+from subclass_lab.runner.cells import Cell, Labels
+from subclass_lab.runner.selection import Selection, is_chosen, select
+from subclass_lab.subject.address import Address
+
+
+def _cell(c: Check, labels: Labels, source: Address | Check | None = None) -> Cell:
+    rest = c.rule, c.fix, c.workaround, c.has_control
+    return Cell(c.id, labels, c.level, c.of_torch, c.crashes, c.patience, *rest, source)
+
+
+@functools.cache
+def _cells_of(check_id: str) -> list[Cell]:
+    return [_cell(CHECKS[check_id], labels) for labels in CHECKS[check_id].cells()]
+
+
+def all_cells(selection: Selection) -> list[Cell]:
+    """Every cell. A lazy check that the selectors cannot reach stands as one cell, unexpanded."""
+    (only, skip, sources), cells = selection, []
+    for check in CHECKS.values():
+        whole = _cell(check, ())
+        named = any(f"{param.name}=" in s for param in check.params for s in (*only, *skip))
+        is_listed = named or not check.is_lazy or is_chosen(whole, only, skip)
+        cells += _cells_of(check.id) if is_listed else [whole]
+    for check, address in _own_checks.load(sources):
+        cells += [_cell(check, labels, address or check) for labels in check.cells()]
+    return cells
+
+
+def chosen_cells(selection: Selection) -> tuple[list[Cell], list[str]]:
+    """The cells to run, and the ids of all that there are."""
+    cells = all_cells(selection)
+    return select(cells, selection.only, selection.skip), [cell.id for cell in cells]
+
+
+def chosen_checks(selection: Selection) -> list[Check]:
+    return list({cell.check: check_for(cell) for cell in chosen_cells(selection)[0]}.values())
+
+
+def check_for(cell: Cell) -> Check:
+    if isinstance(cell.source, Address):
+        return next(c for c in _own_checks.checks_at(cell.source) if c.id == cell.check)
+    return cell.source or CHECKS[cell.check]

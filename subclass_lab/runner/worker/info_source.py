@@ -1,0 +1,48 @@
+"""``init``: a subject as source code, with all that the lab inferred spelled out."""
+
+from subclass_lab.info import SubclassInfo
+from subclass_lab.runner.cells import InfoSource
+from subclass_lab.subject import inference, targets
+from subclass_lab.subject.address import Address
+from subclass_lab.subject.building import Given, info_template
+from subclass_lab.subject.instances import Subject
+
+
+def describe(address: Address, given: Given, subject: Subject | None, name: str) -> InfoSource:
+    _, statement, expression = targets.import_code(address)
+    root = targets.root_of(address.module)
+    imports = statement.splitlines()
+    if isinstance(given, SubclassInfo):
+        return InfoSource(name, imports, root, expression, subject is not None)
+    if subject is None:
+        return InfoSource(name, imports, root, info_template(given, expression), False)
+    fields = [repr(name), *_fields(subject, given, expression)]
+    info = "SubclassInfo(\n" + "".join(f"    {_with_comma(field)}\n" for field in fields) + ")"
+    return InfoSource(name, imports, root, info, True)
+
+
+def _with_comma(field: str) -> str:
+    return field if field.startswith("#") else f"{field},"
+
+
+def _fields(subject: Subject, given: Given, expression: str) -> list[str]:
+    recipe = subject.recipe
+    factory = expression
+    if isinstance(given, type):
+        call = subject.factory_label.removeprefix(given.__name__)
+        is_method = call != inference.ZEROS_THEN_COPY
+        by_name = factory + call.removesuffix("(dense)")
+        factory = by_name if is_method else f"lambda dense: {factory}{call}"
+    fields = [f"from_dense={factory}"]
+    if (reader := subject.reader_name).startswith("."):
+        fields.append(f"to_dense=lambda x: x{reader}")
+    else:
+        fields.append(f"# to_dense=...,  without it, the lab reads with {reader}")
+    fields.append(f"closed_under_ops={subject.info.closed_under_ops}")
+    fields.append(f"autograd={subject.autograd!r}")
+    # Listing these would skip every cell that needs another input.
+    is_usual = (recipe.shape, recipe.dtype) == (inference.SHAPES[0], inference.DTYPES[0])
+    about = "if it accepts only some" if is_usual else "the first that it accepted"
+    fields.append(f"# shapes=[{recipe.shape}], dtypes=[{recipe.dtype}],  {about}")
+    fields.append("# use=lambda x: ...,  its own operation, such as F.linear(inputs, x)")
+    return fields

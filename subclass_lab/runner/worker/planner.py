@@ -1,0 +1,30 @@
+"""Answers what the runner must know before it starts, so that it need not import torch."""
+
+import platform
+from collections.abc import Sequence
+
+import torch
+
+from subclass_lab._signals import summarize
+from subclass_lab.results import LabError
+from subclass_lab.runner.worker.catalogue import chosen_cells
+from subclass_lab.subject import targets
+from subclass_lab.subject.address import Address
+
+
+class Planner:
+    cells = staticmethod(chosen_cells)
+
+    def environment(self, device: str) -> dict[str, str]:
+        try:
+            is_meta = torch.ones(1, device=device).is_meta
+        except Exception as error:
+            raise LabError(f"the device {device!r} cannot be used: {summarize(error)}") from None
+        if is_meta:
+            raise LabError("the meta device holds no values to check")
+        versions = {"torch": str(torch.__version__), "python": platform.python_version()}
+        return versions | {"device": device}
+
+    def resolve(self, names: Sequence[str]) -> list[Address]:
+        found = (address for name in names or [targets.ZOO] for address in targets.resolve(name))
+        return list(dict.fromkeys(found))

@@ -1,0 +1,157 @@
+"""Turn what the user gave into a Subject, or say once why that cannot be done."""
+
+import dataclasses
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._signals import described
+from subclass_lab.info import SubclassInfo
+from subclass_lab.results import LabError
+from subclass_lab.subject import inference
+from subclass_lab.subject.instances import Recipe, Subject
+
+Given = SubclassInfo | Callable[..., Any]
+
+
+class _Unusable(Exception):
+    """One attempt to build and read an instance did not work."""
+
+
+def name_of(given: Given) -> str:
+    return given.name if isinstance(given, SubclassInfo) else getattr(given, "__name__", f"{given}")
+
+
+def run_setup(given: Given) -> None:
+    if setup := getattr(given, "setup", None):
+        try:
+            setup()
+        except (Exception, SystemExit) as error:
+            raise LabError(f"the setup of {name_of(given)} raised {described(error)}") from None
+
+
+def build_subject(given: Given, device: str, seed: int) -> Subject:
+    """``given`` is an info, a class, or a ``from_dense`` function."""
+    reasons: list[str] = []
+    built = []
+    for label, info in _candidates(given):
+        try:
+            subject = _probe(info, given, torch.device(device), seed)
+        except _Unusable as problem:
+            reasons.append(f"{label} {problem}")
+            continue
+        if isinstance(given, type):
+            subject.factory_label = label
+            subject.notes.insert(0, f"built with {label}")
+        built.append(subject)
+        if subject.encoding_error < inference.LOSSY_LIMIT:
+            return _completed(subject, given)
+    if built:
+        return _completed(built[0], given)
+    advice = "" if isinstance(given, SubclassInfo) and given.to_dense else _template(given)
+    raise LabError("\n".join([f"cannot check {name_of(given)}:", *reasons]) + advice)
+
+
+def _candidates(given: Given) -> Iterator[tuple[str, SubclassInfo]]:
+    if isinstance(given, SubclassInfo):
+        yield "from_dense" if given.from_dense else "create_fn", given
+    elif isinstance(given, type):
+        for label, factory in inference.factories(given):
+            yield label, SubclassInfo(given.__name__, from_dense=factory)
+    else:
+        yield f"{name_of(given)}(dense)", SubclassInfo(name_of(given), from_dense=given)
+
+
+def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) -> Subject:
+    dtypes = info.dtypes or (inference.DTYPES if info.from_dense else inference.DTYPES[:1])
+    first_problem, reshaping = None, None
+    for dtype, shape in itertools.product(dtypes, info.shapes or inference.SHAPES):
+        if reshaping and dtype is not reshaping.recipe.dtype:
+            break
+        try:
+            subject = _attempt(Recipe(info, tuple(shape), dtype, device, seed), given)
+        except _Unusable as problem:
+            first_problem = first_problem or problem
+            if info.shapes and (info.dtypes or info.create_fn):
+                break  # the user says that this input works
+            continue
+        # A factory may add dimensions to a small input, and leave a larger one as it is.
+        if info.shapes or info.create_fn or subject.is_ragged or subject.shape == tuple(shape):
+            return subject
+        reshaping = reshaping or subject
+    if reshaping:
+        return reshaping
+    raise first_problem or AssertionError("there is always a shape to try")
+
+
+def _attempt(recipe: Recipe, given: Given) -> Subject:
+    info = recipe.info
+    tried = f"{recipe.dtype} {recipe.shape}" if info.from_dense else str(recipe.shape)
+    instance = _guarded(lambda: recipe.build(), f"raised on {tried}")
+    wanted: type[Tensor] = given if isinstance(given, type) else Tensor
+    if not isinstance(instance, wanted):
+        raise _Unusable(f"returned a {type(instance).__name__}, not a {wanted.__name__}")
+    if type(instance) is Tensor and not isinstance(given, type | SubclassInfo):
+        raise _Unusable("returned a plain tensor, not an instance of a subclass")
+
+    dense = recipe.dense() if info.from_dense else None
+    notes, name = [], ""
+    if info.to_dense:
+        reader = info.to_dense
+        _guarded(lambda: inference.read_with(reader, instance), "worked, but to_dense raised")
+    elif inference.holds_no_values(instance):
+        name, reader = inference.NO_VALUES, torch.Tensor.detach
+        notes.append("it holds no values, so only its structure is checked")
+    elif chosen := inference.choose_reader(instance, dense):
+        name, reader = chosen
+        if not isinstance(given, SubclassInfo) or name.startswith(inference.INNER):
+            notes.append(f"read with {name}")
+    else:
+        raise _Unusable(f"returned a {type(instance).__name__}, but no way to read its value works")
+    if use := info.use:
+        _guarded(lambda: use(recipe.build()), "worked, but use raised")
+    return Subject(recipe, reader, name, notes)
+
+
+def _guarded(step: Callable[[], Any], problem: str) -> Any:
+    try:
+        return step()
+    except (Exception, SystemExit) as error:
+        raise _Unusable(f"{problem}: {described(error)}") from None
+
+
+def _completed(subject: Subject, given: Given) -> Subject:
+    """Fill in what a bare class or function does not say."""
+    if isinstance(given, SubclassInfo):
+        return subject
+    info = subject.info
+    if not isinstance(given, type):
+        info = dataclasses.replace(info, name=subject.cls.__name__)
+    try:
+        instance = subject.make()
+        closed = isinstance(instance + instance, subject.cls)
+    except Exception:
+        closed = True  # no evidence of the other design
+    info = dataclasses.replace(info, closed_under_ops=closed)
+    subject.recipe = subject.recipe._replace(info=info)
+    return subject
+
+
+def _template(given: Given) -> str:
+    info = textwrap.indent(f"INFO = {info_template(given, name_of(given))}", "    ")
+    return f"\n\nSay how to build and read it, and name INFO as the target:\n\n{info}"
+
+
+def info_template(given: Given, spelled: str) -> str:
+    """The info to fill in, for what the source code ``spelled`` names."""
+    call = inference.likeliest_call(given, spelled) if isinstance(given, type) else "..."
+    return f"""SubclassInfo(
+    {name_of(given)!r},
+    from_dense=lambda dense: {call},  # a plain tensor to an instance
+    # to_dense=lambda x: ...,  and back, if the lab finds no way
+    # shapes=[(32, 64)],  if it accepts only some
+)"""

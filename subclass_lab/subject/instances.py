@@ -1,0 +1,230 @@
+"""The subject of a check: how to make instances, and how to read them."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._signals import Skip, refusable, summarize
+from subclass_lab._torch import dispatch, shell
+from subclass_lab.info import SubclassInfo
+from subclass_lab.snapshot import Snapshot, take
+from subclass_lab.subject import inference
+
+Shape = tuple[int, ...]
+VARIANT_SEED = 7919
+PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    seed_torch(seed % 2**63)
+
+
+def seed_torch(seed: int) -> None:
+    """``torch.manual_seed`` formats the stack for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+@script_form_of(seed_torch)
+def _manual_seed(seed: int) -> None:
+    torch.manual_seed(seed)
+
+
+class Recipe(NamedTuple):
+    """A factory, and an input that it accepts. Equal recipes build equal instances."""
+
+    info: SubclassInfo
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    seed: int
+
+    def dense(self) -> Tensor:
+        return inference.dense_values(self.shape, self.dtype, self.seed).to(self.device)
+
+    def build(self, dense: Tensor | None = None) -> Any:
+        instance = self.call_factory(dense)
+        # A Parameter subclass requires grad by default; the checks ask for that when they want it.
+        if isinstance(instance, Tensor) and shell.raw_property(instance, "is_leaf"):
+            shell.set_raw_property(instance, "requires_grad", False)
+        return instance
+
+    def call_factory(self, dense: Tensor | None) -> Any:
+        if dense is not None and self.info.from_dense:
+            return self.info.from_dense(dense)
+        with torch.random.fork_rng(devices=[]):
+            seed_everything(self.seed)  # for a factory that draws its own values
+            if self.info.from_dense:
+                return self.info.from_dense(self.dense())
+            assert self.info.create_fn
+            if self.device.type == "cpu":
+                return self.info.create_fn(self.shape)
+            with self.device:
+                return self.info.create_fn(self.shape)
+
+
+class Subject:
+    """The class under test. docs/authoring.md lists the members that are public."""
+
+    def __init__(
+        self, recipe: Recipe, reader: inference.Reader, reader_name: str, notes: list[str]
+    ) -> None:
+        self.recipe, self.notes = recipe, notes
+        self._reader, self.reader_name = reader, reader_name  # no name for the info's own
+        # Builds this subject again in another process, once that has imported it.
+        self.importer: Callable[[], Callable[[], Subject]] | None = None
+        self.thorough = False
+        self.factory_label = ""  # how a bare class was built
+        self._readable: set[tuple[Any, ...]] = set()
+        self._errors: dict[torch.dtype, float] = {}
+        instance = recipe.build()
+        self.cls: type[Tensor] = type(instance)
+        self.is_ragged = bool(instance.is_nested)
+        self.has_values = reader_name != inference.NO_VALUES
+        value = self.read(instance) if self.has_values else instance
+        self.shape, self.dtype = tuple(value.shape), value.dtype
+        self.encoding_error = float("inf")
+        if self.info.from_dense and self.has_values:
+            self.encoding_error = inference.relative_error(value, recipe.dense())
+
+    @property
+    def info(self) -> SubclassInfo:
+        return self.recipe.info
+
+    @property
+    def device(self) -> torch.device:
+        return self.recipe.device
+
+    @property
+    def is_lossy(self) -> bool:
+        return 1e-6 < self.encoding_error < inference.LOSSY_LIMIT
+
+    @InScripts.LEFT_OUT
+    def rounding_error(self, dtype: torch.dtype) -> float:
+        """How far encoding moves a value of this dtype, relative to the largest element."""
+        if dtype not in self._errors:
+            self._errors[dtype] = 0.0
+            for measure in (self._error_of_factory, self._error_of_copy):
+                with contextlib.suppress(Exception), torch.no_grad():
+                    if (error := measure(dtype)) < inference.LOSSY_LIMIT:
+                        self._errors[dtype] = error
+                        break
+        return self._errors[dtype]
+
+    def _error_of_factory(self, dtype: torch.dtype) -> float:
+        dense = self.recipe._replace(dtype=dtype).dense()
+        return inference.relative_error(self.read(self.wrap(dense.clone())), dense)
+
+    def _error_of_copy(self, dtype: torch.dtype) -> float:
+        return inference.relative_error(self.read(self.make().copy_(self.plain())), self.plain())
+
+    def require_leaf(self) -> None:
+        if not self.trains:
+            raise Skip(f"it is not an autograd leaf (autograd={self.autograd!r})")
+
+    @property
+    def autograd(self) -> str:
+        if self.info.autograd:
+            return self.info.autograd
+        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+            return "none"
+        return "frozen" if self.is_lossy else "leaf"
+
+    @property
+    def trains(self) -> bool:
+        return self.autograd == "leaf"
+
+    def make(self, *, as_param: bool = False, requires_grad: bool = False, variant: int = 0) -> Any:
+        """A new instance. Each ``variant`` has other values."""
+        instance = self.recipe._replace(seed=self.recipe.seed + VARIANT_SEED * variant).build()
+        if requires_grad:
+            self.require_leaf()
+        if as_param:
+            return self.parameter(instance, self.trains)
+        if requires_grad:
+            with refusable():
+                instance.requires_grad_()
+        return instance
+
+    def parameter(self, instance: Tensor, requires_grad: bool) -> Any:
+        if issubclass(self.cls, torch.nn.Parameter):
+            return instance.requires_grad_(requires_grad)  # it is one already
+        return torch.nn.Parameter(instance, requires_grad)
+
+    def wrap(self, dense: Tensor) -> Any:
+        """An instance built from ``dense``. Skips the cell if the class takes no such input."""
+        info = self.info
+        listed = not info.shapes or tuple(dense.shape) in info.shapes
+        if not listed or (info.dtypes and dense.dtype not in info.dtypes):
+            raise Skip("its info does not list such an input")
+        if not info.from_dense:
+            raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+        return self._tried(lambda: self.recipe.build(dense))
+
+    def make_shaped(self, shape: tuple[int, ...]) -> Any:
+        if self.info.shapes and shape not in self.info.shapes:
+            raise Skip("its info does not list such an input")
+        return self._tried(self.recipe._replace(shape=shape).build)
+
+    def _tried(self, build: Callable[[], Any]) -> Any:
+        try:
+            instance = build()
+            kind = instance.shape, instance.dtype, instance.is_meta
+            if kind not in self._readable and not instance.is_meta and self.has_values:
+                self.read(instance)
+                self._readable.add(kind)
+        except Exception as error:
+            raise Skip(f"it takes no such input ({summarize(error)[:80]})") from None
+        if type(instance) is not self.cls:
+            raise Skip(f"for such an input its factory returns a {type(instance).__name__}")
+        return instance
+
+    def plain(self, shape: Shape | None = None, variant: int = 0, dtype: Any = None) -> Tensor:
+        """A plain operand, by default of the shape of the subject's value."""
+        shape = self.shape if shape is None else shape
+        seed = self.recipe.seed + PLAIN_SEED + variant
+        return inference.dense_values(shape, dtype or self.dtype, seed).to(self.device)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The value of an instance, or of any tensor that an operation returned."""
+        if isinstance(tensor, self.cls) and self.cls is not Tensor:
+            if not self.has_values:
+                raise Skip("it holds no values")
+            return inference.read_with(self._reader, tensor)
+        if type(tensor) in (Tensor, torch.nn.Parameter):
+            return inference.read_with(lambda plain: plain, tensor)
+        for _, _, value in inference.working_readers(tensor):
+            return value
+        raise Skip(f"a result of type {type(tensor).__name__} cannot be read")
+
+    def read_all(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            return self.read(result)
+        return dispatch.tree_map_only(Tensor, self.read, result)
+
+    def observe(self, instance: Tensor) -> dict[str, Any]:
+        """What a user sees of an instance: its value, and the result of its own operation."""
+        if instance.is_meta or not self.has_values:
+            return {}
+        seen = {"the value": self.read(instance)}
+        if self.info.use:
+            with torch.no_grad():
+                seen["the result of use"] = self.read_all(self.info.use(instance))
+        return seen
+
+    def snapshot(self, obj: Any) -> Snapshot:
+        return take(obj, self.info.ignore)
+
+    @functools.cached_property
+    def fresh(self) -> Snapshot:
+        return self.snapshot(self.make())

@@ -1,0 +1,143 @@
+"""Facts about a class that decide which checks apply to it, each found out once."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from subclass_lab import snapshot
+from subclass_lab._causes import Aspect, Fault
+from subclass_lab._signals import Skip
+from subclass_lab.snapshot.sharing import tensors_with_memory
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.instances import Subject
+
+T = TypeVar("T")
+
+
+def trait(probe: Callable[[Subject], T]) -> Callable[[Subject], T]:
+    return functools.lru_cache(maxsize=16)(probe)
+
+
+@trait
+def is_masked(subject: Subject) -> bool:
+    """Whether it holds a mask that takes elements out of its value, so no dense twin exists."""
+    instance = subject.make()
+    value = subject.read(instance)
+    for mask in tensors_with_memory(instance).values():
+        if mask.dtype is torch.bool and mask.shape == value.shape and mask is not instance:
+            with contextlib.suppress(Exception):
+                mean = subject.read(instance.mean())
+                parts = (value[mask].mean(), value[~mask].mean())
+                if not mean.allclose(value.mean()) and any(map(mean.allclose, parts)):
+                    return True
+    return False
+
+
+@trait
+def holds_two_values(subject: Subject) -> bool:
+    """Whether it computes on two inner tensors alike, and they differ."""
+    instance = subject.make()
+    with contextlib.suppress(Exception):
+        before, after = (tensors_with_memory(x) for x in (instance, instance + 1))
+        added = [(inner, after[path]) for path, inner in before.items() if path in after]
+        values = [old for old, new in added if old.shape == subject.shape and new.equal(old + 1)]
+        return any(not value.equal(values[0]) for value in values)
+    return False
+
+
+@trait
+def is_keyed(subject: Subject) -> bool:
+    """Whether ``x[i]`` looks a key up: it takes any number, and finds no row by position."""
+    instance = subject.make()
+    for look_up in (lambda key: instance[key], lambda key: instance.select(0, key)):
+        with contextlib.suppress(Exception):
+            rows = subject.read(instance)
+            subject.read(look_up(len(rows) + 1))
+            return not any(subject.read(look_up(i)).equal(row) for i, row in enumerate(rows))
+    return False
+
+
+@trait
+def stands_for_another_tensor(subject: Subject) -> bool:
+    """Whether ``to_dense`` gives another shape, as an edge list gives its matrix."""
+    with contextlib.suppress(Exception):
+        return tuple(subject.make().to_dense().shape) != subject.shape
+    return False
+
+
+def require_dense_twin(subject: Subject) -> None:
+    if not subject.has_values:
+        raise Skip("it holds no values")
+    if subject.is_ragged:
+        raise Skip("it is ragged, so it cannot be compared with a plain tensor")
+    if holds_two_values(subject):
+        raise Skip("it holds two different values, so it cannot be compared with a plain tensor")
+    if is_masked(subject):
+        raise Skip("it is masked, so it cannot be compared with a plain tensor")
+
+
+@trait
+def takes_writes(subject: Subject) -> bool:
+    """False if even ``mul_`` is silently ignored, which then explains every other lost write."""
+    instance = subject.make()
+    before = subject.read(instance)
+    with contextlib.suppress(Exception):
+        instance.mul_(2)
+        return not identical(subject.read(instance), before)
+    return True
+
+
+def lost_write_cause(subject: Subject) -> Fault | None:
+    return None if takes_writes(subject) else Fault.WRITES_ARE_LOST
+
+
+_READS: tuple[Callable[[Any], Any], ...] = (
+    lambda x: (x.shape, x.stride(), x.dtype, x.requires_grad),
+    lambda x: x.sum(),
+    lambda x: x * 2,
+)
+_SAME_VALUE: tuple[Callable[[Any], Any], ...] = (
+    lambda x: x.detach(),
+    lambda x: x.view_as(x),
+    lambda x: x * 1,
+    lambda x: x + 0,
+)
+
+
+@trait
+def changed_by_reading(subject: Subject) -> frozenset[str]:
+    """Paths that grow when an instance is merely used: call logs, counters, caches."""
+    instance = subject.make()
+    before = subject.snapshot(instance)
+    for read in (*_READS, subject.observe):
+        with contextlib.suppress(Exception), torch.no_grad():
+            read(instance)
+    paths = set()
+    for change in snapshot.diff(before, subject.snapshot(instance)):
+        if change.aspect == Aspect.ADDED:
+            # An entry stands for its container, whose other entries come from other calls.
+            paths.add(change.container or change.path)
+        elif change.aspect == Aspect.VALUE and not change.became_none:
+            paths.add(change.path)
+    return frozenset(paths)
+
+
+@trait
+def set_by_each_operation(subject: Subject) -> frozenset[str]:
+    """Paths where every operation leaves another value: its own name, or a serial number."""
+    seen: dict[str, set[str]] = {}
+    for operation in _SAME_VALUE:
+        with contextlib.suppress(Exception), torch.no_grad():
+            instance = subject.make()
+            before = subject.snapshot(instance)
+            for change in snapshot.diff(before, subject.snapshot(operation(instance))):
+                if change.aspect == Aspect.VALUE:
+                    seen.setdefault(change.path, set()).add(change.actual)
+    return frozenset(path for path, values in seen.items() if len(values) >= 3)
+
+
+def volatile_paths(subject: Subject) -> frozenset[str]:
+    return changed_by_reading(subject) | set_by_each_operation(subject)

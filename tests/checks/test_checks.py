@@ -1,0 +1,72 @@
+"""Every check catches a broken subclass, and none cries wolf on a sound one."""
+
+import pytest
+import torch
+
+from broken import CAUGHT_BY
+from lab import cells, hosting, judged, require_a_sound_torch, statuses
+from sound import SOUND
+from subclass_lab import parametrize_with_checks
+from subclass_lab.checks import CHECKS
+
+# Where a control fails a cell too, the most that a check can say is "upstream".
+FINDINGS = ("fail", "warn", "upstream")
+
+
+def test_every_check_has_a_broken_subclass():
+    assert {check.partition("[")[0] for check, _ in CAUGHT_BY} == set(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("check", "specimen"), CAUGHT_BY, ids=lambda value: getattr(value, "__name__", value)
+)
+def test_check_catches(check, specimen, monkeypatch):
+    is_class = isinstance(specimen, type)
+    parent = next(base for base in specimen.__mro__ if base in SOUND) if is_class else torch.Tensor
+    if not is_class:
+        assert statuses(parent, check) == {"pass"}
+        specimen(monkeypatch)
+        assert "fail" in statuses(parent, check)
+        return
+    require_a_sound_torch(parent, check)
+    assert any(
+        result.status in FINDINGS and statuses(parent, result.id) == {"pass"}
+        for result in judged(specimen, check)
+    )
+
+
+@parametrize_with_checks(SOUND, skip="ops.opinfo")  # the zoo's tests sweep the same families
+def test_sound_subclass(case):
+    assert case.run().status == "pass"
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_check_explains_itself(check):
+    assert check.rule.endswith(".")
+    assert check.why
+    assert check.fix
+
+
+def test_cell_ids_are_unique():
+    ids = [cell.id for cell in cells()]
+    assert len(ids) == len(set(ids))
+
+
+def test_round_trip_areas_run_under_both_reducers():
+    for cell in cells("serialization", "copy", "cache"):
+        assert cell.reducer in ("torch", "lab"), cell.id
+
+
+def test_a_leaked_mode_does_not_reach_the_next_cell():
+    class Leaky(SOUND[0]):
+        def clone(self):
+            torch.set_default_dtype(torch.float64)
+            torch.set_grad_enabled(False)
+            torch.overrides.BaseTorchFunctionMode().__enter__()
+            torch.utils._python_dispatch.BaseTorchDispatchMode().__enter__()
+            return super().clone()
+
+    hosting(Leaky).run(*cells("copy.clone-equal[as_param=False,reducer=lab]"))
+    assert torch.get_default_dtype() is torch.float32
+    assert torch.is_grad_enabled()
+    assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0

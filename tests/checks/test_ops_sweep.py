@@ -1,0 +1,92 @@
+import pytest
+import torch
+from torch.testing._internal import common_subclass
+from torch.testing._internal.two_tensor import TwoTensor
+
+from lab import judged, statuses
+from sound import Measured
+from subclass_lab import SubclassInfo, check_subclass, zoo
+from subclass_lab.checks.ops.trials import OPERATORS
+from subclass_lab.results import operator_coverage
+
+aten = torch.ops.aten
+
+
+def sweep(subject, *names):
+    return list(judged(subject, *(f"ops.opinfo[op={name}]" for name in names)))
+
+
+class Partial(Measured):
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        name = func.overloadpacket.__name__.rstrip("_")
+        if name == "mm":
+            raise NotImplementedError(func)
+        return func(*args, **kwargs) + 1 if name == "cosh" else func(*args, **kwargs)
+
+
+def test_coverage_counts_and_names_what_to_implement():
+    results = sweep(Partial, "sin", "cosh", "mm", "linalg.multi_dot", "rand_like", "empty_like")
+    assert operator_coverage(results)["Partial"] == {
+        "right": 1,
+        "wrong": 1,
+        "unsupported": 2,
+        "upstream": 0,
+        "not_tried": 2,
+        "implement_next": {"aten.mm.default": 2},
+    }
+
+
+def test_loading_the_database_leaves_the_backend_flags_free():
+    assert len(OPERATORS) > 500
+    assert not torch.backends.flags_frozen()
+
+
+class WrongForInt16(Measured):
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        is_hit = func is aten.neg.default and args[0].dtype is torch.int16
+        return args[0].clone() if is_hit else func(*args, **kwargs)
+
+
+@pytest.mark.parametrize(("thorough", "status"), [(False, "pass"), (True, "fail")])
+def test_thorough_tries_every_dtype(thorough, status):
+    report = check_subclass(WrongForInt16, only="ops.opinfo[op=neg]", thorough=thorough)
+    assert [result.status for result in report.results] == [status]
+
+
+def test_a_class_with_one_shape_is_tried_at_that_shape():
+    info = SubclassInfo("fixed", from_dense=Partial, shapes=[(3, 7)], dtypes=[torch.float32])
+    assert [sweep(info, name)[0].status for name in ("cosh", "sin")] == ["fail", "pass"]
+
+
+class IgnoresScaling(zoo.QuantizedTensor):
+    def mul_(self, other):
+        return self
+
+
+def test_no_tolerance_excuses_a_lost_write():
+    info = SubclassInfo("lax", from_dense=IgnoresScaling.from_dense, atol=1e3, autograd="frozen")
+    [result] = judged(info, "aliasing.in-place-lands[as_param=False,family=arithmetic]")
+    assert (result.status, "silently lost" in result.message) == ("fail", True)
+
+
+@pytest.mark.parametrize("cls", [common_subclass.SparseTensor, common_subclass.DiagTensorBelow])
+def test_pytorchs_own_classes_lose_writes(cls):
+    theirs = common_subclass.subclass_db[cls]
+    results = judged(SubclassInfo(theirs.name, theirs.create_fn), "aliasing.in-place-lands")
+    assert {(result.status, result.cause) for result in results} == {("fail", "a write is lost")}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda dense: TwoTensor(dense, dense * 3),
+        lambda dense: torch.masked.masked_tensor(dense, dense.abs() < 1),
+    ],
+    ids=["two values", "masked"],
+)
+def test_a_class_with_no_dense_twin_is_not_held_to_one(factory):
+    assert statuses(factory, "ops.own-precision[dtype=float32]", "ops.opinfo[op=sum]") == {"skip"}
+    assert statuses(factory, "copy.deepcopy-equal") == {"pass"}
