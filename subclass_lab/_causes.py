@@ -29,19 +29,28 @@ class Aspect(enum.StrEnum):
     NAMES = "names of results"
     MISREPORTED = "reported shape or dtype"
     UNREADABLE = "readability"
+    NON_FINITE = "NaN or infinity"
+    PRECISION = "precision"  # of a plain result: within the class's encoding error, and unbiased
     LOST_WRITE = "lost write"
     NO_GRADIENT = "missing gradient"
     EXTRA_GRADIENT = "extra gradient"
 
 
 class Fault(enum.Enum):
-    """A kind of mistake."""
+    """A kind of mistake. ``runner/advice.py`` has the heading and the fix of each."""
 
     CHECK = "fails the check"
     RAISES = "raises"
+    ACCIDENT = "raises by accident"
+    LACKS_OPERATOR = "refuses"
     RECURSES = "recurses without end"
     CRASHES = "crashes"
     HANGS = "hangs"
+    OWN_DEEPCOPY = "its __deepcopy__ goes wrong"
+    OWN_COPY = "its __copy__ goes wrong"
+    OWN_PICKLING = "its pickling goes wrong"
+    OWN_METHOD = "goes wrong in its override of"
+    FLATTENING = "flattening loses state"
     ROUND_TRIP_LOSES = "a round trip loses"
     OPERATION_DROPS = "an operation drops"
     RESETS = "an operation resets"
@@ -51,12 +60,17 @@ class Fault(enum.Enum):
     IDENTITY_LOST = "one instance becomes two"
     CYCLE_BROKEN = "a cycle is broken"
     VIEWS_SEPARATE = "copied views share no memory"
-    DETACH_COPIES = "detach copies"
     VIEWS_ARE_COPIES = "views are copies"
     IN_PLACE_VIEW = "an in-place view goes wrong"
     WRITES_ARE_LOST = "a write is lost"
     WRITES_INTO_PLAIN = "a write into a plain tensor goes wrong"
     WRONG_OPERATOR = "wrong operator"
+    WRONG_HANDLER = "wrong handler"
+    WRONG_FALLBACK = "the fallback gives wrong"
+    IMPRECISE = "plain results are imprecise"
+    NO_PARAMETER = "it cannot be a Parameter"
+    LAZY_BITS = "the conjugate bits are not mirrored"
+    MISREPORTS = "it reports another shape or dtype than it holds"
     WRONG_SHAPES = "results have wrong shapes"
     NAMES_LOST = "named results lose their names"
     GRAPH_CUT = "the graph is cut"
@@ -65,6 +79,23 @@ class Fault(enum.Enum):
     LEAK = "a leak"
     DTYPE_NOT_CONVERTED = "the dtype is not converted"
     DATA_SETTER = "the data setter goes wrong"
+
+
+# The methods through which a class takes part in round trips, the more telling first.
+PROTOCOLS = {
+    "__setstate__": Fault.OWN_PICKLING,
+    "__getstate__": Fault.OWN_PICKLING,
+    "__reduce_ex__": Fault.OWN_PICKLING,
+    "__deepcopy__": Fault.OWN_DEEPCOPY,
+    "__copy__": Fault.OWN_COPY,
+}
+
+# What most checks take for granted, and the one check that reports each.
+BASIC_FACTS = {
+    Fault.MISREPORTS: "metadata.reports-its-value",
+    Fault.NO_PARAMETER: "parameter.wraps-an-instance",
+    Fault.WRITES_ARE_LOST: "aliasing.in-place-lands",
+}
 
 
 class Cause(NamedTuple):

@@ -42,6 +42,8 @@ class Check:
         crashes: globs of the cells where torch itself segfaults. Those never run in the
             caller's process.
         has_control: whether a cell that fails is run on the control too.
+        wrapper_fix: what follows ``fix`` for a class with ``__torch_dispatch__``.
+        methods: the methods of Tensor that it tests. A class that overrides one cannot blame torch.
     """
 
     area: str
@@ -57,6 +59,8 @@ class Check:
     fix: str
     workaround: str | None
     has_control: bool = True
+    wrapper_fix: str = ""
+    methods: tuple[str, ...] = ()
 
     @property
     def is_lazy(self) -> bool:
@@ -80,6 +84,7 @@ def check(
     of_torch: bool = False,
     crashes: tuple[str, ...] = (),
     patience: float = 0,
+    methods: tuple[str, ...] = (),
 ) -> Callable[[F], F]:
     """Register a built-in check, in the area that its module is named after."""
 
@@ -87,21 +92,35 @@ def check(
         made = check_of(function, function.__module__.split(".")[2], params, level)
         if of_torch:
             made = replace(made, has_control=False, fix="this is a bug in torch; report it there.")
-        CHECKS[made.id] = replace(made, of_torch=of_torch, crashes=crashes, patience=patience)
+        options: Any = {"crashes": crashes, "patience": patience, "methods": methods}
+        CHECKS[made.id] = replace(made, of_torch=of_torch, **options)
         return function
 
     return register
 
 
 def check_of(function: Any, area: str, params: Iterable[Param], level: Level) -> Check:
-    """The docstring is the rule, then maybe "Why:", "Fix:" and "Workaround:"."""
-    rule, *rest = re.split(r"^ *(Why|Fix|Workaround):", inspect.getdoc(function) or "", flags=re.M)
+    """The docstring is the rule, then maybe "Why:", "Fix:", "Wrappers:" and "Workaround:"."""
+    heading = r"(?m)^ *(Why|Fix|Wrappers|Workaround):"
+    rule, *rest = re.split(heading, inspect.getdoc(function) or "")
     sections = {key: _one_line(text) for key, text in zip(rest[::2], rest[1::2], strict=True)}
     name = f"{area}.{function.__name__.replace('_', '-')}"
     ordered = tuple(sorted(params, key=lambda param: param.name))
     why, fix = sections.get("Why", ""), sections.get("Fix", "")
     texts = _one_line(rule), why, fix, sections.get("Workaround")
-    return Check(area, name, function, ordered, level, False, (), 0, *texts)
+    return Check(
+        area,
+        name,
+        function,
+        ordered,
+        level,
+        False,
+        (),
+        0,
+        *texts,
+        True,
+        sections.get("Wrappers", ""),
+    )
 
 
 def _one_line(text: str) -> str:

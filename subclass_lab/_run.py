@@ -11,15 +11,14 @@ from typing import Any
 from subclass_lab.baseline import comparing, document, expected
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
-from subclass_lab.results import LabError, Report, Result
+from subclass_lab.results import BUILD_ID, LabError, Report, Result, printable
 from subclass_lab.runner import scripts
 from subclass_lab.runner.cells import Settings
-from subclass_lab.runner.jobs import CellJob, SearchJob
+from subclass_lab.runner.jobs import CellJob, NotesJob, SearchJob
 from subclass_lab.runner.plan import Plan, Target, distinct_names
-from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.runner.scheduler import Job, Scheduler
 from subclass_lab.runner.scripts import ScriptJob
 
-_BUILD_ID = "setup.build"
 _IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
 
 
@@ -46,7 +45,8 @@ class Run:
     def check(self, plan: Plan, on_progress: Callable[[int], object] = bool) -> Report:
         """After Ctrl-C, the report holds the cells that had finished."""
         scheduler = Scheduler(self.settings, not self.in_process, on_progress)
-        scheduler.run({t: list(map(CellJob, plan.cells)) for t in plan.targets}, self.workers)
+        cells: list[Job] = [*map(CellJob, plan.cells), NotesJob()]
+        scheduler.run(dict.fromkeys(plan.targets, cells), self.workers)
         catalogue = Catalogue(plan.every_id)
         stale = {t: _with_expected_failures(t, plan, catalogue) for t in plan.targets}
         if self.repro_dir and not scheduler.is_cancelled:
@@ -75,10 +75,14 @@ class Run:
 
         jobs = {target: SearchJob(seconds, advance) for target in plan.targets}
         scheduler = Scheduler(self.settings)
-        scheduler.run({target: [job] for target, job in jobs.items()}, self.workers)
+        scheduler.run({target: [job, NotesJob()] for target, job in jobs.items()}, self.workers)
         report = self._report(plan, not scheduler.is_cancelled)
         searches = {t.name: job.tally._asdict() for t, job in jobs.items() if t.profile}
         return dataclasses.replace(report, searches=searches)
+
+    def _is_baselined(self, name: str) -> bool:
+        entries = self._baseline.entries if self._baseline else []
+        return any(entry.subject.lower() == printable(name).strip().lower() for entry in entries)
 
     def _report(self, plan: Plan, is_complete: bool) -> Report:
         results, notes = [], dict[str, list[str]]()
@@ -86,11 +90,15 @@ class Run:
         for target, name in zip(started, distinct_names(started), strict=True):
             target.name, notes[name] = name, []
             if target.profile:
-                notes[name] += [*target.profile.notes, *[_IN_PROCESS] * (target.address is None)]
-            if target.problem and target.address and target.address.optional:
+                notes[name] += [*target.profile.notes, *target.notes]
+                notes[name] += [_IN_PROCESS] * (target.address is None)
+            is_optional = (
+                target.address and target.address.optional and not self._is_baselined(name)
+            )
+            if target.problem and is_optional:
                 notes[name].append("left out: it cannot be built alone; name it to see why")
             elif target.problem:
-                results.append(Result(name, _BUILD_ID, "setup", "error", message=target.problem))
+                results.append(Result(name, BUILD_ID, "setup", "error", message=target.problem))
             results += [dataclasses.replace(r, subject=name) for r in target.results.values()]
         report = Report(plan.environment, tuple(results), notes, {}, self.strict, is_complete)
         return scripts.saved(report, plan, Path(self.repro_dir)) if self.repro_dir else report

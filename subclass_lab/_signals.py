@@ -3,17 +3,27 @@
 import contextlib
 import dis
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+from subclass_lab import _ledger
 from subclass_lab._causes import Cause, Fault
 from subclass_lab._location import at_user_line
 from subclass_lab._process import Frame, Stack
 from subclass_lab._script_forms import InScripts
+from subclass_lab._torch import dispatch
 from subclass_lab.snapshot import TooLarge
+
+# What code runs into, as opposed to what it raises on purpose. Torch's kernels raise RuntimeError.
+_SLIPS = (
+    *(AttributeError, NameError, LookupError, TypeError, ValueError),
+    *(ArithmeticError, ImportError, RecursionError, StopIteration),
+)
+_CHECKS = f"{__package__}.checks"
 
 
 class Signal(Exception):
@@ -22,6 +32,14 @@ class Signal(Exception):
 
 class Skip(Signal):
     """The property does not apply to this subject."""
+
+
+class Repeated(Skip):
+    """The cell would only show a broken basic fact again."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
 
 
 class LabBug(Signal):
@@ -45,6 +63,8 @@ class Violation(Signal):
     def __post_init__(self) -> None:
         self.cause = Cause(self.cause) if isinstance(self.cause, Fault) else self.cause
         self.path = self.path or None
+        frames = traceback.walk_stack(sys._getframe())
+        self.lines = tuple(n for f, n in frames if _CHECKS in f.f_globals.get("__name__", ""))
 
     def __str__(self) -> str:
         return self.message
@@ -60,18 +80,27 @@ class Thrown:
 
     Attributes:
         gist: the type and text of its cause, without numbers or modules; equal when it recurs.
+        operator: the ATen operator or torch function that a handler was called for.
+        is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
     """
 
     summary: str
     gist: str
     stack: Stack = field(default=(), compare=False)
+    operator: str | None = field(default=None, compare=False)
+    is_slip: bool = field(default=False, compare=False)
 
     @classmethod
     @InScripts.LEFT_OUT
     def of(cls, error: BaseException) -> "Thrown":
         root = error.__cause__ or error  # the reducer layer adds a path to torch's bare error
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
-        return cls(summarize(error), gist[:120], stack_of(error))
+        operator = dispatch.operator_that_raised(error)
+        return cls(summarize(error), gist[:120], stack_of(error), operator, _slips(error, operator))
+
+    @property
+    def exception(self) -> str:
+        return self.gist.partition(":")[0]
 
     def __str__(self) -> str:
         return self.summary
@@ -102,8 +131,6 @@ class Raised(Signal):
 class Refused(Raised):
     """The subject raised in an operation that it need not support."""
 
-    operator: str | None = None  # the ATen operator that it lacks, where that is known
-
     @classmethod
     def because(cls, reason: str) -> Self:
         return cls(Thrown(reason, reason))
@@ -127,6 +154,16 @@ def is_raised_by_a_statement(error: BaseException) -> bool:
     return codes[-1:] == [dis.opmap["RAISE_VARARGS"]]
 
 
+def _slips(error: BaseException, operator: str | None) -> bool:
+    if not isinstance(error, _SLIPS):
+        return False
+    if is_raised_by_a_statement(error):
+        return traceback_entries(error)[-1].tb_frame.f_code.co_name == "__getattr__"
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    names_the_operator = isinstance(key, str) and key.replace("::", ".") in (operator or "")
+    return not (callable(key) or names_the_operator)
+
+
 def described(error: BaseException) -> str:
     """For an error that ends the run: its summary, and the user's line."""
     return summarize(error) + at_user_line(stack_of(error))
@@ -147,10 +184,49 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+class _Gathering:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        ledger = _ledger.current()
+        if ledger is None or not isinstance(error, Violation):
+            return False
+        return ledger.keeps(ledger.outcome_of(error))
+
+
+@InScripts.LEFT_OUT
+def gathered() -> _Gathering:
+    """A wrong result inside it is kept, and the check goes on after the block."""
+    return _Gathering()
+
+
+@InScripts.LEFT_OUT
+def pass_over(thrown: Thrown, program: str | None = None, error: Exception | None = None) -> None:
+    """Go on after an exception, but record it: as a refusal, or an accident as a problem."""
+    if (ledger := _ledger.current()) is None:
+        return
+    raised = Raised(thrown, program)
+    outcome = ledger.outcome_of(raised)
+    if outcome.manner != "accident":
+        ledger.refused.update(filter(None, [thrown.operator or program]))
+    elif not ledger.keeps(outcome):
+        raise raised from error
+
+
+@InScripts.LEFT_OUT
+def refusal(error: Exception, program: str | None = None) -> Refused:
+    """Record an exception. The result is for raising, if nothing else can be tried."""
+    refused = error if isinstance(error, Refused) else Refused.of(error, program)
+    pass_over(refused.thrown, program, error)
+    return refused
+
+
 def expect(holds: object, message: str, cause: Cause | Fault | None = None) -> None:
     """Fail the cell as a wrong result, unless ``holds`` is true."""
     if not holds:
-        raise Violation(message, cause)
+        with gathered():
+            raise Violation(message, cause)
 
 
 def skip(reason: str) -> NoReturn:
@@ -159,9 +235,10 @@ def skip(reason: str) -> NoReturn:
 
 
 def expect_none(problem: object, what: str, cause: Cause | Fault | None = None) -> None:
-    """Fail the cell if a comparison found a problem."""
+    """Fail the cell if a comparison found a problem, or a program that must run raised."""
     if problem:
-        raise Violation(f"{what}: {problem}", cause, evidence=problem)
+        with gathered():
+            raise Violation(f"{what}: {problem}", cause, evidence=problem)
 
 
 @contextlib.contextmanager
@@ -172,4 +249,4 @@ def refusable() -> Iterator[None]:
     except (Signal, TooLarge):
         raise
     except Exception as error:
-        raise Refused.of(error) from error
+        raise refusal(error) from error

@@ -124,7 +124,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
                 text = importlib.import_module(f"subclass_lab.reports.{name}").render(report)
             _files.write(options[name], text)
     finally:
-        terminal.show_report(report)
+        terminal.show_report(report, verbose=options.get("verbose", False))
 
 
 @main.command()
@@ -140,6 +140,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @_file("--html", help="Write a page with a heat map here.")
 @_repro_dir
 @click.option("--pdb", is_flag=True, help="Run in this process, and debug the first finding.")
+@click.option("-v", "--verbose", is_flag=True, help="Also list torch's faults and every skip.")
 @click.option("--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and inductor.")
 @_strict
 @_seconds("--timeout", 60, "The time limit of one cell, in seconds.")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from subclass_lab.results import Kind
 
 if TYPE_CHECKING:
     import torch
@@ -31,10 +33,17 @@ class SubclassInfo:
         rtol: relative tolerance, for a class whose results are re-encoded lossily.
         atol: absolute tolerance, likewise.
         ignore: state paths, such as ``"_spec.mesh"``, that may differ between equal instances.
-        views: False for a format that cannot alias; view checks are skipped.
-        expected_failures: ``{id glob: reason}`` for known failures.
+        views: False for a format that cannot alias. A write through a view may then raise, but
+            must not vanish.
+        expected_failures: ``{id glob: reason}`` for known failures, or ``(kind, reason)`` to
+            accept that kind alone. A crash or a hang is accepted only by its kind.
         autograd: ``"leaf"``, ``"frozen"`` (gradients only flow past it) or ``"none"``.
         setup: runs once per worker, outside the time limit.
+        masked: whether a mask takes elements out of its value. This and the next three are
+            inferred by default.
+        keyed: whether ``x[i]`` looks up a key, and not a position.
+        has_values: False if it only stands for a tensor, as a fake one does.
+        has_dense_twin: False if its operations are not those of a plain tensor of its value.
     """
 
     name: str
@@ -50,9 +59,13 @@ class SubclassInfo:
     atol: float | None = None
     ignore: Sequence[str] = ()
     views: bool = True
-    expected_failures: Mapping[str, str] = field(default_factory=dict)
+    expected_failures: Mapping[str, str | tuple[str, str]] = field(default_factory=dict)
     autograd: Literal["leaf", "frozen", "none"] | None = None
     setup: Callable[[], object] | None = None
+    masked: bool | None = None
+    keyed: bool | None = None
+    has_values: bool | None = None
+    has_dense_twin: bool | None = None
 
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
@@ -67,6 +80,8 @@ class SubclassInfo:
             self._require(name, value is None or callable(value), "callable")
         for name in ("closed_under_ops", "views"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in ("masked", "keyed", "has_values", "has_dense_twin"):
+            self._require(name, isinstance(getattr(self, name), bool | None), "True or False")
         for name in ("rtol", "atol"):
             if (value := getattr(self, name)) is not None:
                 self._require(name, isinstance(value, int | float), "a number")
@@ -78,8 +93,12 @@ class SubclassInfo:
         self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
         reasons = self.expected_failures
-        valid = isinstance(reasons, Mapping) and all(map(_is_text, [*reasons, *reasons.values()]))
-        self._require("expected_failures", valid, "a dict of {id glob: reason}")
+        valid = isinstance(reasons, Mapping) and all(map(_is_text, reasons))
+        valid = valid and all(map(_is_reason, reasons.values()))
+        expected = (
+            f"a dict of {{id glob: reason}}, or (kind, reason) with a kind in {get_args(Kind)}"
+        )
+        self._require("expected_failures", valid, expected)
         object.__setattr__(self, "expected_failures", dict(reasons))
 
     def _require(self, name: str, holds: bool, expected: str, error: Any = TypeError) -> None:
@@ -108,3 +127,9 @@ def _is_dtype(value: Any) -> bool:
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip(". "))
+
+
+def _is_reason(value: Any) -> bool:
+    if isinstance(value, tuple) and len(value) == 2:
+        return value[0] in get_args(Kind) and _is_text(value[1])
+    return _is_text(value)

@@ -17,6 +17,7 @@ from subclass_lab._areas import SWEEP
 __all__ = ["Report", "Result"]
 
 SCHEMA = 1
+BUILD_ID = "setup.build"  # the one result of a subject that cannot be built
 
 Status = Literal["pass", "fail", "warn", "upstream", "unsupported", "skip", "error"]
 Kind = Literal["wrong", "raised", "crash", "timeout"]
@@ -43,12 +44,15 @@ class Result:
         path: the part of the instance's state that differs, such as ``._meta.affine``.
         location: the subject's own line in the traceback, as ``file:line: source``.
         cause: equal for the cells of a subject that fail for one reason. Its text may change.
-        operator: the ATen operator that first goes wrong, or that the OpInfo sweep missed.
+        operator: the ATen operator that first goes wrong, or that the class refused.
         known: the reason given for this failure, in ``expected_failures`` or the baseline.
         repro: the path of a script that fails for the same cause.
         rerun: the command that runs this one cell.
         change: how it differs from the baseline, and ``was`` what the baseline says.
         program: the script that ``fuzz`` found.
+        heading: the mistake in a few words, where its cause tells more than the check does.
+        avoidable: for ``upstream``, whether a well-written class of its family passes the cell.
+        refused: the operators that the class refused in this cell, whatever its status.
     """
 
     subject: str
@@ -69,6 +73,9 @@ class Result:
     change: Change | None = None
     was: str | None = None
     program: str | None = None
+    heading: str | None = None
+    avoidable: bool | None = None
+    refused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -145,7 +152,8 @@ class Report:
 def _title(finding: list[Result]) -> str:
     first = finding[0]
     status = f"{first.change}: {first.status}" if first.change else first.status
-    return f"{status} {first.subject} {first.id} ({plural(len(finding), 'cell')})"
+    title = f"{status} {first.subject} {first.id} ({plural(len(finding), 'cell')})"
+    return f"{title}: {first.heading}" if first.heading else title
 
 
 def findings(results: Iterable[Result]) -> list[list[Result]]:
@@ -157,13 +165,21 @@ def findings(results: Iterable[Result]) -> list[list[Result]]:
     for result in results:
         if result.status in ("error", *FINDINGS) or result.change:
             owner = None if result.status == "upstream" else result.subject
-            key = owner, result.status, result.known, result.change, result.cause or result.message
+            status = "fail" if result.status == "warn" else result.status
+            key = owner, status, result.known, result.change, result.cause or result.message
             groups.setdefault(key, []).append(result)
-    return sorted(groups.values(), key=lambda group: _urgency(group[0]))
+    ordered = [sorted(group, key=_urgency) for group in groups.values()]
+    return sorted(ordered, key=lambda group: _urgency(group[0]))
 
 
-def _urgency(result: Result) -> tuple[bool, int, int]:
-    return bool(result.known), _STATUS_ORDER.index(result.status), _KIND_ORDER.index(result.kind)
+def is_trap(result: Result) -> bool:
+    """A fault of torch that is silent or fatal, and that the class's author can avoid."""
+    return bool(result.avoidable) and result.kind != "raised"
+
+
+def _urgency(result: Result) -> tuple[bool, int, bool, int]:
+    status, kind = _STATUS_ORDER.index(result.status), _KIND_ORDER.index(result.kind)
+    return bool(result.known), status, not is_trap(result), kind
 
 
 def operator_coverage(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
@@ -185,7 +201,7 @@ def operator_coverage(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
 
 def details(result: Result) -> list[tuple[str, str]]:
     """The labelled lines that tell an author what went wrong and what to do."""
-    remedy = "workaround" if result.status == "upstream" else "fix"
+    remedy = "workaround" if result.status == "upstream" and not result.avoidable else "fix"
     labelled = [
         ("rule", result.rule),
         ("seen", result.message),

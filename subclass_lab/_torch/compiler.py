@@ -9,32 +9,34 @@ import torch
 
 from subclass_lab._script_forms import script_form_of
 
-# This debug check raises TypeError for every __torch_function__ subclass.
-FAULTY_CHECK = "check_custom_op_aliasing"
-
-
-def has_faulty_check() -> bool:
-    import torch._functorch.config
-
-    return hasattr(torch._functorch.config, FAULTY_CHECK)
-
 
 @contextlib.contextmanager
 def fresh_compiler() -> Iterator[None]:
     """Nothing compiled before is reused, and nothing compiled here stays."""
     import torch._dynamo
-    import torch._functorch.config
 
-    config: Any = torch._functorch.config
+    config: Any = torch._dynamo.config
     silenced = logging.root.manager.disable
     torch._dynamo.reset()
     logging.disable(logging.WARNING)  # a graph break is a result here, not news
     try:
-        with config.patch({FAULTY_CHECK: False} if has_faulty_check() else {}):
+        # Environment variables set these on import, and the cells would then see nothing.
+        with config.patch(disable=False, suppress_errors=False):
             yield
     finally:
         logging.disable(silenced)
         torch._dynamo.reset()
+
+
+def breaks_the_graph(function: Callable[..., Any], *args: Any) -> bool:
+    """Whether dynamo compiles a call in pieces."""
+    import torch._dynamo
+
+    breaks = torch._dynamo.utils.counters["graph_break"]
+    before = breaks.total()
+    with fresh_compiler(), contextlib.suppress(Exception):
+        torch.compile(function, backend="eager")(*args)
+    return breaks.total() > before
 
 
 def backend_named(name: str) -> Callable[..., Any]:

@@ -1,10 +1,14 @@
 """What a ``__torch_dispatch__`` handler needs."""
 
+import functools
+import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     is_traceable_wrapper_subclass,
@@ -79,12 +83,11 @@ def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 class Recorder(TorchDispatchMode):
-    """Notes the ATen operators that run, and the first that raises."""
+    """Notes the ATen operators that run."""
 
     def __init__(self, on_result: Callable[[Any, Any], object] | None = None) -> None:
         super().__init__()
         self.operators: list[Any] = []
-        self.raised_in: Any = None
         self._on_result = on_result
 
     @classmethod
@@ -93,13 +96,9 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operators.append(func)
-        try:
-            if is_query(func) and isinstance(args[0], Tensor) and has_dispatch(type(args[0])):
-                return type(args[0]).__torch_dispatch__(func, types, args, kwargs or {})
-            result = func(*args, **(kwargs or {}))
-        except Exception:
-            self.raised_in = self.raised_in or func
-            raise
+        if is_query(func) and isinstance(args[0], Tensor) and has_dispatch(type(args[0])):
+            return type(args[0]).__torch_dispatch__(func, types, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
         if self._on_result:
             self._on_result(func, result)
         return result
@@ -128,3 +127,61 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
 @script_form_of(share_storage)
 def _share_storage(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+OnCall = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[..., Any]], Any]
+
+
+class Intercepting(Recorder):
+    """Hands each ATen call to ``on_call(func, args, kwargs, run)``, which calls ``run``."""
+
+    def __init__(self, on_call: OnCall) -> None:
+        super().__init__()
+        self._on_call = on_call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = functools.partial(super().__torch_dispatch__, func, types)
+        return run(args, kwargs) if is_query(func) else self._on_call(func, args, kwargs or {}, run)
+
+
+class InterceptingFunctions(TorchFunctionMode):
+    """The same above autograd, for a class that computes in ``__torch_function__``."""
+
+    def __init__(self, on_call: OnCall) -> None:
+        super().__init__()
+        self._on_call = on_call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._on_call(func, args, kwargs or {}, lambda args, kwargs: func(*args, **kwargs))
+
+
+def handler_levels(cls: type[Tensor]) -> list[type[Intercepting | InterceptingFunctions]]:
+    """A mode for each of the two handlers that the class has."""
+    handler = getattr(cls.__torch_function__, "__func__", disabled_torch_function)
+    inherited = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    has_function = handler not in (disabled_torch_function, inherited)
+    return [Intercepting] * has_dispatch(cls) + [InterceptingFunctions] * has_function
+
+
+def name_of_operator(func: Any) -> str:
+    is_aten = isinstance(func, torch._ops.OpOverload)
+    return str(func) if is_aten else resolve_name(func) or getattr(func, "__name__", str(func))
+
+
+def operator_that_raised(error: BaseException) -> str | None:
+    """What the innermost handler on the traceback was called for."""
+    found: Any = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code, variables = frame.f_code, frame.f_locals
+        given = [variables.get(name) for name in code.co_varnames[: min(code.co_argcount, 2)]]
+        operators = [one for one in given if isinstance(one, torch._ops.OpOverload)]
+        is_mode = bool(given) and isinstance(given[0], TorchDispatchMode | TorchFunctionMode)
+        if operators and not is_mode and (found is None or "__torch_dispatch__" in code.co_name):
+            found = operators[0]
+        elif "__torch_function__" in code.co_name and given[1:] and not is_mode:
+            found = given[1] if callable(given[1]) else found
+    # Torch names the operator when every handler has returned NotImplemented.
+    declined = isinstance(error, TypeError) and re.search(
+        r"for '(?:torch\._?ops\.)?([\w.]+)'", str(error.args[:1])
+    )
+    return declined[1] if declined else found and name_of_operator(found)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,3 +62,20 @@ def filling_empty_tensors() -> Iterator[None]:
         yield
     finally:
         torch._C._set_deterministic_algorithms(was_on, warn_only=warned)
+
+
+# They override the arguments of torch.load and torch.compile, which are what the cells vary.
+_BLINDING = (
+    "TORCH_FORCE_WEIGHTS_ONLY_LOAD",
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD",
+    "TORCHDYNAMO_DISABLE",
+)
+
+
+@contextlib.contextmanager
+def without_blinding_switches() -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in _BLINDING if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

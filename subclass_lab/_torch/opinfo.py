@@ -33,3 +33,8 @@ def gives_unwritten_memory(op: Any) -> bool:
 def samples(op: Any, device: torch.device, dtype: torch.dtype) -> Any:
     # The public sample_inputs wraps this in an iterator that walks the stack for each sample.
     return op.sample_inputs_func(op, str(device), dtype, False)
+
+
+def has_a_domain(op: Any) -> bool:
+    """Whether it is a function of one number, such as ``log``, that some numbers lie outside."""
+    return any(limit is not None for limit in getattr(op, "domain", ()))

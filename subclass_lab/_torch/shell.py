@@ -245,6 +245,10 @@ def raw_property(tensor: Tensor, name: str) -> Any:
         return getattr(_base, name).__get__(tensor)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return raw_property(tensor, "_base") is not None
+
+
 def gradient_hooks(tensor: Tensor) -> Any:
     return raw_property(tensor, "_backward_hooks")
 

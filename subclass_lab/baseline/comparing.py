@@ -45,7 +45,9 @@ class Comparison:
         """The result, marked as known or as a change. One cell is enough to tell."""
         accepted, entries = self.accepted(result.subject), self.entries_for(result)
         was = "pass" if result.id in accepted.passed else None
-        if result.known:
+        if result.known:  # as an expected failure, whose kind only the baseline may remember
+            if entries and all(is_worse(entry.status, entry.kind, result) for entry in entries):
+                return _changed(dataclasses.replace(result, known=None), "worse", entries[0])
             return result
         if result.status in FINDINGS:
             for entry in entries:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from subclass_lab.results import FINDINGS, Change, LabError, Report, Result
+from subclass_lab.results import BUILD_ID, FINDINGS, Change, LabError, Report, Result
 
 _BLAME = {"upstream": 0, "warn": 1, "fail": 2, "error": 3}
 _STOPS_THE_PROCESS = {"crash", "timeout"}
@@ -54,6 +54,13 @@ def between(old: Report, new: Report) -> ReportDiff:
         elif change := _change(earlier, result, new.strict):
             was = verdict(earlier.status, earlier.kind)
             changed.append(dataclasses.replace(result, change=change, was=was, known=None))
+    # A class that can no longer be built is left out of a module, and keeps only its note.
+    left_out = (old_subjects & new.notes.keys()) - {result.subject for result in new.results}
+    for subject in sorted(left_out if new.complete else ()):
+        note = "; ".join(new.notes[subject])
+        changed.append(
+            Result(subject, BUILD_ID, "setup", "skip", None, note, change="lost", was="built")
+        )
     if len(only_new) == len(new.results):
         raise LabError("the two reports have no cell of one subject in common")
     return ReportDiff(changed, len(new.results) - len(only_new), list(before.values()), only_new)

@@ -3,15 +3,16 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from subclass_lab._areas import SWEEP
-from subclass_lab.baseline.diffing import now_passes
+from subclass_lab.baseline.diffing import is_worse, now_passes
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import FINDINGS, LabError, Result, matches
 from subclass_lab.runner.selection import unknown_selector
 
 
-def require_cells(subject: str, expected: Mapping[str, str], catalogue: Catalogue) -> None:
+def require_cells(subject: str, expected: Mapping[str, Any], catalogue: Catalogue) -> None:
     """Refuse a glob that matches no cell, unless it is for cells that this run has not listed."""
     areas = {check.partition(".")[0] for check in catalogue.by_check}
     for glob in (glob for glob in expected if not catalogue.matching(glob)):
@@ -25,10 +26,17 @@ def require_cells(subject: str, expected: Mapping[str, str], catalogue: Catalogu
             raise LabError(f"in the expected_failures of {subject}, {problem}")
 
 
-def marked(result: Result, expected: Mapping[str, str]) -> Result:
-    reason = next((why for glob, why in expected.items() if matches(glob, result.id)), None)
-    is_known = reason and result.status in FINDINGS
-    return dataclasses.replace(result, known=reason) if is_known else result
+def marked(result: Result, expected: Mapping[str, Any]) -> Result:
+    """A bare reason accepts a wrong result or an exception. With a kind, nothing worse."""
+    entries = [entry for glob, entry in expected.items() if matches(glob, result.id)]
+    if not entries or result.status not in FINDINGS:
+        return result
+    for entry in entries:
+        kind, reason = entry if isinstance(entry, tuple) else ("wrong", entry)
+        if not is_worse(None, kind, result):
+            return dataclasses.replace(result, known=reason)
+    note = f"this is worse than its expected failure; to accept it, write ({result.kind!r}, reason)"
+    return dataclasses.replace(result, message=f"{result.message}; {note}")
 
 
 def stale(results: Iterable[Result], expected: Iterable[str], catalogue: Catalogue) -> list[str]:

@@ -29,8 +29,7 @@ def update(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
     for subject, results in by_subject.items():
         _narrow_known(comparison, catalogue, results)
         failing = FINDINGS if report.strict else ("fail", "upstream")
-        unexpected = [r for r in results if r.status in failing and not r.known]
-        _add_known(baseline, comparison, catalogue, unexpected)
+        _add_known(baseline, comparison, catalogue, [r for r in results if r.status in failing])
         coverage = comparison.accepted(subject).coverage
         if coverage is None:
             coverage = _new_coverage(baseline, printable(subject).strip(), report.environment)
@@ -91,7 +90,7 @@ def _add_known(
 def _reason(result: Result) -> str:
     if result.status == "upstream":
         return _UPSTREAM
-    text = printable(" ".join(result.message.split()))
+    text = printable(" ".join((result.known or result.message).split()))
     return text if len(text) <= _REASON_LENGTH else f"{text[: _REASON_LENGTH - 3]}..."
 
 

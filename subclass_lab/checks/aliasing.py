@@ -9,13 +9,14 @@ from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.oracle.operators import is_a_copy
 from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
 from subclass_lab.oracle.twins import difference, twin_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import is_keyed
+from subclass_lab.subject.traits import is_keyed, takes_writes
 from subclass_lab.subject.transports import AS_PARAM
 from subclass_lab.subject.writes import NOT_WRITABLE, overwrite, require_views
 
@@ -68,11 +69,13 @@ def view_writes_through(subject: Subject, view: str, written: str) -> None:
     """A write to a view reaches its base, and a write to the base shows in the view.
 
     Why: ``x[i] = v``, fused weights and flat optimizer buffers are all writes through views.
-    Fix: make a view wrap a view of the inner tensor, not a copy. If the format cannot alias,
-    raise on such a write, or declare ``views=False``.
+    Fix: let a view use the memory of its base. If the format cannot, raise when such a view is made
+    or written to.
+    Wrappers: wrap a view of the inner tensor, not a copy.
     """
-    require_views(subject)
-    for as_param in (False, True):
+    if written == "base":
+        require_views(subject)
+    for as_param in (False, True) if subject.can_be_a_parameter else (False,):
         x = subject.make(as_param=as_param)
         with torch.no_grad():
             alias = _view_of(subject, x, view)
@@ -91,7 +94,8 @@ def view_shares_outer_storage(subject: Subject, view: str) -> None:
     """A view that is an instance shares the outer storage of its base.
 
     Why: ``torch.compile`` finds aliased inputs by that storage, and otherwise reorders writes.
-    Fix: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``.
+    Fix: return the view that torch made, not a new tensor around its data.
+    Wrappers: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``.
     """
     require_views(subject)
     x = subject.make()
@@ -100,7 +104,8 @@ def view_shares_outer_storage(subject: Subject, view: str) -> None:
         raise Skip(f"its views are of type {type(alias).__name__}")
     if type(alias) is Tensor and shell.kind_of(x) is not shell.ShellKind.STORAGE:
         raise Skip("its views are plain tensors")
-    expect(dispatch.share_storage(alias, x), f"`{view}` has a storage of its own")
+    cause = Fault.VIEWS_ARE_COPIES if is_a_copy(alias, x) else None
+    expect(dispatch.share_storage(alias, x), f"`{view}` has a storage of its own", cause)
 
 
 _IN_PLACE = {
@@ -149,19 +154,29 @@ def in_place_lands(subject: Subject, as_param: bool, family: tuple[str, ...]) ->
     """An in-place operation changes the tensor as it would a plain one, and no other operand.
 
     Why: a write that goes to a decoded temporary is lost, and training stands still.
-    Fix: encode the result back into the inner tensors, or raise.
+    Fix: store the result back into the instance, or raise.
     """
+    if "x.mul_(2)" in family and not takes_writes(subject):  # even for a class with no dense twin
+        x = subject.make()
+        before = subject.read(x)
+        x.mul_(2)
+        expect(
+            not identical(subject.read(x), before),
+            "x.mul_(2) left x as it was",
+            Fault.WRITES_ARE_LOST,
+        )
     Twins(subject, maker(subject, as_param), context=torch.no_grad).expect(family)
 
 
 @check(params=(IN_PLACE,), level="optional")
 def in_place_returns_self(subject: Subject, family: tuple[str, ...]) -> None:
-    """An in-place operation returns the very tensor that it was called on.
+    """An in-place operation returns the very tensor that it wrote to, as does ``out=``.
 
     Why: ``x += y`` rebinds ``x`` to the result, and would cut it loose from its module.
     Fix: return the argument itself rather than wrapping the result again.
     """
-    for program in supported(subject, family):
+    with_out = ("torch.add(y, p, out=x)",) * ("x.add_(y)" in family)
+    for program in supported(subject, family + with_out):
         variables = operands(subject, program)
         is_same = run(program, variables) is variables["x"]
         expect(is_same, f"`{program}` gives another tensor than x")
@@ -173,13 +188,13 @@ def earlier_aliases_see_writes(subject: Subject) -> None:
 
     Why: an operator that replaces the inner tensor cuts off views, ``state_dict`` entries and
     optimizer buffers.
-    Fix: write into the existing inner tensors; do not rebind the attribute.
+    Fix: write into the memory that the instance has; do not give it new memory.
     """
     require_views(subject)
     writes = [program for family in IN_PLACE.values.values() for program in family]
     writes += ["torch.add(y, p, out=x)", "torch._foreach_mul_([x], 2)"]
     programs = (f"alias = x.detach(); {program}; alias" for program in writes)
-    Twins(subject, cause=Fault.DETACH_COPIES).expect(programs)
+    Twins(subject, cause=Fault.VIEWS_ARE_COPIES).expect(programs)
 
 
 @check(params=(AS_PARAM,), level="optional")
@@ -253,8 +268,9 @@ def in_place_view(subject: Subject, operation: str) -> None:
     """An in-place view operation reshapes the outer tensor and its contents together.
 
     Why: otherwise the tensor reports one shape and computes with another.
-    Fix: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``, and give ``detach`` an
-    inner tensor of its own.
+    Fix: reshape the tensor and its data together, or raise.
+    Wrappers: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``, and give ``detach``
+    an inner tensor of its own.
     """
     twins = Twins(subject, cause=Fault.IN_PLACE_VIEW)
     twins.expect((f"{operation}; x.shape", f"{operation}; x * 1"))
@@ -263,7 +279,7 @@ def in_place_view(subject: Subject, operation: str) -> None:
 
 _OUT = {
     "instance": """
-        torch.add(y, p, out=x) is x
+        torch.add(y, p, out=x)
         torch.mul(p, p, out=x)
         torch.sin(y, out=x)
         torch.add(x, y, alpha=2, out=x)
@@ -285,7 +301,8 @@ def out_argument(subject: Subject, target: str) -> None:
     """``out=`` receives the result, and is resized to fit it.
 
     Why: ``out`` is a keyword, so a handler that looks only at ``args`` writes to a temporary.
-    Fix: unwrap ``kwargs`` too, write back to what the schema marks as written, and update the
+    Fix: treat ``out`` as the tensor to write to, to resize and to return.
+    Wrappers: unwrap ``kwargs`` too, write back to what the schema marks as written, and update the
     outer shape.
     """
     Twins(subject).expect(target)
@@ -319,7 +336,7 @@ def results_are_fresh(subject: Subject) -> None:
     """The result of an out-of-place operation shares nothing with its input.
 
     Why: a short cut that returns the input for ``x * 1`` lets a later write corrupt it.
-    Fix: return new inner tensors from every operator that is not a view, scales included.
+    Fix: give every result that is not a view memory of its own, scales included.
     """
     tried = 0
     for program in _FRESH:

@@ -8,17 +8,18 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from subclass_lab import snapshot
+from subclass_lab._causes import Cause, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Accepted, Skip, Thrown, Violation, expect_none, refusable
 from subclass_lab._torch import shell
-from subclass_lab.oracle.programs import Twins, error_in, lines, operands
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker, maker_of
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.workloads import workload
-from subclass_lab.subject.writes import THROUGH_A_VIEW, WRITE, WRITES, require_views
+from subclass_lab.subject.writes import WRITE, WRITES
 
 _GRADIENTS = {
     "pointwise": """
@@ -97,8 +98,9 @@ def gradients(subject: Subject, as_param: bool, family: str) -> None:
     """Gradients equal those of plain tensors, for the instance and for what it is combined with.
 
     Why: a cut or scaled gradient trains another model, with no error.
-    Fix: above autograd, wrap results with ``as_subclass``, never with a constructor that detaches.
-    Below it, compute exactly the operator that was asked for.
+    Fix: wrap results with ``as_subclass``, never with a constructor that detaches, and return views
+    as views.
+    Wrappers: below autograd, compute exactly the operator that was asked for.
     """
     Twins(subject, maker(subject, as_param), backward=True).expect(family)
 
@@ -174,7 +176,9 @@ def gradcheck(subject: Subject) -> None:
         torch.autograd.gradcheck(work.forward, (x, w), fast_mode=True, check_undefined_grad=False)
     except GradcheckError as error:
         message = f"{work.name}: {str(error).splitlines()[0]}"
-        raise Violation(message, evidence=Thrown.of(error)) from None
+        raise Violation(
+            message, Cause(Fault.CHECK, "autograd.gradcheck"), evidence=Thrown.of(error)
+        ) from None
 
 
 @check(level="optional")
@@ -196,11 +200,10 @@ def version_counter(subject: Subject, write: str) -> None:
     """Writing to a tensor that backward needs makes backward raise, not use the new value.
 
     Why: the version counter is all that stands between such a write and a wrong gradient.
-    Fix: do the write below autograd, in ``__torch_dispatch__``, or call
-    ``torch.autograd.graph.increment_version``.
+    Fix: after a write that autograd does not see, call ``torch.autograd.graph.increment_version``.
+    Wrappers: torch does that for every write in ``__torch_dispatch__`` but those of ``_foreach``
+    operators.
     """
-    if write in THROUGH_A_VIEW:
-        require_views(subject)
     work = workload(subject)
     expected, inputs = work.gradients(), work.inputs()
     loss, before = work.forward(*inputs).sum(), subject.read(inputs[0])
@@ -221,7 +224,7 @@ def leaf_refuses_in_place(subject: Subject) -> None:
     """With grad enabled, an in-place operation on a leaf that requires grad raises.
 
     Why: autograd cannot record it, so the gradient would be silently wrong.
-    Fix: do not write to inner tensors or to ``.data`` from above autograd.
+    Fix: let the write reach torch on the instance itself, not on ``.data`` or a detached alias.
     """
     with refusable(), torch.no_grad():
         subject.make(requires_grad=True).mul_(2)
@@ -303,7 +306,8 @@ def values_in_every_mode(subject: Subject, mode: Any, made: str) -> None:
     """Operations give the same values under ``no_grad`` and ``inference_mode``.
 
     Why: inference mode skips autograd, so ``linear``, ``reshape`` and ``to`` reach a handler whole.
-    Fix: decompose what you do not handle, with ``func.decompose``.
+    Fix: take the same path whether or not grad is enabled.
+    Wrappers: decompose what you do not handle, with ``func.decompose``.
     """
 
     def make(variant: int) -> Any:
@@ -318,7 +322,8 @@ def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> Non
     """An operation that works normally also works under ``no_grad`` and ``inference_mode``.
 
     Why: a model that trains and then cannot be served is found out late.
-    Fix: decompose composite operators with ``func.decompose``, and make a view under
+    Fix: do not rely on autograd's state, such as the version counter, which inference tensors lack.
+    Wrappers: decompose composite operators with ``func.decompose``, and make a view under
     ``torch.inference_mode(base.is_inference())``.
     """
     views = ("x.detach()", "x.t()", "x[1:]", "x.view(-1)")
@@ -326,7 +331,7 @@ def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> Non
     through_views.append("x.to(torch.float64)")
     tried = 0
     for program in (p for p in _EVERYDAY + _WRITING if (p in through_views) == (kind == "view")):
-        if error_in(program, operands(subject, program)):
+        if refusal_of(subject, program):
             continue
         tried += 1
         with mode() if made == "inside" else torch.no_grad():

@@ -17,14 +17,15 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.oracle.state import expect_preserved
+from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import difference, expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject import writes
 from subclass_lab.subject.forms import fresh_then_copied
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, seed_torch
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.subject.writes import THROUGH_A_VIEW, WRITE, WRITES, overwrite, require_views
+from subclass_lab.subject.writes import WRITE, WRITES, overwrite
 
 Primer = Callable[[Tensor], object]
 
@@ -112,8 +113,8 @@ def capsules_round_trip(
     """Cached sizes and strides never block a round trip, and both tensors still report theirs.
 
     Why: a capsule cannot be pickled, so a model saves before its first forward pass and not after.
-    Fix: leave the ``_*_capsule`` and ``_*_capsule_len`` keys out of ``__getstate__`` and
-    ``__deepcopy__``.
+    Fix: leave the ``_*_capsule`` and ``_*_capsule_len`` keys out of the state that you copy or
+    pickle.
     """
     twin, original = subject.make(as_param=as_param), subject.make(as_param=as_param)
     _require_capsules(subject, original, primed_from)
@@ -184,6 +185,7 @@ def _uses(subject: Subject) -> dict[str, Callable[[Any], Any]]:
 def _results(subject: Subject, tensor: Tensor) -> dict[str, Any]:
     results = {}
     for name, use in _uses(subject).items():
+        seed_torch(0)  # a class may round at random
         with contextlib.suppress(Exception), torch.no_grad():
             results[name] = subject.read_all(use(tensor))
     return results
@@ -208,13 +210,13 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
     Fix: drop the cache in every operation that writes, through views and ``.data`` too. The
     version counter misses some of them.
     """
-    if write in THROUGH_A_VIEW:
-        require_views(subject)
     old_value = subject.read(subject.make())
     old, old_expected = _results(subject, subject.make()), _expected_results(subject, old_value)
     # After the write, compare only the results that agreed with a plain tensor before it.
     comparable = [name for name in old_expected if name in old]
-    comparable = [n for n in comparable if not difference(subject, old[n], old_expected[n])]
+    comparable = [
+        n for n in comparable if not difference(subject, old[n], old_expected[n], SEVERAL_STEPS)
+    ]
 
     def used() -> Any:
         instance = subject.make()
@@ -225,7 +227,9 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
     for warm, cold in pairs:
         with refusable(), torch.no_grad():
             for instance in (cold, warm):
-                WRITES[write](instance, subject.make(variant=1))
+                other = subject.make(variant=1)
+                seed_torch(0)
+                WRITES[write](instance, other)
         value = subject.read(cold)
         if identical(value, old_value):
             raise Skip("this kind of write does not change it")
@@ -237,7 +241,9 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
             what = f"{name} after {write}"
             expect_close(got[name], unused[name], f"{what}, if it was computed before", Fault.STALE)
             if name in comparable and name in expected:
-                expect_agreement(subject, got[name], expected[name], what, Fault.STALE)
+                expect_agreement(
+                    subject, got[name], expected[name], what, Fault.STALE, SEVERAL_STEPS
+                )
 
 
 @check(params=(REDUCER, TRANSPORT.only("pickle", "save", "deepcopy")))
@@ -245,7 +251,7 @@ def round_trip_sees_writes(subject: Subject, reducer: Reducer, transport: Transp
     """A second round trip, after a write, carries the new value.
 
     Why: a state that is packed once makes every later checkpoint a copy of the first.
-    Fix: build the state anew in each ``__getstate__``.
+    Fix: build the state anew for each copy or pickle.
     """
     original = subject.make()
     transport(reducer, original)

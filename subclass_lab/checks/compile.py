@@ -10,21 +10,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect
+from subclass_lab._causes import Aspect, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._script_forms import script_form_of
-from subclass_lab._signals import Refused, Skip, Thrown, expect, expect_none
+from subclass_lab._signals import Refused, Skip, Thrown, expect, expect_none, refusal
 from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab.oracle.state import expect_derived, expect_metadata_kept
+from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import FORM, Form
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, seed_torch
 from subclass_lab.subject.workloads import workload
 
 Function = Callable[[Any, Tensor], Any]
 
-BACKEND = Param.of("backend", "aot_eager", "inductor")
+# "eager" is dynamo alone, which is as far as some torches take a __torch_function__ class.
+BACKEND = Param.of("backend", "eager", "aot_eager", "inductor")
 PATIENCE = 60
 _NO_GRAPH = "torch.compile fell back to eager, and compiled no graph"
 
@@ -59,7 +61,13 @@ def flatten_round_trip(subject: Subject, form: Form) -> None:
     Why: the compiler, FSDP and ``Module.to`` pass every instance through the pair.
     Fix: put each inner tensor in the list and every other attribute in the context, and use both.
     """
-    expect_derived(subject, _traceable(subject, form(subject)), _rebuilt, "the rebuilt tensor")
+    expect_derived(
+        subject,
+        _traceable(subject, form(subject)),
+        _rebuilt,
+        "the rebuilt tensor",
+        Fault.FLATTENING,
+    )
 
 
 @check()
@@ -69,7 +77,7 @@ def flatten_lists_every_tensor(subject: Subject) -> None:
     Why: a tensor in the context is baked into the graph, and then used for every later input.
     Fix: list scales, indices and masks among the inner tensors too.
     """
-    x, y = _traceable(subject), subject.make(variant=1)
+    x, y = _traceable(subject), subject.make_other()
     _, context = x.__tensor_flatten__()
     names, other_context = y.__tensor_flatten__()
     changes = snapshot.diff(snapshot.take(context), snapshot.take(other_context))
@@ -77,7 +85,9 @@ def flatten_lists_every_tensor(subject: Subject) -> None:
         raise Skip("its context differs between instances, so the compiler tells them apart")
     parts = {name: getattr(y, name) for name in names}
     mixed = type(y).__tensor_unflatten__(parts, context, y.shape, y.stride())
-    expect_close(subject.read(mixed), subject.read(y), "y's inner tensors with x's context")
+    expect_close(
+        subject.read(mixed), subject.read(y), "y's inner tensors with x's context", Fault.FLATTENING
+    )
 
 
 class _Compiler:
@@ -106,6 +116,8 @@ def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compil
     _require_compilable(subject)
     if backend == "inductor" and not subject.thorough:
         raise Skip("inductor runs only with --thorough")
+    if backend == "eager" and shell.has_dispatch(subject.cls):
+        raise Skip("for a wrapper, aot_eager covers it")
     with compiler.fresh_compiler():
         compile_ = _Compiler(backend)
         yield compile_
@@ -128,7 +140,7 @@ def _supported(subject: Subject, functions: tuple[Function, ...] = _FUNCTIONS) -
         try:
             function(subject.make(), subject.plain())
         except Exception as error:
-            refusals.append(Refused.of(error))
+            refusals.append(refusal(error))
         else:
             return function
     raise refusals[0]
@@ -139,13 +151,18 @@ def _expect_as_eager(
 ) -> None:
     eager_input, compiled_input = make(), make()
     p = subject.plain(tuple(subject.read(eager_input).shape))
-    expected, got = function(eager_input, p), compiled(compiled_input, p)
+    seed_torch(0)
+    expected = function(eager_input, p)
+    seed_torch(0)
+    got = compiled(compiled_input, p)
     named = [(f"result {i}", *pair) for i, pair in enumerate(zip(got, expected, strict=True))]
     for name, ours, eager in [*named, ("input", compiled_input, eager_input)]:
-        expect_agreement(subject, ours, subject.read(eager), f"{name} of {what}, against eager")
+        against = f"{name} of {what}, against eager"
+        expect_agreement(subject, ours, subject.read(eager), against, None, SEVERAL_STEPS)
         types = f"a {type(ours).__name__}; eager gives a {type(eager).__name__}"
         expect(type(ours) is type(eager), f"{name} of {what} is {types}")
-        expect_metadata_kept(subject, subject.snapshot(eager), ours, what)
+        fault = Fault.FLATTENING if shell.has_dispatch(subject.cls) else Fault.OPERATION_DROPS
+        expect_metadata_kept(subject, subject.snapshot(eager), ours, what, fault)
 
 
 @check(params=(BACKEND, Param.of("fullgraph", False, True)), level="optional", patience=PATIENCE)
@@ -153,7 +170,8 @@ def forward(subject: Subject, backend: str, fullgraph: bool) -> None:
     """A compiled function gives eager's values, types and metadata, on new inputs too.
 
     Why: whatever a handler reads from outside its inner tensors is frozen into the graph.
-    Fix: compute from the flattened inner tensors alone, and rebuild from the whole context.
+    Fix: keep the handler free of state that changes between calls.
+    Wrappers: compute from the flattened inner tensors alone, and rebuild from the whole context.
     """
     function = _supported(subject)
     with _compiling(subject, backend) as compile_:
@@ -183,13 +201,15 @@ def backward(subject: Subject, backend: str) -> None:
     """A compiled function gives eager's gradients.
 
     Why: the backward graph is traced ahead of time, from a guess at the gradient's type.
-    Fix: make the handler pure, and rebuild gradients with ``__tensor_unflatten__`` like inputs.
+    Fix: make the handler pure: the same operators, whether or not it is being traced.
+    Wrappers: rebuild gradients with ``__tensor_unflatten__`` like inputs.
     """
     work = workload(subject)
     expected = work.gradients()
     with _compiling(subject, backend) as compile_:
         got = work.gradients(compile_(lambda x, w: work.forward(x, w).sum()))
-    expect_agreement(subject, got, expected, f"the compiled gradients of {work.name}")
+    what = f"the compiled gradients of {work.name}"
+    expect_agreement(subject, got, expected, what, None, SEVERAL_STEPS)
 
 
 _MUTATIONS: tuple[Function, ...] = (
@@ -204,7 +224,8 @@ def mutation(subject: Subject, backend: str) -> None:
     """A write inside a compiled function reaches the input, as it does in eager mode.
 
     Why: the compiler replays writes on the inner tensors that it was shown, and on no others.
-    Fix: write into the flattened inner tensors in place; do not rebind them.
+    Fix: write into the tensor in place, also while it is being traced.
+    Wrappers: do not rebind the flattened inner tensors.
     """
     function = _supported(subject, _MUTATIONS)
     with _compiling(subject, backend) as compile_:
@@ -216,7 +237,8 @@ def dynamic_shapes(subject: Subject) -> None:
     """A function compiled with ``dynamic=True`` is right for another shape too.
 
     Why: a size kept as a Python number stays what it was in the first call.
-    Fix: use ``outer_size`` and ``outer_stride`` in ``__tensor_unflatten__``.
+    Fix: read sizes from the tensor each time; do not keep them as Python numbers.
+    Wrappers: use ``outer_size`` and ``outer_stride`` in ``__tensor_unflatten__``.
     """
     function, resized = _supported(subject), functools.partial(FORM.values["resized"], subject)
     resized()  # skips the cell before anything is compiled
@@ -231,8 +253,9 @@ def no_needless_recompile(subject: Subject) -> None:
     """Equal instances share one compiled graph.
 
     Why: after a few recompiles torch gives up, and the model silently runs in eager mode.
-    Fix: keep the flatten context to values that compare equal: no ids, counters or plain objects
-    without ``__eq__``.
+    Fix: let the handler read only attributes that are equal in equal instances: no ids, counters or
+    plain objects without ``__eq__``.
+    Wrappers: the same goes for the flatten context.
     """
     function = _supported(subject)
     _require_compilable(subject)
@@ -268,7 +291,7 @@ def export(subject: Subject) -> None:
     """An exported module that has an instance as its weight gives eager's results.
 
     Why: deployment runs the exported graph, not your Python.
-    Fix: implement the flatten protocol, and keep Python side effects out of the handler.
+    Fix: keep Python side effects out of the handler, and compute the same while it is being traced.
     """
     functions = lambda x, p: F.linear(p, x), lambda x, p: x * p, lambda x, p: x + x
     function = _supported(subject, functions)

@@ -18,8 +18,9 @@ from subclass_lab.reducers._state import overrides
 from subclass_lab.snapshot.sharing import inner_tensors
 from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import detach_fault
 from subclass_lab.subject.transports import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
-from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite, require_views
+from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -27,8 +28,9 @@ def deepcopy_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """A deep copy has the original's type, value, geometry, attributes and Parameter status.
 
     Why: ``copy.deepcopy(model)`` is how EMA, teacher and target networks are made.
-    Fix: give a wrapper a ``clone`` that keeps its type, and any other subclass such a
-    ``new_empty``. A ``__deepcopy__`` of your own must copy all of ``__dict__``.
+    Fix: give the class a ``new_empty`` that keeps its type, or a ``__deepcopy__`` that copies the
+    data and all of ``__dict__``.
+    Wrappers: torch copies a wrapper with ``clone``, which must keep the type.
     """
     original = subject.make(as_param=as_param)
     copy = expect_preserved(subject, original, reducer.deepcopy)
@@ -40,7 +42,7 @@ def deepcopy_independent(subject: Subject, as_param: bool, reducer: Reducer) -> 
     """Writing to a deep copy leaves the original unchanged.
 
     Why: EMA and best-checkpoint copies of a model otherwise follow the live weights.
-    Fix: copy inner tensors and mutable metadata in ``__deepcopy__``.
+    Fix: let nothing put the original's data or metadata back onto the copy.
     """
     original = subject.make(as_param=as_param)
     copy = reducer.deepcopy(original)
@@ -61,8 +63,8 @@ def shallow_copy_equal(subject: Subject, as_param: bool, reducer: Reducer) -> No
     """``copy.copy`` gives a new instance with the same type, value and attributes.
 
     Why: libraries use it to tag or re-wrap a tensor without moving its data.
-    Fix: ``copy.copy`` goes through ``__reduce_ex__`` and ``__getstate__``; keep all of the state
-    there, or write ``__copy__``.
+    Fix: ``copy.copy`` goes the way of pickling; keep all of the state in attributes, or write
+    ``__copy__``.
     """
     original = subject.make(as_param=as_param)
     copy = expect_preserved(subject, original, reducer.copy)
@@ -77,7 +79,7 @@ def source_untouched(
     """Copying an instance does not change it.
 
     Why: the original stays in the live model.
-    Fix: in ``__deepcopy__`` and ``__getstate__``, edit a copy of ``__dict__``, never the instance.
+    Fix: while copying, edit a copy of ``__dict__``, never the instance.
     """
     original = subject.make(as_param=as_param)
     with unchanged(subject, original):
@@ -89,7 +91,9 @@ def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Tra
     """Transposed, sliced, empty and 0-d instances, and other dtypes, are copied faithfully too.
 
     Why: code written for one contiguous float matrix loses strides, offsets or precision.
-    Fix: copy the inner tensors as they are, and rebuild the outer geometry from them.
+    Fix: copy the data as it is, with its strides, offset and dtype. Torch copies an empty or meta
+    tensor with ``clone``, which must keep the type.
+    Wrappers: rebuild the outer geometry from the copied inner tensors.
     """
     expect_preserved(subject, form(subject), transport.by(reducer))
 
@@ -192,7 +196,7 @@ def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
     """A subclass can keep a lock or a handle out of its deep copies with ``__getstate__``.
 
     Why: that is how every other Python object does it.
-    Fix: build the copy from ``__getstate__`` in your ``__deepcopy__``.
+    Fix: write a ``__deepcopy__`` that builds the copy from ``__getstate__``.
     """
     if any(overrides(subject.cls, name) for name in ("__reduce_ex__", "__setstate__")):
         raise Skip("it has a pickle format of its own")
@@ -232,7 +236,7 @@ def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """A deep copy has its own copy of ``.grad``.
 
     Why: a snapshot taken between ``backward`` and ``step`` must be able to take that step.
-    Fix: deep-copy ``self.grad`` in ``__deepcopy__``.
+    Fix: write a ``__deepcopy__`` that deep-copies ``self.grad`` too.
     """
     original = subject.make(as_param=as_param, requires_grad=True)
     with refusable():
@@ -248,7 +252,7 @@ def deepcopy_keeps_views(subject: Subject, pair: str, reducer: Reducer) -> None:
     """A tensor and its view, deep-copied together, still share memory.
 
     Why: flat parameter buffers and fused weights rely on it.
-    Fix: copy inner tensors with ``copy.deepcopy(inner, memo)``, not with ``clone``.
+    Fix: copy the data with ``copy.deepcopy(data, memo)``, not with ``clone``.
     """
     round_trips.expect_views_stay_shared(subject, pair, reducer.deepcopy)
 
@@ -276,7 +280,7 @@ def clone_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """``clone()`` has the same value and metadata.
 
     Why: autograd, optimizers and ``deepcopy`` all clone, and assume an exact copy.
-    Fix: clone the inner tensors and pass the metadata on; do not encode the value again.
+    Fix: clone the data as it is stored, and pass the metadata on; do not encode the value again.
     """
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
         expect_derived(subject, original, lambda x: x.clone(), "the clone")
@@ -287,7 +291,7 @@ def clone_independent(subject: Subject, as_param: bool, reducer: Reducer) -> Non
     """Writing to a clone leaves the original unchanged, and the other way round.
 
     Why: ``clone()`` is the usual way to keep a value from before an update.
-    Fix: clone every inner tensor that a write can change.
+    Fix: clone all of the memory that a write can change.
     """
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
         clone, value = original.clone(), subject.read(original)
@@ -319,10 +323,12 @@ def detach_equal(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """``detach()`` has the same value and metadata, and does not require grad.
 
     Why: ``nn.Parameter`` and ``state_dict`` are both built on it.
-    Fix: handle ``aten.detach`` by wrapping the same inner tensors, with the same metadata.
+    Fix: make ``detach`` keep the type, the data and the metadata.
+    Wrappers: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
     """
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
-        detached = expect_derived(subject, original, lambda x: x.detach(), "the detached tensor")
+        what, fault = "the detached tensor", detach_fault(subject)
+        detached = expect_derived(subject, original, lambda x: x.detach(), what, fault)
         expect(not detached.requires_grad, "the detached tensor requires grad")
 
 
@@ -331,9 +337,9 @@ def detach_shares_data(subject: Subject, as_param: bool, reducer: Reducer) -> No
     """A write to ``x.detach()`` lands in ``x``.
 
     Why: initializers and ``state_dict()`` users write to weights this way.
-    Fix: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
+    Fix: let ``detach`` use the same memory, or raise on a write to its result.
+    Wrappers: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
     """
-    require_views(subject)
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
         detached = original.detach()
         overwrite(subject, detached)

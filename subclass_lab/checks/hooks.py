@@ -15,9 +15,10 @@ from subclass_lab._causes import VALUE_LOST, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, expect
+from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, seed_torch
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.transports import REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.workloads import Forward, workload
@@ -123,7 +124,9 @@ def backward_receives_the_subclass(subject: Subject) -> None:
     loss.backward()
     [got] = received
     if not issubclass(subject.cls, torch.nn.Parameter):
-        expect(type(got) is type(x), f"expected a {type(x).__name__}, got a {type(got).__name__}")
+        cause = None if subject.can_be_a_parameter else Fault.NO_PARAMETER  # both go through detach
+        types = f"expected a {type(x).__name__}, got a {type(got).__name__}"
+        expect(type(got) is type(x), types, cause)
     expect_close(subject.read(got), subject.read(x), "the tensor that backward received")
 
 
@@ -158,7 +161,7 @@ def offload_to_cpu(subject: Subject, pin_memory: bool) -> None:
     work = workload(subject)
     expected = work.gradients()
     got = work.gradients(_under(lambda: save_on_cpu(pin_memory), work.forward))
-    expect_agreement(subject, got, expected, f"the gradients of {work.name}")
+    expect_agreement(subject, got, expected, f"the gradients of {work.name}", None, SEVERAL_STEPS)
 
 
 @check(params=(REENTRANT,), level="optional")
@@ -306,6 +309,7 @@ def func_grad(subject: Subject) -> None:
     expected = work.gradients()
     which = tuple(index for index, gradient in enumerate(expected) if gradient is not None)
     inputs = subject.make(), work.inputs()[1].detach()
+    seed_torch(0)
     got = torch.func.grad(lambda x, w: work.forward(x, w).sum(), argnums=which)(*inputs)
     what = f"torch.func.grad of {work.name}"
     expect_close(subject.read_all(list(got)), [expected[index] for index in which], what)

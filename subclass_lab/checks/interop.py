@@ -10,9 +10,10 @@ from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Refused, Skip, expect, expect_none, refusable
+from subclass_lab._signals import Accepted, Skip, expect, expect_none, refusable, refusal
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
+from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.inference import identical
@@ -97,22 +98,27 @@ def nests(subject: Subject, position: str) -> None:
         if not subject.info.from_dense:
             raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
         with refusable():
+            torch.manual_seed(subject.recipe.seed)  # as for the usual instance
             return subject.recipe.build(WrapperControl(subject.recipe.dense()))
 
     refusals = []
     programs = ("x * 2", "x + x", "x.sum(0)", "x.clone()", "x.mul_(2); x")
     for program in programs:
         try:
-            result = run(program, {"x": make()})
+            x = make()
+            torch.manual_seed(0)  # a class may round at random
+            result = run(program, {"x": x})
             got = torch.zeros(result.shape, dtype=result.dtype, device=result.device)
             got.copy_(result)
-            reference = run(program, {"x": subject.make()})
+            x = subject.make()
+            torch.manual_seed(0)
+            reference = run(program, {"x": x})
             expected = torch.zeros_like(got)
             expected.copy_(reference)
         except Skip:
             raise
         except Exception as error:
-            refusals.append(error if isinstance(error, Refused) else Refused.of(error))
+            refusals.append(refusal(error, program))
             continue
         expect_close(got, expected, f"`{program}`, nested {position} a wrapper")
     if len(refusals) == len(programs):
@@ -155,7 +161,8 @@ def autocast(subject: Subject) -> None:
     """Under autocast, results have the dtype and the value that plain ones have.
 
     Why: mixed-precision training otherwise runs at another precision than it reports.
-    Fix: handle ``aten._to_copy``'s ``dtype``; in ``__torch_function__``, do not cast results back.
+    Fix: leave a result in the dtype that torch gave it.
+    Wrappers: handle the ``dtype`` of ``aten._to_copy``.
     """
     if subject.dtype is not torch.float32:
         raise Skip("autocast acts on float32")
@@ -227,10 +234,12 @@ def dropout_is_consistent(subject: Subject) -> None:
     kept = got.abs() > value.abs()
     cause = lost_write_cause(subject)
     what = "F.dropout(x, 0.5) is neither 0 nor 2x"
-    expect_agreement(subject, dropped, 2 * value * kept, what, cause)
+    expect_agreement(subject, dropped, 2 * value * kept, what, cause, SEVERAL_STEPS)
     if subject.trains and dropped.requires_grad:
         dropped.sum().backward()
-        expect_agreement(subject, subject.read(x.grad) * value, got, "x.grad * x")
+        expect_agreement(
+            subject, subject.read(x.grad) * value, got, "x.grad * x", None, SEVERAL_STEPS
+        )
 
 
 @check(level="optional")
@@ -274,6 +283,7 @@ def converts(subject: Subject, to: tuple[str, ...]) -> None:
     """``tolist``, ``numpy``, ``item``, formatting and iteration give the value.
 
     Why: metrics and logs otherwise show the raw storage, or stale numbers.
-    Fix: override ``tolist`` and ``numpy`` to decode first; torch reads the storage directly.
+    Fix: override the method in that line to decode first; torch's own reads the storage, or
+    refuses. That is ``tolist``, ``numpy``, ``item``, or ``__format__`` for a number in an f-string.
     """
     Twins(subject).expect(to)

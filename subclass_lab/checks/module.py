@@ -19,9 +19,9 @@ from subclass_lab.oracle.values import expect_close, expect_follows, mismatch
 from subclass_lab.subject.forms import maker_of
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
+from subclass_lab.subject.traits import detach_fault, lost_write_cause, require_dense_twin
 from subclass_lab.subject.transports import AS_PARAM
-from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite, require_views
+from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite
 
 FUTURE = Param.of("future", "default", "overwrite", "swap")
 VIA = Param.of("via", "data", *FUTURE.values)
@@ -49,7 +49,9 @@ def state_dict(subject: Subject, as_param: bool) -> None:
     """
     x = subject.make(as_param=as_param)
     expect(holder(w=x).state_dict(keep_vars=True)["w"] is x, "keep_vars gave another tensor")
-    entry = expect_derived(subject, x, lambda t: holder(w=t).state_dict()["w"], "the entry")
+    entry = expect_derived(
+        subject, x, lambda t: holder(w=t).state_dict()["w"], "the entry", detach_fault(subject)
+    )
     expect(not entry.requires_grad, "the entry requires grad")
 
 
@@ -58,9 +60,9 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
     """``load_state_dict`` gives the module the checkpoint's values, and leaves the checkpoint be.
 
     Why: a load that reports success and keeps the old weights ruins every resumed run.
-    Fix: make ``copy_`` write every inner tensor, scales included, and never adopt the source's.
+    Fix: make ``copy_`` write all of the data, scales included, and never adopt the source's memory.
     """
-    x, donor = subject.make(as_param=as_param), subject.make(variant=1)
+    x, donor = subject.make(as_param=as_param), subject.make_other()
     before, wanted = subject.read(x), subject.read(donor)
     entry = wanted.clone() if source == "plain" else donor
     if source == "plain":
@@ -75,7 +77,7 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
     with contextlib.nullcontext() if mode == "assign" else kept:
         module.load_state_dict({"w": entry}, assign=mode == "assign")
     loaded = _weight(module)
-    landed = identical(before, wanted) or not identical(subject.read(loaded), before)
+    landed = not identical(subject.read(loaded), before)
     expect(landed, "the module kept its old values", lost_write_cause(subject))
     expect_agreement(subject, loaded, wanted, "the loaded value")
     expect(not as_param or isinstance(loaded, nn.Parameter), "the loaded weight is not a Parameter")
@@ -201,8 +203,9 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     """``module.to(dtype)`` converts the value and the gradient, and keeps all else.
 
     Why: a half-converted tensor reports one dtype and computes in another.
-    Fix: handle ``aten._to_copy``'s ``dtype``. A wrapper also needs ``__tensor_flatten__``, or a
-    ``data`` setter that replaces its inner tensors.
+    Fix: make ``to(dtype)`` convert the value, and keep the metadata.
+    Wrappers: handle the ``dtype`` of ``aten._to_copy``, and add ``__tensor_flatten__`` or a
+    ``data`` setter that replaces the inner tensors.
     """
     _require_floats(subject)
     module = holder(w=subject.make(as_param=as_param))
@@ -224,7 +227,7 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     if trains:
         expect(x.grad is not None, "the gradient was dropped")
         expect_close(subject.read(x.grad), subject.plain().to(dtype), "the converted gradient")
-    expect_metadata_kept(subject, state, x, f"module.to({dtype})")
+    expect_metadata_kept(subject, state, x, f"module.to({dtype})", Fault.OPERATION_DROPS)
 
 
 @check(params=(FUTURE.only("default", "swap"),), level="advisory")
@@ -232,7 +235,8 @@ def conversion_keeps_hooks(subject: Subject, future: str) -> None:
     """After ``module.double()``, the Parameter is the same object and its gradient hooks fire.
 
     Why: optimizers and DDP hold on to both.
-    Fix: convert through ``aten._to_copy``, and leave ``Module._apply`` to do the rest.
+    Fix: let ``to(dtype)`` return a tensor that can be assigned to ``.data``, and leave the rest to
+    the module.
     Workaround: convert the module first; then build optimizers and register hooks.
     """
     _require_floats(subject)
@@ -253,7 +257,8 @@ def meta_then_to_empty(subject: Subject, future: str) -> None:
     """A module moves to ``meta``, comes back with ``to_empty``, and loads a checkpoint.
 
     Why: that is how a model too large for one device is built.
-    Fix: handle ``device`` in ``_to_copy`` and ``empty_like``, for every inner tensor.
+    Fix: make ``to(device)`` and ``empty_like`` move all of the data.
+    Wrappers: handle ``device`` in ``_to_copy`` and ``empty_like``, for every inner tensor.
     """
     module = holder(w=subject.make(as_param=True))
     _set_future(future)
@@ -261,7 +266,7 @@ def meta_then_to_empty(subject: Subject, future: str) -> None:
     expect(_weight(module).is_meta, f"after to('meta') it reports {_weight(module).device}")
     module.to_empty(device=subject.device)
     _set_future("default")
-    x, donor = _weight(module), subject.make(variant=1)
+    x, donor = _weight(module), subject.make_other()
     got, wanted = (f"{t.dtype} {tuple(t.shape)} on {t.device}" for t in (x, donor))
     expect(got == wanted, f"after to_empty: expected {wanted}, got {got}")
     expect(isinstance(x, nn.Parameter), "after to_empty the weight is not a Parameter")
@@ -277,7 +282,7 @@ def swap_tensors(subject: Subject, other: str) -> None:
     Fix: keep all state in ``__dict__`` or ``__slots__``, and none in a table keyed by ``id``.
     """
     first = subject.make()
-    second = subject.make(variant=1) if other == "instance" else subject.plain()
+    second = subject.make_other() if other == "instance" else subject.plain()
     values = [subject.read(second), subject.read(first)]
     torch.utils.swap_tensors(first, second)
     expect_close(subject.read_all([first, second]), values, "the swapped values")
@@ -288,9 +293,9 @@ def data_is_a_fresh_alias(subject: Subject, as_param: bool) -> None:
     """``x.data`` shares the memory of ``x``, but neither its history nor its version counter.
 
     Why: older optimizers and EMA code update weights with ``p.data.add_``.
-    Fix: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
+    Fix: let ``.data`` use the same memory, or raise on a write to it.
+    Wrappers: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
     """
-    require_views(subject)
     x = subject.make(as_param=as_param)
     data, version = x.data, modules.version_of(x)
     expect(not data.requires_grad and data.grad_fn is None, "x.data has a history")
@@ -310,7 +315,7 @@ def _reshaped(subject: Subject) -> Any:
 
 # The tensor that is assigned to, and what it is given.
 _ASSIGNMENTS: dict[str, tuple[Callable[[Subject], Any] | None, Callable[[Subject], Any]]] = {
-    "instance": (None, lambda subject: subject.make(variant=1)),
+    "instance": (None, lambda subject: subject.make_other()),
     "reshaped": (None, _reshaped),
     "float64": (None, lambda subject: maker_of(subject, torch.float64)(1)),
     "plain": (None, lambda subject: subject.plain()),
@@ -319,12 +324,17 @@ _ASSIGNMENTS: dict[str, tuple[Callable[[Subject], Any] | None, Callable[[Subject
 }
 
 
-@check(params=(Param("pair", _ASSIGNMENTS), VIA), level="optional", crashes=("*pair=into_plain*",))
+@check(
+    params=(Param("pair", _ASSIGNMENTS), VIA),
+    level="optional",
+    crashes=("*pair=into_plain*",),
+    methods=("data",),
+)
 def data_assignment(subject: Subject, pair: Any, via: str) -> None:
     """``x.data = y``, directly or in ``Module._apply``, takes the values of ``y`` or refuses.
 
     Why: a tensor with the new shape and the old contents is corrupt, and nothing says so.
-    Fix: give a wrapper a ``data`` setter that replaces its inner tensors, or raises.
+    Fix: write a ``data`` setter that takes over all of the other tensor's value, or raises.
     """
     make_target, make_source = pair
     module = holder(w=make_target(subject) if make_target else subject.make(as_param=True))

@@ -9,15 +9,15 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from subclass_lab import snapshot
-from subclass_lab._causes import VALUE_LOST
+from subclass_lab._causes import VALUE_LOST, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, expect, expect_none, refusable
-from subclass_lab._torch import compiler
+from subclass_lab._signals import Skip, Violation, expect, expect_none, refusable
+from subclass_lab._torch import compiler, shell
 from subclass_lab.oracle import round_trips
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_derived, unchanged
-from subclass_lab.oracle.tolerance import Computation, tolerance
+from subclass_lab.oracle.tolerance import SEVERAL_STEPS, tolerance
 from subclass_lab.oracle.twins import difference, expect_agreement, twin_of
 from subclass_lab.oracle.values import expect_close, expect_follows
 from subclass_lab.subject.forms import maker
@@ -49,7 +49,7 @@ def wraps_an_instance(subject: Subject, requires_grad: bool) -> None:
     """``nn.Parameter(x)`` is a leaf and a Parameter, with the type, value and metadata of ``x``.
 
     Why: it is the only way into ``module.parameters()``, and so into an optimizer.
-    Fix: make ``detach()`` return your type, with the same inner tensors and metadata.
+    Fix: make ``detach()`` return your type, with the same data and metadata.
     """
     _require_tensor_subclass(subject)
     if requires_grad:
@@ -73,12 +73,13 @@ def shares_data(subject: Subject) -> None:
     """``nn.Parameter(x)`` uses the memory of ``x``.
 
     Why: flat buffers and tied weights are set up by wrapping views in Parameters.
-    Fix: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
+    Fix: let ``detach`` use the same memory.
+    Wrappers: handle ``aten.detach`` by wrapping the same inner tensors, not copies of them.
     """
     _require_tensor_subclass(subject)
     require_views(subject)
     x = subject.make()
-    parameter = nn.Parameter(x, subject.trains)
+    parameter = subject.parameter(x, subject.trains)
     overwrite(subject, parameter)
     expect_follows(subject, x, parameter, "x, after a write to its Parameter")
 
@@ -132,7 +133,8 @@ def prints(subject: Subject, as_param: bool) -> None:
     """``repr`` and ``str`` work, and change nothing.
 
     Why: debuggers, loggers and error messages all print tensors.
-    Fix: write a ``__repr__`` that prints the inner tensors, not ``self``.
+    Fix: write a ``__repr__`` that prints the decoded value or the stored parts, and changes
+    nothing.
     """
     x = subject.make(as_param=as_param)
     with unchanged(subject, x, "the printed tensor"):
@@ -172,7 +174,8 @@ def serves_as_a_buffer(subject: Subject) -> None:
     module.w = nn.Buffer(x)
     expect(not list(module.parameters()), "the buffer is listed among the parameters")
     [buffer] = module.buffers()
-    expect(type(buffer) is type(x), f"the buffer is a {type(buffer).__name__}")
+    cause = None if subject.can_be_a_parameter else Fault.NO_PARAMETER  # both go through detach
+    expect(type(buffer) is type(x), f"the buffer is a {type(buffer).__name__}", cause)
     expect_close(subject.read(buffer), subject.read(x), "the value of the buffer")
 
 
@@ -206,7 +209,8 @@ def random_init(subject: Subject) -> None:
         value = subject.read(x)
         cause = lost_write_cause(subject)
         expect(not identical(value, before), f"{init.__name__} was silently lost", cause)
-        is_near = (value - 25).abs().max() <= 5 + tolerance(subject, value).atol
+        step = 2 * 30 * subject.rounding_error(value.dtype) + tolerance(subject).atol
+        is_near = (value - 25).abs().max() <= 5 + step
         expect(is_near, f"{init.__name__}(x, {low}, {high}) drew a value outside 20 to 30")
 
 
@@ -270,7 +274,7 @@ def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
             one.step()
     cause = lost_write_cause(subject)
     expect(not identical(subject.read(ours), before), "two steps left the value as it was", cause)
-    problem = difference(subject, ours, plain, Computation(encodings=3))
+    problem = difference(subject, ours, plain, SEVERAL_STEPS)
     expect_none(problem, "the value after two steps")
 
 
@@ -303,4 +307,6 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     handles = _hook_handles(parameter, subject.info.ignore)
     expect(not handles, f"x{', x'.join(handles)} holds a hook handle")
     loaded = reducer.loads(reducer.dumps(parameter))
+    if shell.has_dispatch(subject.cls) and not snapshot.attributes(loaded):
+        raise Violation("the loaded Parameter has none of its attributes")
     expect_close(subject.read(loaded), subject.read(parameter), "the loaded value", VALUE_LOST)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from subclass_lab import _process, snapshot
-from subclass_lab._causes import VALUE_LOST
+from subclass_lab._causes import VALUE_LOST, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Raised, Skip, Thrown, Violation, expect, refusable
@@ -47,8 +47,8 @@ def pickle_round_trip(subject: Subject, as_param: bool, protocol: int, reducer: 
     """A pickled instance comes back with its type, value, geometry, attributes and slots.
 
     Why: checkpoints, DataLoader workers and distributed collectives all pickle tensors.
-    Fix: make ``__getstate__`` or ``__reduce_ex__`` carry all of the state, and nothing that
-    pickle refuses.
+    Fix: keep all of the state in attributes that can be pickled, or leave the others out in a
+    ``__getstate__`` and rebuild them on loading.
     """
     original = subject.make(as_param=as_param)
     expect_preserved(subject, original, lambda x: reducer.loads(reducer.dumps(x, protocol)))
@@ -59,8 +59,8 @@ def save_round_trip(subject: Subject, as_param: bool, option: str, reducer: Redu
     """An instance survives ``torch.save`` and ``torch.load``, with mmap and in the legacy format.
 
     Why: a checkpoint that loads as something else corrupts every run resumed from it.
-    Fix: keep all of the state in attributes, and do not read inner tensors while unpickling: the
-    legacy format fills them afterwards.
+    Fix: keep all of the state in attributes, and do not read tensors while unpickling: the legacy
+    format fills them afterwards.
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "checkpoint.pt")
@@ -143,7 +143,7 @@ def map_location(
     """``map_location`` moves an instance and its inner tensors together.
 
     Why: a wrapper that reports one device while its data is on another fails far from the load.
-    Fix: do not store a device in the state; take it from the inner tensors.
+    Fix: do not store a device in the state; take it from the data.
     Workaround: pass ``map_location`` as a device or its name, or use ``reducers.load``.
     """
     original = subject.make(as_param=as_param)
@@ -194,8 +194,9 @@ def another_process(
     reply = _process.call_in_fresh_process(_receive, *arguments)
     if isinstance(reply, Raised):
         raise reply
-    state.expect_same_state(subject, before, reply[0], "in the other process")
-    state.expect_same_behaviour(subject.observe(original), reply[1], "what the other process got")
+    if state.expect_same_state(subject, before, reply[0], "in the other process"):
+        seen, what = subject.observe(original), "what the other process got"
+        state.expect_same_behaviour(seen, reply[1], what, Fault.ROUND_TRIP_LOSES)
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -242,12 +243,13 @@ def dataloader_worker(subject: Subject, as_param: bool, reducer: Reducer) -> Non
     expect_preserved(subject, subject.make(as_param=as_param), through_worker)
 
 
-@check(params=(REDUCER,), crashes=("*",))
+@check(params=(REDUCER,), crashes=("*",), methods=("share_memory_",))
 def share_memory(subject: Subject, reducer: Reducer) -> None:
     """``share_memory_()`` moves the data into shared memory, and keeps the value.
 
     Why: ``Module.share_memory()`` calls it, and workers then expect to see each other's writes.
-    Fix: override ``share_memory_`` and ``is_shared`` to forward to the inner tensors.
+    Fix: override ``share_memory_`` and ``is_shared`` to act on the tensors that hold the data, and
+    leave their values alone.
     """
     if subject.device.type != "cpu":
         raise Skip("shared memory is for CPU tensors")
@@ -270,7 +272,8 @@ def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Tra
     """Transposed, sliced, empty and 0-d instances, and other dtypes, survive a round trip too.
 
     Why: code written for one contiguous float matrix loses strides, offsets or precision.
-    Fix: carry the inner tensors as they are, and rebuild the outer geometry from them.
+    Fix: carry the data as it is, with its strides, offset and dtype.
+    Wrappers: rebuild the outer geometry from the inner tensors.
     """
     expect_preserved(subject, form(subject), transport.by(reducer))
 
@@ -312,7 +315,7 @@ def out_of_band(subject: Subject, reducer: Reducer) -> None:
     """With pickle protocol 5, the data can travel out of band.
 
     Why: Ray and Dask move large tensors this way, without a copy.
-    Fix: leave the inner tensors in the state as tensors, not as bytes or lists.
+    Fix: leave the data in the state as tensors, not as bytes or lists.
     """
     buffers: list[Any] = []
 
@@ -329,7 +332,7 @@ def views_stay_shared(subject: Subject, pair: str, reducer: Reducer, transport: 
     """A tensor and its view, serialized together, still share memory.
 
     Why: flat parameter buffers and fused weights rely on it, and the file doubles without it.
-    Fix: serialize the inner tensors themselves, not clones of them.
+    Fix: serialize the data itself, not a clone of it.
     """
     round_trips.expect_views_stay_shared(subject, pair, transport.by(reducer))
 
@@ -373,7 +376,7 @@ def source_untouched(
     """Serializing an instance does not change it.
 
     Why: training goes on with the live tensor after every checkpoint.
-    Fix: in ``__getstate__``, edit a copy of ``__dict__``, never the instance.
+    Fix: while pickling, edit a copy of ``__dict__``, never the instance.
     """
     original = subject.make(as_param=as_param)
     with unchanged(subject, original):

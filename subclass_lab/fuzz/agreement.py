@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._outcomes import Outcome
+from subclass_lab._outcomes import Outcome, Symptom
 from subclass_lab._signals import Signal
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.fuzz.program import Program, Step, Topic
-from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Computation, Tolerance, tolerance
+from subclass_lab.oracle.encodings import Inconclusive
+from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Computation, Tolerance
 from subclass_lab.oracle.twins import difference, gradient_problem, unreadable
+from subclass_lab.oracle.values import Mismatch
 from subclass_lab.snapshot import Snapshot, diff, is_under
 from subclass_lab.subject import traits
 from subclass_lab.subject.inference import identical
@@ -37,7 +39,13 @@ class Diverged(Signal):
         return f"{self.expression}: {self.problem}"
 
     def outcome(self, program: Program) -> Outcome:
-        return Outcome("wrong", str(self), Cause(Fault.CHECK, self.topic), step=len(program))
+        return Outcome(
+            "wrong",
+            str(self),
+            Cause(Fault.CHECK, self.topic),
+            symptom=Symptom((self.topic,)),
+            step=len(program),
+        )
 
 
 class Before(NamedTuple):
@@ -100,16 +108,22 @@ def compare(subject: Subject, step: Step, ours: Vars, twins: Vars, before: Befor
                     raise
                 raise Diverged(topic, name, unreadable(error), expected, expected) from None
             if not identical(value, expected):
-                computation = _computation(step, twins, before, expected)
-                if problem := difference(subject, value, expected, computation):
-                    allowed = tolerance(subject, expected, computation)
-                    raise Diverged(topic, expression, problem, value, expected, allowed)
+                computation = _computation(subject, step, twins, before, expected)
+                problem = _problem(subject, got, expected, computation)
+                if problem and problem.aspect is not Aspect.PRECISION:  # which `check` warns of
+                    raise Diverged(topic, expression, problem, value, expected, problem.allowed)
                 drifted.append((expected, value))
     _compare_layout(subject, step, ours, twins, before)
     if before.state and type(ours[changed]) is subject.cls:
         _compare_state(subject, step, ours, before.state)
     for twin, value in drifted:
         _overwrite(twin, value)
+
+
+def _problem(subject: Subject, got: Any, expected: Tensor, how: Computation) -> Mismatch | None:
+    with contextlib.suppress(Inconclusive):
+        return difference(subject, got, expected, how)
+    return None
 
 
 def _expect_equal(topic: Topic, expression: str, got: Any, expected: Any) -> None:
@@ -140,7 +154,9 @@ def _compare_state(subject: Subject, step: Step, ours: Vars, state: Snapshot) ->
             raise Diverged(Topic.STATE, step.new, str(change), change.path, ours[step.a])
 
 
-def _computation(step: Step, twins: Vars, before: Before, expected: Tensor) -> Computation:
+def _computation(
+    subject: Subject, step: Step, twins: Vars, before: Before, expected: Tensor
+) -> Computation:
     """Sums cancel and formats share a scale, so the largest number in play sets the error."""
     tensors = [*twins.values(), expected]
     largest = max(1.0, before.largest, *map(size_of, tensors))
@@ -148,7 +164,12 @@ def _computation(step: Step, twins: Vars, before: Before, expected: Tensor) -> C
     operands = [twins[name] for name in step.operands]
     involved = tensors if step.family == "backward" else [expected, *operands]
     dtypes = {tensor.dtype for tensor in involved if tensor.is_floating_point()}
-    return Computation([torch.tensor(term, dtype=dtype) for dtype in dtypes], largest)
+    # Such a step is several operators, and a class that keeps its type encodes between them.
+    is_composite = (
+        step.family in ("backward", "indexing", "matmul") and subject.info.closed_under_ops
+    )
+    terms = [torch.tensor(term, dtype=dtype) for dtype in dtypes]
+    return Computation(terms, largest, 2 * is_composite)
 
 
 def follow_rounding(subject: Subject, ours: Vars, twins: Vars) -> None:

@@ -13,7 +13,16 @@ from hypothesis import strategies as st
 
 from subclass_lab.fuzz.agreement import Diverged
 from subclass_lab.fuzz.pool import Pool
-from subclass_lab.fuzz.program import FAMILIES, MODES, ROOTS, Failures, Program, Step, Tally
+from subclass_lab.fuzz.program import (
+    COMPUTING,
+    FAMILIES,
+    MODES,
+    ROOTS,
+    Failures,
+    Program,
+    Step,
+    Tally,
+)
 from subclass_lab.subject.instances import Subject
 
 CleanSlate = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -50,7 +59,7 @@ class Batch:
 
     @property
     def tally(self) -> Tally:
-        return Tally(self.counts["programs"], self.counts["ran"], self.counts["refused"])
+        return Tally(*(self.counts[name] for name in ("programs", "ran", "refused", "operations")))
 
     def record(self, program: Program) -> None:
         print(json.dumps([self.tally, program]), file=self._journal, flush=True)
@@ -67,7 +76,9 @@ class _Machine(stateful.RuleBasedStateMachine):
 
     def _live_pool(self) -> Pool | None:
         batch = self._batch
-        if self._is_over or (batch.counts["ran"] and time.monotonic() > batch.deadline):
+        if self._is_over or (
+            batch.counts["ran"] + batch.counts["refused"] and time.monotonic() > batch.deadline
+        ):
             return None
         if self._pool is None:
             self._slate.enter_context(batch.clean_slate())
@@ -100,8 +111,13 @@ class _Machine(stateful.RuleBasedStateMachine):
             return
         batch, step = self._batch, step._replace(new=f"v{len(pool.program)}")
         batch.record((*pool.program, step))
+        on_instance = any(isinstance(pool.ours[name], batch.subject.cls) for name in step.operands)
         try:
-            batch.counts[pool.take(step)] += 1
+            ending = pool.take(step)
+            batch.counts[ending] += on_instance
+            batch.counts["operations"] += (
+                on_instance and ending == "ran" and step.family in COMPUTING
+            )
         except Diverged as divergence:
             batch.counts["ran"] += 1
             batch.divergences.append((pool.program, divergence.outcome(pool.program)))

@@ -8,6 +8,7 @@ from subclass_lab._outcomes import Outcome
 
 # Two instances and a plain tensor, all of one shape.
 ROOTS = ("x", "y", "p")
+COMPUTING = ("matmul", "indexing", "view", "cast", "in_place", "reduction", "pointwise")
 MODES = ("no_grad", "inference_mode")
 
 # In a template, {a} and {b} are variables of one shape, and {new} is a new one. A template without
@@ -163,9 +164,12 @@ class Topic(enum.StrEnum):
 
 
 class Tally(NamedTuple):
+    """Steps on plain tensors alone do not count. ``operations`` are the steps that compute."""
+
     programs: int = 0
     steps: int = 0
     refused: int = 0
+    operations: int = 0
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))

@@ -22,11 +22,13 @@ _FIXES: dict[str, str] = {
     Topic.VALUES: "Look at the earliest step below: a write that is lost or reaches too far, or a "
     "cache that outlives it.",
     Topic.GEOMETRY: "Keep the outer size, stride and dtype in step with the value.",
-    Topic.ALIASING: "End `__torch_dispatch__` with `return_and_correct_aliasing`.",
+    Topic.ALIASING: "Let a view share the storage of its base, and let nothing else do so.",
     Topic.GRADIENTS: "Keep operations on the autograd graph, and let `add_` on a gradient land.",
-    Topic.STATE: "Carry every attribute through `__getstate__` and `__deepcopy__`.",
+    Topic.STATE: "Carry every attribute through copies and pickles.",
 }
 _STOPS = {"crash": "crash", "timeout": "hang"}
+_ONLY_WHEN_NEW = "it happens in a new process, and not a second time in the same one"
+_NOT_AGAIN = "it did not happen again, so it depends on chance or on what the process ran before"
 _START_SECONDS = 60.0  # for importing Hypothesis
 
 
@@ -36,6 +38,9 @@ class Host(Protocol):
     def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any: ...
 
     def replay(self, program: Program) -> Outcome: ...
+
+    def close(self) -> None:
+        """The next call gets a new process, where there is one to be had."""
 
 
 class Found(NamedTuple):
@@ -82,8 +87,8 @@ class Search:
             if time.monotonic() >= deadline:
                 break
         passed = Outcome("pass", f"nothing found in {plural(self.tally.steps, 'step')}")
-        refused = Outcome("refused", "it refused every step")
-        yield Found(ID, (), passed if self.tally.steps else refused)
+        refused = Outcome("refused", "it refused every operation")
+        yield Found(ID, (), passed if self.tally.operations else refused)
 
     def _batch(self, number: int, seconds: float) -> Failures:
         with tempfile.TemporaryDirectory(prefix="lab-") as folder:
@@ -106,7 +111,7 @@ class Search:
         return failures
 
     def _shrunk(self, program: Program, outcome: Outcome) -> Found | None:
-        """None for a failure that does not come again, or a fault of torch that is known."""
+        """None for a fault of torch that is known."""
         is_shared = self.is_shared(program, outcome)
         signature = _topic(outcome), program[-1].template
         if is_shared and signature in self._shared:
@@ -118,11 +123,15 @@ class Search:
             is_alike = again.ending == outcome.ending
             return failing if is_alike and self.is_shared(failing, again) == is_shared else None
 
-        if not still_fails(program):
-            return None
-        short = shrunk(program, still_fails)
-        if (again := self.host.replay(short)).failed:
-            program, outcome = short[: again.step], again
+        if still_fails(program):
+            short = shrunk(program, still_fails)
+            if (again := self.host.replay(short)).failed:
+                program, outcome = short[: again.step], again
+        else:
+            self.host.close()
+            note = _ONLY_WHEN_NEW if still_fails(program) else _NOT_AGAIN
+            outcome = outcome._replace(message=f"{outcome.message}; {note}")
+            self.host.close()  # so that its script is written in a new process too
         if is_shared:
             self._shared.add(signature)
         result_id = f"fuzz.{_topic(outcome)}[after={suspect(program)}]"

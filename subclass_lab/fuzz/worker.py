@@ -13,7 +13,7 @@ from subclass_lab.repro.subject_code import Origin
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 
-_UNSEEN = "# Alone, this script did not fail; the search, which shares one process, did.\n"
+_UNSEEN = "# This script may pass: the failure depends on what the process has run before.\n"
 
 
 class Fuzzer:

@@ -2,9 +2,11 @@
 
 ``tolerance``    how far apart two numbers may be
 ``values``       two results that hold only plain tensors
+``encodings``    whether a difference is the rounding of a lossy format
 ``twins``        all that a step leaves on instances, against the same step on plain twins
+``following``    the same over several steps, each of which a lossy class rounds
 ``programs``     lines of torch code, run on both
-``operators``    the dispatch mode that compares each ATen operator
+``operators``    each operator on the way, to find the first that goes wrong
 ``state``        the attributes of two instances
 ``round_trips``  an instance and its copy
 """

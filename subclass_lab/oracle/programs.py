@@ -18,11 +18,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Fault
-from subclass_lab._signals import LabBug, Raised, Refused, Signal, Skip, Thrown, expect_none
+from subclass_lab import _ledger
+from subclass_lab._causes import Aspect, Fault
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import (
+    LabBug,
+    Raised,
+    Refused,
+    Signal,
+    Skip,
+    Thrown,
+    expect_none,
+    pass_over,
+    refusal,
+)
 from subclass_lab._torch import dispatch
+from subclass_lab.oracle.following import Rerun, beyond_rounding
 from subclass_lab.oracle.tolerance import Computation
-from subclass_lab.oracle.twins import Operand, cause_of, disagreements, twin_of
+from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements, twin_of
 from subclass_lab.subject.forms import Make, maker
 from subclass_lab.subject.instances import Subject, seed_torch
 from subclass_lab.subject.traits import require_dense_twin
@@ -52,6 +65,8 @@ def _compiled(program: str) -> tuple[Any, frozenset[str]]:
 
 
 def run(program: str, variables: dict[str, Any]) -> Any:
+    if ledger := _ledger.current():
+        ledger.program = program
     namespace = {**PROGRAM_GLOBALS, **variables}
     try:
         exec(_compiled(program)[0], namespace)
@@ -79,12 +94,29 @@ def supported(subject: Subject, programs: Iterable[str]) -> Iterator[str]:
     """The programs that the class can run. It is a refusal if there is none."""
     refusals, programs = [], list(programs)
     for program in programs:
-        if error := error_in(program, operands(subject, program)):
+        if error := refusal_of(subject, program):
             refusals.append(Refused(error))
         else:
             yield program
     if len(refusals) == len(programs):
         raise refusals[0]
+
+
+def refusal_of(subject: Subject, program: str) -> Thrown | None:
+    """What the class raises in a program. It is recorded, unless plain tensors raise too."""
+    error = error_in(program, operands(subject, program))
+    if error and _runs_on_plain(subject, program):
+        pass_over(error, program)
+    return error
+
+
+@InScripts.LEFT_OUT
+def _runs_on_plain(subject: Subject, program: str, make: Make | None = None) -> bool:
+    with contextlib.suppress(Exception):
+        variables = operands(subject, program, make)
+        run(program, {name: twin_of(subject, tensor) for name, tensor in variables.items()})
+        return True
+    return False
 
 
 def error_in(program: str, variables: dict[str, Any]) -> Thrown | None:
@@ -105,12 +137,19 @@ def supported_results(
         state = subject.snapshot(variables["x"])
         try:
             result = run(program, variables)
-        except Exception:
+        except Exception as error:
+            if _runs_on_plain(subject, program, make):
+                refusal(error, program)
             continue
         is_any = True
         yield program, variables, state, result[0] if isinstance(result, tuple | list) else result
     if not is_any:
         raise Skip("it supports none of the operations")
+
+
+@InScripts.LEFT_OUT
+def _is_mild(found: Disagreement) -> bool:
+    return found.problem.aspect is Aspect.PRECISION
 
 
 @dataclass(frozen=True)
@@ -143,11 +182,9 @@ class Twins:
             raise max(filter(None, endings), key=lambda ending: isinstance(ending, Raised))
 
     def _attempt(self, program: str) -> Signal | None:
-        """None if the program agreed, or why it did not run. Raises if it disagreed."""
+        """None if the program ran, or why it did not."""
         subject = self.subject
-        ours = operands(subject, program, self.make)
-        plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
-        before = {name: tensor.clone() for name, tensor in plain.items()}
+        ours, plain, after = self._operands(program)
         try:
             expected = self._run(program, plain)
         except (NameError, SyntaxError) as error:
@@ -156,20 +193,46 @@ class Twins:
             return Skip(f"a plain tensor refuses this too ({Thrown.of(error).summary[:80]})")
         if self.backward and all(tensor.grad is None for tensor in plain.values()):
             return Skip("a plain tensor gets no gradient here")
-        after = {name: Operand(ours[name], plain[name], before[name]) for name in ours}
-        computation = Computation([*before.values(), *dispatch.tensors_in(expected)])
         try:
-            got = self._run(program, ours)
-            trained = list(ours) if self.backward else []
-            found = list(disagreements(subject, after, got, expected, computation, trained))
+            found = self._compare(after, self._run(program, ours), expected)
+            found = beyond_rounding(subject, found, self._rerun(program))
+        except Skip as reason:
+            return reason
         except Signal:
             raise
         except Exception as error:
-            return Raised.of(error, program)
-        for name, problem, is_gradient in found:
+            raised = Raised.of(error, program)
+            pass_over(raised.thrown, program, error)
+            return raised
+        # The rest follow from the first.
+        for name, problem, is_gradient in sorted(found, key=_is_mild)[:1]:
             part = f"{name}.grad of " if is_gradient else f"{name} after " if name else ""
             expect_none(problem, f"{part}`{program}`", cause_of(subject, problem) or self.cause)
-        return None
+        has_instance = not _compiled(program)[1].isdisjoint("xy")
+        return None if has_instance else Skip("no line involves an instance, x or y")
+
+    def _operands(self, program: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Operand]]:
+        ours = operands(self.subject, program, self.make)
+        plain = {name: twin_of(self.subject, tensor) for name, tensor in ours.items()}
+        return ours, plain, {n: Operand(ours[n], plain[n], plain[n].clone()) for n in ours}
+
+    def _compare(self, after: dict[str, Operand], got: Any, expected: Any) -> list[Disagreement]:
+        terms: list[Any] = [operand.before for operand in after.values()]
+        computation = Computation(terms + dispatch.tensors_in(expected))
+        trained = list(after) if self.backward else []
+        return list(disagreements(self.subject, after, got, expected, computation, trained))
+
+    @InScripts.LEFT_OUT
+    def _rerun(self, program: str) -> Rerun:
+        def rerun(around_ours: Any, around_plain: Any) -> list[Disagreement]:
+            ours, plain, after = self._operands(program)
+            with around_ours:
+                got = self._run(program, ours)
+            with around_plain:
+                expected = self._run(program, plain)
+            return self._compare(after, got, expected)
+
+        return rerun
 
     def _run(self, program: str, variables: dict[str, Any]) -> Any:
         if self.backward:

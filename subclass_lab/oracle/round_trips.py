@@ -11,8 +11,9 @@ from subclass_lab import snapshot
 from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, expect, expect_none, refusable
+from subclass_lab._signals import Skip, Violation, expect, expect_none, gathered, refusable
 from subclass_lab._torch import shell
+from subclass_lab.oracle.state import attribute_of
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.subject import traits
 from subclass_lab.subject.forms import of_dtype
@@ -112,7 +113,9 @@ def _expect_writes_stay_local(
             reached = snapshot.diff(before, subject.snapshot(original))
         if reached:
             message = f"a write to x{path} in the copy changes the original too"
-            raise Violation(message, Cause(Fault.SHARES_STATE, where=path), path, reached[0])
+            cause = Cause(Fault.SHARES_STATE, where=attribute_of(path))
+            with gathered():
+                raise Violation(message, cause, path, reached[0])
 
 
 @InScripts.LEFT_OUT

@@ -11,7 +11,7 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation
+from subclass_lab._signals import Skip, Violation, gathered
 from subclass_lab._torch import shell
 from subclass_lab.oracle.values import Mismatch, expect_close
 from subclass_lab.snapshot import Difference, Snapshot
@@ -26,45 +26,59 @@ _OF_THE_OUTER_ONLY = (Aspect.STRIDE, Aspect.REQUIRES_GRAD, Aspect.PARAMETER)
 
 
 def _is_cache(subject: Subject, change: Difference) -> bool:
-    """An attribute that a fresh instance lacks may come and go."""
+    """An attribute that a fresh instance lacks may come and go, and so may a tensor in a table."""
     if change.aspect == Aspect.ADDED:
-        return change.container is None
+        return change.container is None or change.new_type == "torch.Tensor"
     absent = change.aspect == Aspect.MISSING or "NoneType" in (change.old_type, change.new_type)
-    return absent and not subject.fresh.has(change.path)
+    return change.is_recomputed or (absent and not subject.fresh.has(change.path))
 
 
-def _report(subject: Subject, changes: list[Difference], what: str, fault: Fault) -> None:
+def _report(subject: Subject, changes: list[Difference], what: str, fault: Fault) -> bool:
+    """Whether there was anything to report. Each kind of difference is a problem of its own."""
     changes = [change for change in changes if not _is_cache(subject, change)]
     if changes:
         ignored = traits.changed_by_reading(subject)
         changes = [change for change in changes if not snapshot.is_under(change.path, ignored)]
-    if changes:
-        first = changes[0]
+    kinds = {(bool(c.path), c.aspect): c for c in reversed(changes)}
+    for change in (change for change in changes if change in kinds.values()):
         more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
-        raise Violation(f"{what}: {first}{more}", cause_of_change(fault, first), first.path, first)
+        with gathered():
+            cause = cause_of_change(fault, change)
+            raise Violation(f"{what}: {change}{more}", cause, change.path, change)
+    return bool(changes)
 
 
+@InScripts.LEFT_OUT
 def cause_of_change(fault: Fault, change: Difference) -> Cause:
-    aspect = Aspect.VALUE if change.aspect == Aspect.MISSING else change.aspect
-    return Cause(fault, aspect, change.path)
+    """All that differs inside one attribute has one cause."""
+    if fault in (Fault.FLATTENING, Fault.NO_PARAMETER):
+        return Cause(fault)
+    return (
+        Cause(fault, "", attribute_of(change.path)) if change.path else Cause(fault, change.aspect)
+    )
 
 
-def report_dropped(change: Difference, what: str) -> None:
-    cause = cause_of_change(Fault.OPERATION_DROPS, change)
-    raise Violation(f"{what}: {change}", cause, change.path, change)
+@InScripts.LEFT_OUT
+def attribute_of(path: str) -> str:
+    return re.sub(r"(?<=.)[.\[].*", "", path)
+
+
+def report_dropped(change: Difference, what: str, fault: Fault = Fault.OPERATION_DROPS) -> None:
+    with gathered():
+        raise Violation(f"{what}: {change}", cause_of_change(fault, change), change.path, change)
 
 
 def expect_same_state(
     subject: Subject, before: Snapshot, after: Snapshot, what: str, ignoring: Collection[str] = ()
-) -> None:
-    """``after`` is a faithful copy of ``before``, apart from the aspects in ``ignoring``."""
+) -> bool:
+    """Returns whether ``after`` is a faithful copy, apart from the aspects in ``ignoring``."""
     changes = [
         change
         for change in snapshot.diff(before, after)
         if change.aspect not in (*_JUDGED_ELSEWHERE, *ignoring)
         and not (change.path and change.aspect in _OF_THE_OUTER_ONLY)
     ]
-    _report(subject, changes, what, Fault.ROUND_TRIP_LOSES)
+    return not _report(subject, changes, what, Fault.ROUND_TRIP_LOSES)
 
 
 def _answers_device_itself(tensor: Tensor) -> bool:
@@ -82,13 +96,17 @@ def expect_preserved(
     result = operation(original)
     if _answers_device_itself(original) and getattr(result, "device", None) == original.device:
         ignoring += (Aspect.DEVICE,)  # the device that C++ holds is then never used
-    expect_same_state(subject, before, subject.snapshot(result), f"in {what}", ignoring)
-    expect_same_behaviour(subject.observe(original), subject.observe(result), what)
+    if expect_same_state(subject, before, subject.snapshot(result), f"in {what}", ignoring):
+        _expect_behaves_alike(subject, original, result, what, Fault.ROUND_TRIP_LOSES)
     return result
 
 
 def expect_derived(
-    subject: Subject, original: Tensor, operation: Callable[[Any], Any], what: str
+    subject: Subject,
+    original: Tensor,
+    operation: Callable[[Any], Any],
+    what: str,
+    fault: Fault = Fault.OPERATION_DROPS,
 ) -> Any:
     """The same for an operation such as ``clone``, whose result is not a Parameter or leaf."""
     before = subject.snapshot(original)
@@ -101,8 +119,8 @@ def expect_derived(
     if changes:
         ignored = traits.set_by_each_operation(subject)
         changes = [change for change in changes if not snapshot.is_under(change.path, ignored)]
-    _report(subject, changes, f"in {what}", Fault.OPERATION_DROPS)
-    expect_same_behaviour(subject.observe(original), subject.observe(result), what)
+    if not _report(subject, changes, f"in {what}", fault):
+        _expect_behaves_alike(subject, original, result, what, fault)
     return result
 
 
@@ -153,16 +171,28 @@ def expect_on_meta(parts: dict[str, Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def unchanged(subject: Subject, instance: Tensor, what: str = "the original") -> Iterator[None]:
+def unchanged(
+    subject: Subject, instance: Tensor, what: str = "the original", ignoring: Collection[str] = ()
+) -> Iterator[None]:
     before = subject.snapshot(instance)
     yield
     changes = snapshot.diff(before, subject.snapshot(instance))
+    changes = [change for change in changes if not snapshot.is_under(change.path, ignoring)]
     _report(subject, changes, f"{what} changed", Fault.CHANGES_INPUT)
 
 
-def expect_same_behaviour(expected: dict[str, Any], actual: dict[str, Any], what: str) -> None:
+def _expect_behaves_alike(
+    subject: Subject, original: Tensor, result: Tensor, what: str, fault: Fault
+) -> None:
+    seen = [subject.observe(one, subject.can_use(original)) for one in (original, result)]
+    expect_same_behaviour(seen[0], seen[1], what, fault)
+
+
+def expect_same_behaviour(
+    expected: dict[str, Any], actual: dict[str, Any], what: str, fault: Fault
+) -> None:
     for name in expected:
-        cause = Cause(Fault.ROUND_TRIP_LOSES, name)
+        cause = Cause(fault, "" if fault is Fault.FLATTENING else "the value")
         expect_close(actual[name], expected[name], f"{name} of {what}", cause)
 
 
@@ -175,12 +205,15 @@ def lost_metadata(subject: Subject, before: Snapshot, result: Tensor) -> list[Di
         for change in snapshot.diff(before, subject.snapshot(result))
         if (change.aspect == Aspect.MISSING or change.became_none)
         and subject.fresh.has(change.path)
+        and not change.is_recomputed
         and not re.search(r"\[\d+\]$", change.path)  # a list of sizes or names follows the shape
     ]
     ignored = traits.volatile_paths(subject) if changes else ()
     return [change for change in changes if not snapshot.is_under(change.path, ignored)]
 
 
-def expect_metadata_kept(subject: Subject, before: Snapshot, result: Tensor, what: str) -> None:
+def expect_metadata_kept(
+    subject: Subject, before: Snapshot, result: Tensor, what: str, fault: Fault
+) -> None:
     for change in lost_metadata(subject, before, result):
-        report_dropped(change, f"after {what}")
+        report_dropped(change, f"after {what}", fault)

@@ -1,4 +1,4 @@
-"""The one rule for how far a result may be from the plain one."""
+"""How far a result may be from the plain one, before any encoding."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -31,36 +31,31 @@ class Computation(NamedTuple):
         terms: tensors whose elements were added up. Sums cancel, so their rounding goes with the
             size of the terms, not of the result.
         peak: the largest number that may share a scale with the result in a lossy format.
-        encodings: how many times the class may have encoded it.
+        encodings: how many times the class may have encoded it on the way, unseen.
     """
 
     terms: Sequence[Tensor] = ()
     peak: float = 0.0
-    encodings: int = 1
+    encodings: int = 0
 
 
 NO_TOLERANCE = Tolerance()
 ONE_STEP = Computation()
+# For two runs on instances, each of which encodes its own intermediate results.
+SEVERAL_STEPS = Computation(encodings=3)
+
+
+def is_declared(subject: Subject) -> bool:
+    return subject.info.rtol is not None or subject.info.atol is not None
 
 
 @InScripts.LEFT_OUT
-def tolerance(subject: Subject, expected: Any, computation: Computation = ONE_STEP) -> Tolerance:
-    """What a result gets beyond its dtype's rounding."""
+def tolerance(subject: Subject, computation: Computation = ONE_STEP) -> Tolerance:
+    """What any result gets beyond its dtype's rounding: what is declared, and cancellation."""
     terms = [t for t in computation.terms if t.is_floating_point() and not t.is_meta]
     cancelling = max((4 * torch.finfo(t.dtype).eps * magnitude(t) for t in terms), default=0.0)
-    rtol, atol = encoding_tolerance(subject, expected, computation.peak)
-    return Tolerance(computation.encodings * rtol, computation.encodings * atol + cancelling)
-
-
-def encoding_tolerance(subject: Subject, expected: Any, peak: float = 0) -> Tolerance:
-    """How far a result that the class encodes again may be from the dense one."""
-    info = subject.info
-    if info.rtol is not None or info.atol is not None:
-        return Tolerance(info.rtol or 0.0, info.atol or 0.0)
-    tensors = dispatch.tensors_in(expected)
-    floats = [t for t in tensors if t.numel() and is_inexact(t)]
-    error = max((subject.rounding_error(t.dtype) for t in floats), default=0.0)
-    return Tolerance(0.0, error and 3 * error * max(1.0, peak, *map(magnitude, floats)))
+    times, info = max(1, computation.encodings), subject.info
+    return Tolerance(times * (info.rtol or 0.0), times * (info.atol or 0.0) + cancelling)
 
 
 def sensitivity(

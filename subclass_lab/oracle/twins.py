@@ -10,10 +10,11 @@ from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import script_form_of
 from subclass_lab._signals import Signal, Thrown, expect_none
 from subclass_lab._torch import dispatch
+from subclass_lab.oracle.encodings import encoded_mismatch, plain_mismatch
 from subclass_lab.oracle.state import is_packed
-from subclass_lab.oracle.tolerance import ONE_STEP, Computation, encoding_tolerance, tolerance
+from subclass_lab.oracle.tolerance import ONE_STEP, Computation, tolerance
 from subclass_lab.oracle.values import Mismatch, mismatch
-from subclass_lab.subject.inference import identical, relative_error
+from subclass_lab.subject.inference import identical, is_inexact, relative_error
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import lost_write_cause
 
@@ -95,8 +96,7 @@ def unreadable(error: Exception) -> Mismatch:
 
 def lost_write(subject: Subject, before: Tensor, after: Tensor, due: Tensor) -> Mismatch | None:
     """However lossy a class is, a write well above its resolution must change something."""
-    is_due = before.shape == due.shape and mismatch(before, due)
-    if not is_due or not identical(after, before):
+    if not mismatch(before, due) or not identical(after, before):
         return None
     if relative_error(before, due) <= 2 * subject.rounding_error(before.dtype):
         return None
@@ -134,16 +134,40 @@ def difference(
                 return Mismatch(Aspect.MISREPORTED, f"it reports {reported} but holds {held}")
     if not mismatch(values, wanted):
         return None
-    is_finite = all(t.isfinite().all() for t in dispatch.tensors_in(wanted))
-    if not is_finite and any(encoding_tolerance(subject, wanted)):
-        return None  # a lossy format need not hold infinity or NaN
-    return mismatch(values, wanted, tolerance(subject, wanted, computation))
+    leaves = [dispatch.tree_leaves(tree) for tree in (got, values, wanted)]
+    if len(leaves[1]) != len(leaves[2]):
+        return mismatch(values, wanted)
+    triples = zip(*leaves, strict=True)
+    found = [_leaf_mismatch(subject, one, value, due, computation) for one, value, due in triples]
+    return min(filter(None, found), key=lambda p: p.aspect is Aspect.PRECISION, default=None)
+
+
+def _leaf_mismatch(
+    subject: Subject, got: Any, value: Any, due: Any, computation: Computation
+) -> Mismatch | None:
+    if not mismatch(value, due):
+        return None
+    problem = mismatch(value, due, tolerance(subject, computation))
+    if problem is None or problem.aspect not in (Aspect.ELEMENTS, Aspect.NON_FINITE):
+        return problem
+    value, due = torch.as_tensor(value), torch.as_tensor(due)
+    if not is_inexact(due):
+        return problem
+    is_encoded = isinstance(got, subject.cls) or computation.encodings
+    if is_encoded and subject.rounding_error(due.dtype):
+        return encoded_mismatch(subject, value, due, problem, computation)
+    return plain_mismatch(subject, value, due, problem)
 
 
 def expect_agreement(
-    subject: Subject, got: Any, expected: Any, what: str, cause: Cause | Fault | None = None
+    subject: Subject,
+    got: Any,
+    expected: Any,
+    what: str,
+    cause: Cause | Fault | None = None,
+    computation: Computation = ONE_STEP,
 ) -> None:
-    expect_none(difference(subject, got, expected), what, cause)
+    expect_none(difference(subject, got, expected, computation), what, cause)
 
 
 def cause_of(subject: Subject, problem: Mismatch) -> Fault | None:

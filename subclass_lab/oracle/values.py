@@ -1,6 +1,6 @@
 """Compare decoded values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Mismatch:
     text: str
     path: str | None = None
     thrown: Thrown | None = None
+    allowed: Tolerance = field(default=NO_TOLERANCE, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -58,18 +59,21 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
         return Mismatch(Aspect.DEVICE, devices)
     if expected.is_meta or torch.equal(actual := actual.cpu(), expected := expected.cpu()):
         return None
+    aspect = Aspect.ELEMENTS
     if is_inexact(expected):
         wide = torch.complex128 if expected.is_complex() else torch.float64
-        limits = allowed.with_rounding(expected.dtype)
-        close = torch.isclose(actual.to(wide), expected.to(wide), *limits, equal_nan=True)
+        got, wanted = actual.to(wide), expected.to(wide)
+        close = torch.isclose(got, wanted, *allowed.with_rounding(expected.dtype), equal_nan=True)
+        if (misplaced := ~close & ~(got.isfinite() & wanted.isfinite())).any():
+            aspect, close = Aspect.NON_FINITE, ~misplaced
     else:
         close = actual == expected
     if close.all():
         return None
     index = tuple((~close).nonzero()[0].tolist())
-    wanted, got = (_number(tensor[index].item()) for tensor in (expected, actual))
+    due, seen = (_number(tensor[index].item()) for tensor in (expected, actual))
     where = f" at {list(index)}; {int((~close).sum())} of {close.numel()} differ" if index else ""
-    return Mismatch(Aspect.ELEMENTS, f"expected {wanted}, got {got}{where}")
+    return Mismatch(aspect, f"expected {due}, got {seen}{where}", allowed=allowed)
 
 
 def _number(value: Any) -> str:
@@ -81,4 +85,4 @@ def expect_close(actual: Any, expected: Any, what: str, cause: Cause | Fault | N
 
 
 def expect_follows(subject: Subject, base: Tensor, detached: Tensor, what: str) -> None:
-    expect_close(subject.read(base), subject.read(detached), what, Fault.DETACH_COPIES)
+    expect_close(subject.read(base), subject.read(detached), what, Fault.VIEWS_ARE_COPIES)

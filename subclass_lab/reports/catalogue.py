@@ -30,6 +30,7 @@ def show_explanations(checks: Iterable["Check"]) -> None:
     for index, check in enumerate(checks):
         console.print(text("\n" * bool(index) + check.id, "bold"))
         rows = [("Rule:", check.rule), ("Why:", check.why), ("Fix:", check.fix)]
+        rows += [("In a wrapper:", check.wrapper_fix)]
         rows += [("Workaround:", check.workaround or ""), ("Level:", _LEVELS[check.level])]
         rows += [(f"{p.name}:", p.lazy or ", ".join(p.values)) for p in check.params]
         show(console, labelled(row for row in rows if row[1]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, findings, printable, tally
+from subclass_lab.results import Report, Result, printable, tally
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -67,7 +67,7 @@ def render(report: Report) -> str:
             check: {subject: _square(results) for subject, results in by_subject.items()}
             for check, by_subject in cells.items()
         },
-        findings=findings(ran),
+        sections=summary.titled(report),
         style=_asset("style.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

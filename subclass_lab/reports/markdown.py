@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, findings, plural, printable
+from subclass_lab.results import Report, Result, printable
 
 _MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 MiB
 
@@ -19,12 +19,18 @@ def render(report: Report) -> str:
         lines += _block(problem)
     if ran:
         lines += [*_grid(ran), "", f"Cells passed / cells run. In all: {summary.totals(ran)}.", ""]
-    groups = findings(ran)
-    is_quiet = [g[0].known or (g[0].status == "upstream" and not g[0].change) for g in groups]
-    lines += _findings([g for g, quiet in zip(groups, is_quiet, strict=True) if not quiet])
-    if rest := [g for g, quiet in zip(groups, is_quiet, strict=True) if quiet]:
-        title = f"{plural(len(rest), 'finding')}: known, or caused by torch"
-        lines += [f"<details><summary>{title}</summary>", "", *_findings(rest), "</details>"]
+    sections = summary.sections(report)
+    for title, groups in summary.titled(report):
+        if groups == sections.own or groups == sections.traps:
+            lines += [f"## {title}", "", *_findings(groups)]
+        else:
+            lines += [
+                f"<details><summary>{title}</summary>",
+                "",
+                *_findings(groups),
+                "</details>",
+                "",
+            ]
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -55,8 +61,11 @@ def _findings(groups: Sequence[Sequence[Result]]) -> list[str]:
     lines = []
     for finding in groups[:_MOST_FINDINGS]:
         first = finding[0]
-        lines += [f"### {summary.badge(first)} {_text(summary.whose(first))}", ""]
-        rows = [("cell", first.id), *summary.rows(finding)]
+        title = (
+            f"{summary.whose(first)}: {first.heading}" if first.heading else summary.whose(first)
+        )
+        lines += [f"### {summary.badge(first)} {_text(title)}", ""]
+        rows = dict([("cell", first.id), *summary.rows(finding)]).items()
         lines += _block("\n".join(f"{label:<6} {text}" for label, text in rows))
     if (rest := len(groups) - _MOST_FINDINGS) > 0:
         lines += [f"And {rest} more, which `--html` and `--json` hold.", ""]

@@ -39,6 +39,13 @@ def _result(record: Any, where: str) -> Result:
     choices = {"status": STATUSES, "kind": get_args(Kind)}
     for name in dict.fromkeys([*_FIELDS[:4], *values]):
         value = values.get(name)
-        if not isinstance(value, str) or value not in choices.get(name, [value]):
+        if not _has_its_type(name, value) or value not in choices.get(name, [value]):
             raise LabError(f"{where} is damaged: its {name} is {value!r:.60}")
+    values["refused"] = tuple(values.get("refused", ()))
     return Result(**values)
+
+
+def _has_its_type(name: str, value: Any) -> bool:
+    if name == "refused":
+        return isinstance(value, list) and all(isinstance(operator, str) for operator in value)
+    return isinstance(value, bool if name == "avoidable" else str)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from subclass_lab import results as model
 from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
@@ -39,6 +40,54 @@ def badge(result: Result) -> str:
     return (result.change or shown_status(result)).upper()
 
 
+class Sections(NamedTuple):
+    """The findings of a run, in the order in which every format shows them.
+
+    Attributes:
+        own: the class's own, and whatever else fails the run.
+        traps: faults of torch that are silent or fatal, and that the class can avoid.
+        upstream: the other faults of torch.
+        known: those that the baseline or ``expected_failures`` accept.
+    """
+
+    own: list[list[Result]]
+    traps: list[list[Result]]
+    upstream: list[list[Result]]
+    known: list[list[Result]]
+
+
+TITLES = {
+    "own": "Findings",
+    "traps": "Traps: torch's default is wrong here, and your class can avoid it",
+    "upstream": "Other faults of torch, which a minimal subclass shows too",
+    "known": "Known",
+}
+
+
+def sections(report: Report) -> Sections:
+    found = Sections([], [], [], [])
+    for finding in findings(result for result in report.results if result.area != "setup"):
+        first = finding[0]
+        if first.known:
+            found.known.append(finding)
+        elif first.status != "upstream" or first.change or report.strict:
+            found.own.append(finding)
+        else:
+            (found.traps if model.is_trap(first) else found.upstream).append(finding)
+    return found
+
+
+def titled(report: Report) -> list[tuple[str, list[list[Result]]]]:
+    """The sections that hold anything, each under its title and its count."""
+    named = sections(report)._asdict().items()
+    return [(f"{TITLES[name]} ({len(groups)})", groups) for name, groups in named if groups]
+
+
+def heading(result: Result) -> str:
+    is_finding = result.heading and result.change not in ("lost", "fixed")
+    return result.heading if is_finding and result.heading else result.id
+
+
 def whose(result: Result) -> str:
     is_finding = result.kind and result.change not in ("lost", "fixed")
     return f"{result.subject}, {_KINDS[result.kind or '']}" if is_finding else result.subject
@@ -53,6 +102,8 @@ def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
         rest = len(checks) - _CHECKS_NAMED
         more = f" and {plural(rest, 'more check')}" if rest > 0 else ""
         found.append(("cells", f"{len(finding)}, in {', '.join(shown)}{more}"))
+    elif heading(finding[0]) != finding[0].id:
+        found.append(("cell", finding[0].id))
     return found
 
 
@@ -83,10 +134,18 @@ def conclusion(report: Report) -> str:
             f"Cells that differ from {report.baseline}: {counts}. "
             "To accept them, run this again with --update-baseline."
         )
+    own = sections(report).own
+    mild = sum(group[0] not in failing for group in own)
+    warnings = plural(mild, "warning")
     if failing:
-        return f"{plural(len(findings(failing)), 'finding')}."
+        return f"{plural(len(own), 'finding')}{f', of which {warnings}' * bool(mild)}."
     if report.ok:
-        return f"Nothing differs from {report.baseline}." if report.baseline else "Nothing failed."
+        ending = f"Nothing differs from {report.baseline}" if report.baseline else "Nothing failed"
+        # Only where the check that reports the fault was left out of the run.
+        unseen: set[str] = {r.cause for r in report.results if r.status == "skip" and r.cause}
+        unseen -= {result.id.partition("[")[0] for result in report.results}
+        hint = f", but cells were skipped for a fault that {' and '.join(sorted(unseen))} reports"
+        return f"{ending}{hint * bool(unseen)}{f'; {warnings}' * bool(mild)}."
     return ""
 
 

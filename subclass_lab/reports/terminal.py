@@ -14,15 +14,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from subclass_lab import results as model
-from subclass_lab.reports import summary
+from subclass_lab.reports import summary, untested
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.results import Report, Result, details, findings, plural, searched
+from subclass_lab.results import Report, Result, details, plural, searched
 
 _STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
 _STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "rerun")
-_REASONS_SHOWN = 8
+_TRAPS_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -54,9 +53,10 @@ class Progress:
         self._bar.update(self._task, description="checking", total=cells)
 
     def advance(self, cells: int) -> None:
-        self._bar.advance(self._task, cells)
+        [task] = self._bar.tasks  # the notes on a subject are a job too, but not a cell
+        self._bar.advance(self._task, min(cells, task.remaining or 0))
 
-    def show_search(self, tally: tuple[int, int, int]) -> None:
+    def show_search(self, tally: tuple[int, ...]) -> None:
         said = f"searching: {plural(tally[0], 'program')}, {plural(tally[1], 'step')}"
         self._bar.update(self._task, description=said)
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -64,7 +64,7 @@ class Progress:
             print(said, file=sys.stderr)  # for a log, which cannot redraw a bar
 
 
-def show_report(report: Report, console: Console | None = None) -> None:
+def show_report(report: Report, console: Console | None = None, verbose: bool = False) -> None:
     console = console or open_console()
     ran = [result for result in report.results if result.area != "setup"]
     if ran or not report.results:
@@ -73,17 +73,22 @@ def show_report(report: Report, console: Console | None = None) -> None:
     if ran and not report.searches:
         console.print()
         _show_grid(console, ran)
+    sections = summary.sections(report)
     # Against a baseline, what matters is what differs from it.
-    groups = findings(r for r in ran if not (report.baseline and r.known))
-    torchs_own = [g for g in groups if g[0].status == "upstream" and not g[0].change]
-    for finding in (group for group in groups if group not in torchs_own):
-        show_finding(console, finding)
-    _show_upstream(console, torchs_own)
-    if not report.baseline:
-        refused = [r for r in ran if r.status == "unsupported" and not r.operator]
-        _show_reasons(console, "Refused by the class", refused)
-        _show_reasons(console, "Skipped", [r for r in ran if r.status == "skip"])
-        _show_coverage(console, ran)
+    for finding in sections.own + (sections.known if verbose or not report.baseline else []):
+        if verbose or not (finding[0].known and finding[0].status == "upstream"):
+            show_finding(console, finding)
+    if verbose or report.searches:
+        _show_upstream(console, summary.TITLES["traps"], sections.traps)
+    else:
+        _show_traps(console, sections.traps)
+    if verbose or not report.baseline:
+        untested.show_untested(console, ran, verbose)
+    if verbose or report.searches:
+        _show_upstream(console, summary.TITLES["upstream"], sections.upstream)
+    elif sections.upstream:
+        said = f"{summary.TITLES['upstream']}: {len(sections.upstream)}. --verbose lists them."
+        console.print(text(f"\n{said}", "cyan"))
     for line in summary.stale(report):
         console.print(text(f"\n{line}", "red"))
     if ran and report.searches:
@@ -144,7 +149,7 @@ def show_finding(console: Console, finding: Sequence[Result]) -> None:
     first = finding[0]
     style = _STYLES["fail" if first.change == "lost" else summary.shown_status(first)]
     heading = text(f"\n{summary.badge(first)}", style) + text(f" {summary.whose(first)}: ")
-    console.print(heading + text(first.id, "bold"), soft_wrap=True)
+    console.print(heading + text(summary.heading(first), "bold"), soft_wrap=True)
     _show_rows(console, summary.rows(finding), first.program, indent=2)
 
 
@@ -161,44 +166,35 @@ def _show_rows(
         console.print(text("\n" + textwrap.indent(program.rstrip(), "    ")), soft_wrap=True)
 
 
-def _show_upstream(console: Console, groups: Sequence[Sequence[Result]]) -> None:
+def _show_traps(console: Console, groups: Sequence[Sequence[Result]]) -> None:
+    """A line or two each. Those that one remedy mends stand together, above it."""
+    if not groups:
+        return
+    console.print(text(f"\n{summary.TITLES['traps']} ({len(groups)})", "bold cyan"))
+    by_fix: dict[str | None, list[Result]] = {}
+    for first, *_ in groups[:_TRAPS_SHOWN]:
+        by_fix.setdefault(first.fix, []).append(first)
+    for fix, members in by_fix.items():
+        for first in members:
+            line = text(f"  {first.id.partition('[')[0]}", "cyan") + text(f"  {first.message}")
+            console.print(line, no_wrap=True, overflow="ellipsis")
+        show(console, labelled([("fix", fix or "")], indent=4))
+    if len(groups) > _TRAPS_SHOWN:
+        console.print(text(f"  and {len(groups) - _TRAPS_SHOWN} more; see --verbose", "dim"))
+
+
+def _show_upstream(console: Console, title: str, groups: Sequence[Sequence[Result]]) -> None:
     if groups:
-        heading = "\nCaused by torch: a minimal subclass of the same family fails these too"
-        console.print(text(heading, "bold cyan"))
+        console.print(text(f"\n{title} ({len(groups)})", "bold cyan"))
     for finding in groups:
         first = finding[0]
         subjects = list(dict.fromkeys(result.subject for result in finding))
         whose = subjects[0] if len(subjects) == 1 else plural(len(subjects), "subject")
         scope = f" ({plural(len(finding), 'cell')}, {whose})"
         console.print(text(f"  {first.id}", "cyan") + text(scope, "dim"), soft_wrap=True)
-        rows = [r for r in details(first) if r[0] in ("seen", "workaround", "known", *_COPIED)]
+        rows = [r for r in details(first) if r[0] in ("seen", "fix", "workaround", *_COPIED)]
         _show_rows(console, rows, first.program and _steps_of(first.program), indent=4)
 
 
 def _steps_of(program: str) -> str:
     return program[program.index("def program(") :].partition("\n\n")[0]
-
-
-def _show_reasons(console: Console, title: str, results: Sequence[Result]) -> None:
-    if not results:
-        return
-    console.print(text(f"\n{title}: {plural(len(results), 'cell')}", "bold"))
-    reasons = Counter(result.message.partition(" (")[0][:160] for result in results).most_common()
-    rows = [(str(count), reason) for reason, count in reasons[:_REASONS_SHOWN]]
-    if rest := reasons[_REASONS_SHOWN:]:
-        others = f"for {plural(len(rest), 'other reason')}; see --json"
-        rows.append((str(sum(n for _, n in rest)), others))
-    show(console, labelled(rows))
-
-
-def _show_coverage(console: Console, results: Sequence[Result]) -> None:
-    rows = []
-    for subject, coverage in model.operator_coverage(results).items():
-        counts = ", ".join(
-            f"{coverage[key]} {key.replace('_', ' ')}" for key in model.COVERAGE_COUNTS
-        )
-        wanted = ", ".join(f"{op} ({count})" for op, count in coverage["implement_next"].items())
-        rows.append((subject, counts + (f"\nimplement next: {wanted}" if wanted else "")))
-    if rows:
-        console.print(text("\nOperators in torch's OpInfo database", "bold"))
-        show(console, labelled(rows))

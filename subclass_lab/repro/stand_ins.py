@@ -16,7 +16,7 @@ from subclass_lab._script_forms import TREATMENTS, InScripts
 from subclass_lab._signals import Raised
 from subclass_lab._torch import compiler, shell
 from subclass_lab.oracle import programs, state, twins, values
-from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Computation, tolerance
+from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Tolerance
 from subclass_lab.repro import endings
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.sources import Scope, Value
@@ -65,7 +65,7 @@ class StandIns:
             twins.gradient_problem: self._gradient_problem,
             programs.run: self._run,
             state.geometry_mismatch: self._geometry_mismatch,
-            compiler.fresh_compiler: self._fresh_compiler,
+            compiler.fresh_compiler: lambda: Value(contextlib.nullcontext()),
             _process.call_in_fresh_process: self._in_other_process,
         }
         interpreter.handlers = {id(helper): handler for helper, handler in handlers.items()}
@@ -140,12 +140,12 @@ class StandIns:
             self._note(problem, f"assert hasattr({self._recording.spell(actual)}, {field!r})")
         elif problem:
             for got, wanted in endings.paired_leaves(self._recording, actual, expected):
-                if twins.difference(self._subject, got.held, wanted.held, how.held):
-                    self._note(problem, self._agreement(got, wanted, how.held))
+                if part := twins.difference(self._subject, got.held, wanted.held, how.held):
+                    self._note(problem, self._agreement(got, wanted, part.allowed))
                     break
         return Value(problem)
 
-    def _agreement(self, got: Value, wanted: Value, computation: Computation) -> str:
+    def _agreement(self, got: Value, wanted: Value, allowed: Tolerance) -> str:
         subject, spell = self._subject, self._recording.spell
         seen = subject.read_all(got.held), subject.read_all(wanted.held)
         codes = [
@@ -156,7 +156,6 @@ class StandIns:
                 return f"assert {spell(got)}.{name} == {codes[0]}.{name}"
         if type(wanted.held) is Tensor and not wanted.held.is_sparse:
             codes[1] = spell(wanted)
-        allowed = tolerance(subject, seen[1], computation)
         return endings.agreement(codes[0], codes[1], *seen, allowed)
 
     def _gradient_problem(self, subject: Value, got: Value, wanted: Value, how: Value) -> Value:
@@ -198,12 +197,6 @@ class StandIns:
         self._taken.clear()
         self._recording.release()
         return references
-
-    def _fresh_compiler(self) -> Value:
-        if compiler.has_faulty_check() and not shell.has_dispatch(self._subject.cls):
-            self._recording.define("config", "from torch._functorch import config")
-            self._recording.run(f"config.{compiler.FAULTY_CHECK} = False", lambda: None, "action")
-        return Value(contextlib.nullcontext())
 
     def _in_other_process(self, function: Value, *args: Value) -> Value:
         """The script asks the other process for one thing: the part that differs."""

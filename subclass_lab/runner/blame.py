@@ -1,4 +1,4 @@
-"""The one rule for whose fault an outcome is: run the same cell or program on a control."""
+"""The one rule for whose fault a problem is: whether a control shows the same one."""
 
 import contextlib
 import dataclasses
@@ -6,25 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._location import user_line
+from subclass_lab._causes import PROTOCOLS, Aspect
+from subclass_lab._control_flags import BREAKS_GRAPHS, MIRRORS_BITS
 from subclass_lab._outcomes import Outcome
 from subclass_lab.fuzz.program import Program
-from subclass_lab.results import FINDINGS, Result, Status
 from subclass_lab.runner.cells import Cell, Family, Profile
 from subclass_lab.runner.executors import Executor
 
 Trial = Cell | Program
-
-_MIXIN = (
-    "Inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
-    "this cell was run again with it, and passed."
-)
-_LAYER = "Use `subclass_lab.reducers` in place of the stock function: this cell passes with it."
+_CARRY_STATE = ("__getstate__", "__setstate__")
 
 
 class Witness(NamedTuple):
-    """A control, and what it made of a trial."""
+    """A control, and the problem that it shows in a trial."""
 
     family: Family
     trial: Any
@@ -49,94 +43,72 @@ class Controls:
                 self._executors[key].open()
             yield self._executors[key]
 
-    def run(self, family: Family, trial: Trial) -> Witness:
+    def run(self, family: Family, trial: Trial) -> Outcome:
         with self.executor(family, trial) as executor:
             if (family, trial) not in self._outcomes:
                 ran = executor.run(trial) if isinstance(trial, Cell) else executor.replay(trial)
                 self._outcomes[family, trial] = ran
-        return Witness(family, trial, self._outcomes[family, trial])
+        return self._outcomes[family, trial]
 
-    def witness(self, family: Family, trial: Trial) -> Witness:
-        """What torch makes of a trial when no author is involved."""
-        if not isinstance(trial, Cell) or trial.reducer is None:
-            return self.run(family, trial)
-        # Under the layer, a class's own override may still call back into stock code.
-        stock = self.run(family, _with_reducer(trial, "torch"))
-        if stock.outcome.failed:
-            return stock
-        # It may also hand the reducer a plain tensor, where the control does not.
-        plain = self.run(Family("plain", (), ()), stock.trial)
-        return plain if plain.outcome.failed else stock
+    def showing(self, family: Family, trial: Trial, problem: Outcome) -> Witness | None:
+        alike = [theirs for theirs in self.run(family, trial).problems if problem.is_like(theirs)]
+        return Witness(family, trial, alike[0]) if alike else None
 
-    def share(
-        self, family: Family, trial: Trial, outcome: Outcome, is_refusal: bool = False
-    ) -> bool:
-        """Whether the control fails too, at the same step. Only an exception excuses a refusal."""
-        theirs = self.witness(family, trial).outcome
-        is_alike = theirs.ending == "raised" if is_refusal else theirs.failed
-        return is_alike and theirs.step == outcome.step
+    def share(self, family: Family, program: Program, problem: Outcome) -> bool:
+        return self.showing(family, program, problem) is not None
+
+    def witness(self, profile: Profile, cell: Cell, problem: Outcome) -> Witness | None:
+        """A control that shows the problem too, where no override of the class's own can be why.
+
+        A cell with the reducer layer is compared with stock torch's.
+        """
+        family, stock = profile.family, with_label(cell, "reducer", "torch")
+        if problem.breaks_graphs:
+            family = family._replace(flags=(*family.flags, BREAKS_GRAPHS))
+        trials = [] if _answers_for(profile, cell, problem) else [(family, stock)]
+        if cell.reducer:
+            # An override may do just what plain tensors do, or hand torch a plain tensor.
+            plain = "plain Parameter" if family.name == "Parameter" else "plain"
+            # An unusual input may stop the control before it gets to an error that any input has.
+            if trials and problem.ending == "raised" and cell.check.endswith(".unusual-input"):
+                trials.append((family, with_label(stock, "form", "resized")))
+            trials.append((Family(plain, (), ()), stock))
+        return next(filter(None, (self.showing(*trial, problem) for trial in trials)), None)
+
+    def lacks_only_the_bits(self, witness: Witness) -> bool:
+        """Whether a wrapper's control passes once it mirrors the bits of its inner tensor."""
+        family, cell = witness.family, witness.trial
+        is_wrapper = family.name.endswith("wrapper") and MIRRORS_BITS not in family.flags
+        if not is_wrapper or cell.area not in ("metadata", "ops"):
+            return False
+        mirroring = family._replace(flags=(*family.flags, MIRRORS_BITS))
+        return self.run(mirroring, cell).ending == "pass"
+
+    def is_avoidable(self, family: Family, cell: Cell) -> bool:
+        """Whether a well-written class of the family passes the cell."""
+        reference = Family(family.name, (), (), is_reference=True)
+        return family.name != "plain" and self.run(reference, cell).ending == "pass"
 
 
-def _with_reducer(cell: Cell, reducer: str) -> Cell:
-    labels = tuple((name, reducer if name == "reducer" else label) for name, label in cell.labels)
+def with_label(cell: Cell, parameter: str, label: str) -> Cell:
+    if cell.source:
+        return cell
+    labels = tuple((name, label if name == parameter else old) for name, old in cell.labels)
     return dataclasses.replace(cell, labels=labels)
 
 
-def result_of(profile: Profile, cell_id: str, status: Any, outcome: Outcome, **more: Any) -> Result:
-    kind: Any = outcome.ending if outcome.failed else {"refused": "raised"}.get(outcome.ending)
-    area, location = cell_id.partition(".")[0], user_line(outcome.stack, profile.class_files)
-    seen = kind, outcome.message, outcome.path, location
-    return Result(profile.name, cell_id, area, status, *seen, operator=outcome.operator, **more)
+def own_methods(profile: Profile, cell: Cell, problem: Outcome) -> list[str]:
+    """The class's protocol methods that led to the problem, the likeliest cause first."""
+    # A crash or a hang leaves only its stack.
+    inside = [frame for frame in problem.stack if frame.file.startswith(profile.class_files)]
+    names = (frame.function for frame in problem.methods or inside)
+    return list(dict.fromkeys(name for name in names if name in (*cell.methods, *PROTOCOLS)))
 
 
-def judge(cell: Cell, executor: Executor, profile: Profile, controls: Controls) -> Result:
-    """Run one cell, and give its verdict."""
-    outcome = executor.run(cell)
-    if outcome.ending in ("pass", "skip", "error"):
-        return result_of(profile, cell.id, outcome.ending, outcome)
-    status = _status(cell, outcome, profile.family, controls)
-    cause = _cause(cell, outcome, user_line(outcome.stack, profile.class_files))
-    if status == "upstream":  # as the control meets it, which is the same for every subject
-        cause = _cause(cell, controls.witness(profile.family, cell).outcome, None)
-    if status == "error":
-        message = f"the lab's reducer fails its own control; please report this: {outcome.message}"
-        outcome = outcome._replace(message=message)
-    fix = _remedy(cell, outcome, status, executor) if status in FINDINGS else None
-    return result_of(profile, cell.id, status, outcome, rule=cell.rule, cause=str(cause), fix=fix)
-
-
-def _status(cell: Cell, outcome: Outcome, family: Family, controls: Controls) -> Status:
-    may_refuse = outcome.ending == "raised" and cell.level != "required"
-    if outcome.ending == "refused" or (may_refuse and outcome.is_deliberate):
-        return "unsupported"
-    is_refusal = may_refuse and cell.level == "optional"
-    if cell.has_control:
-        if controls.share(family, cell, outcome, is_refusal):
-            return "upstream"
-        if cell.reducer == "lab" and controls.run(family, cell).outcome.failed:
-            return "error"
-    if is_refusal:
-        return "unsupported"
-    return "warn" if cell.level == "advisory" and outcome.ending in ("wrong", "raised") else "fail"
-
-
-def _cause(cell: Cell, outcome: Outcome, location: str | None) -> Cause:
-    cause = outcome.cause or Cause(Fault.CHECK, cell.check)
-    if cause.fault is Fault.RAISES:
-        return cause._replace(where=location or "")
-    if cause.fault in (Fault.CRASHES, Fault.HANGS):
-        return cause._replace(where=location or cell.check)
-    return cause
-
-
-def _remedy(cell: Cell, outcome: Outcome, status: Status, executor: Executor) -> str | None:
-    advice = (cell.workaround or cell.fix) if status == "upstream" else cell.fix
-    advice = advice[:1].upper() + advice[1:]
-    # Trying the mixin would crash or hang again, which is slow, unless torch is the cause.
-    if cell.reducer != "torch" or (outcome.ending in ("crash", "timeout") and status != "upstream"):
-        return advice or None
-    if executor.run(cell, with_mixin=True).ending == "pass":
-        return _MIXIN if status == "upstream" else f"{advice} Or {_MIXIN[0].lower()}{_MIXIN[1:]}"
-    if status == "upstream" and executor.run(_with_reducer(cell, "lab")).ending == "pass":
-        return _LAYER
-    return advice
+def _answers_for(profile: Profile, cell: Cell, problem: Outcome) -> bool:
+    """Whether the class does the work itself, so that torch's way of doing it cannot be why."""
+    is_in_state = problem.path and problem.symptom.aspect is Aspect.VALUE
+    return any(
+        name in cell.methods or (is_in_state if name in _CARRY_STATE else name in profile.replaced)
+        for name in own_methods(profile, cell, problem)
+    )

@@ -42,6 +42,8 @@ class Cell:
     fix: str
     workaround: str | None
     has_control: bool
+    wrapper_fix: str
+    methods: tuple[str, ...]
     source: Address | Check | None = field(default=None, compare=False)
 
     @property
@@ -71,22 +73,31 @@ class Cell:
 
 
 class Family(NamedTuple):
-    """Which control a subject is measured against."""
+    """Which control a subject is measured against, or which reference."""
 
     name: str
     flags: tuple[tuple[str, Any], ...]
     unusual_dtypes: tuple[str, ...]
+    reads_inner: bool = False  # its value is read from inside, and not through an operator
+    is_reference: bool = False
 
 
 class Profile(NamedTuple):
-    """What a worker learns by building its subject."""
+    """What a worker learns by building its subject.
+
+    Attributes:
+        class_files: the files, and the folders of the packages, that hold the class's code.
+        replaced: the protocol methods that it overrides without calling torch's.
+    """
 
     name: str
     family: Family
     notes: list[str]
-    expected_failures: dict[str, str]
-    class_files: frozenset[str]
+    expected_failures: dict[str, Any]
+    class_files: tuple[str, ...]
     roots: dict[str, str]  # by module of the user's that is not installed, its directory
+    replaced: frozenset[str] = frozenset()
+    has_dispatch: bool = False
 
 
 class InfoSource(NamedTuple):

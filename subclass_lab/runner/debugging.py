@@ -14,6 +14,9 @@ def post_mortem(report: Report, plan: Plan) -> None:
         if first.id in cells and first.kind not in ("crash", "timeout"):
             said = f"\nIn {first.subject} {first.id}; `up` and `down` move between frames"
             print(printable(said), flush=True)
-            executor = target_named[first.subject].executors[False]
-            executor.call("debug", cells[first.id], pdb.post_mortem, timeout=0)
+            target = target_named[first.subject]
+            number = target.verdicts[first.id].number if first.id in target.verdicts else 0
+            target.executors[False].call(
+                "debug", cells[first.id], number, pdb.post_mortem, timeout=0
+            )
             return

@@ -109,7 +109,7 @@ class WorkerExecutor(Executor):
         self._source = source
         self.name = source.attribute if isinstance(source, Address) else source.name
         self._worker: Worker | None = None
-        self._class_files: frozenset[str] = frozenset()
+        self._class_files: tuple[str, ...] = ()
         self._startup_seconds = 0.0
         self._stalls = _Stalls()
         self._cancelled = False

@@ -1,19 +1,22 @@
-"""The jobs that give results: a cell, and a fuzz search."""
+"""The jobs that go into a report: a cell, a fuzz search, and the notes on a subject."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from subclass_lab._process import Died, RemoteError, TimedOut
 from subclass_lab.fuzz import search
 from subclass_lab.fuzz.program import Tally
 from subclass_lab.results import FINDINGS, LabError, Result, plural
 from subclass_lab.runner import scripts
-from subclass_lab.runner.blame import Controls, judge, result_of
+from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Cell
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
+from subclass_lab.runner.verdicts import Judge, result_of
 
 
 class CellJob(NamedTuple):
@@ -27,7 +30,8 @@ class CellJob(NamedTuple):
         cell = self.cell
         assert target.profile
         try:
-            result = judge(cell, executor, target.profile, controls)
+            verdict = Judge(cell, executor, target.profile, controls).verdict()
+            result, target.verdicts[cell.id] = verdict.result, verdict
         except LabError as error:
             result = Result(target.name, cell.id, cell.area, "error", message=str(error))
         if result.status in ("error", *FINDINGS) and not cell.is_local:
@@ -35,6 +39,17 @@ class CellJob(NamedTuple):
             rerun = target.rerun_command(["check", "--only", cell.id, *own], executor.settings)
             result = dataclasses.replace(result, rerun=rerun)
         yield result
+
+
+class NotesJob:
+    """Ask what inference and the info switch off. If that stops the worker, so has some cell."""
+
+    is_local = False
+
+    def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
+        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+            target.notes = executor.call("notes", timeout=executor.settings.timeout)
+        return iter(())
 
 
 @dataclass

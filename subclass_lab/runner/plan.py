@@ -16,6 +16,7 @@ from subclass_lab.runner import worker as in_child
 from subclass_lab.runner.cells import Cell, Profile, Settings
 from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for, setup_call
 from subclass_lab.runner.selection import Selection
+from subclass_lab.runner.verdicts import Verdict
 from subclass_lab.subject.address import Address
 
 
@@ -27,7 +28,7 @@ class Target:
         obj: the object itself, if the caller passed one.
         problem: why it cannot be imported or built.
         executors: by whether they are isolated.
-        scripts: by the id of the result that each comes from.
+        verdicts, scripts: by the id of the result that each comes from.
     """
 
     address: Address | None
@@ -37,7 +38,9 @@ class Target:
     problem: str | None = None
     executors: dict[bool, Executor] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
     scripts: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
         if self.address is None:

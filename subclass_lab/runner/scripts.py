@@ -58,12 +58,13 @@ class ScriptJob(NamedTuple):
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         assert target.profile
         for cell in self.cells[: 1 if self.first.kind in _STOPS else _CELLS_TRIED]:
-            if self.first.status == "upstream":
-                family, trial, outcome = controls.witness(target.profile.family, cell)
+            result, number, witness = target.verdicts[cell.id]
+            if witness:
+                family, trial, theirs = witness
                 with controls.executor(family, trial) as control:
-                    text = _of_cell(control, trial, outcome.ending)
+                    text = _of_cell(control, trial, theirs.ending, theirs.number)
             else:
-                text = target.address and _of_cell(executor, cell, self.first.kind)
+                text = target.address and _of_cell(executor, cell, result.kind, number)
             if text:
                 break
         else:
@@ -73,14 +74,14 @@ class ScriptJob(NamedTuple):
         return iter(())
 
 
-def _of_cell(executor: Executor, cell: Cell, kind: str | None) -> str | None:
+def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> str | None:
     """A plain torch script that has been seen to fail as the cell does."""
     limit = cell.time_limit(executor.settings)
     if not executor.is_isolated and (kind in _STOPS or cell.can_crash_torch):
         return None
     with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
         if kind not in _STOPS:
-            return executor.call("script", cell, timeout=5 * limit + _WRITING_SECONDS)
+            return executor.call("script", cell, number, timeout=5 * limit + _WRITING_SECONDS)
         with tempfile.TemporaryDirectory(prefix="lab-") as folder:
             kept = Path(folder, "drafts")
             kept.touch()

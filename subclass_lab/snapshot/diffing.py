@@ -1,6 +1,7 @@
 """Compare two snapshots, path by path."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -16,7 +17,8 @@ class Difference:
     """``aspect`` is "missing", "added", "type", "value", "elements" or another tensor fact.
 
     ``container`` is the path of the list or dict that gained an item, if one did. ``old_type`` and
-    ``new_type`` name the types of a value that changed.
+    ``new_type`` name the types of a value that changed. A missing attribute ``is_recomputed`` if a
+    ``cached_property`` fills it again.
     """
 
     path: str
@@ -26,6 +28,7 @@ class Difference:
     container: str | None = None
     old_type: str = field(default="", compare=False, repr=False)
     new_type: str = field(default="", compare=False, repr=False)
+    is_recomputed: bool = field(default=False, compare=False, repr=False)
 
     @property
     def became_none(self) -> bool:
@@ -63,7 +66,8 @@ def diff(expected: Snapshot, actual: Snapshot) -> list[Difference]:
             if old_part and new_part:
                 pending.append((path + step, old_part, new_part))
             elif old_part:
-                found.append(_between(path + step, Aspect.MISSING, old_part, None))
+                missing = _between(path + step, Aspect.MISSING, old_part, None)
+                found.append(dataclasses.replace(missing, is_recomputed=step in old.recomputed))
             elif new_part:
                 owner = path if step in new.items else None
                 found.append(_between(path + step, Aspect.ADDED, None, new_part, owner))
@@ -74,7 +78,8 @@ def _between(
     path: str, aspect: Aspect, old: Snapshot | None, new: Snapshot | None, owner: str | None = None
 ) -> Difference:
     was, now = (_summary(node) if node else "nothing" for node in (old, new))
-    return Difference(path, aspect, was, now, owner, *(n.type if n else "" for n in (old, new)))
+    old_type, new_type = (node.type if node else "" for node in (old, new))
+    return Difference(path, aspect, was, now, owner, old_type, new_type)
 
 
 def _paired_parts(

@@ -1,5 +1,6 @@
 """Record an object's state as plain data, which can cross to another process."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
@@ -37,6 +38,7 @@ class Snapshot:
     attributes: dict[str, "Snapshot"] = field(default_factory=dict)
     items: dict[str, "Snapshot"] = field(default_factory=dict)
     class_defaults: dict[str, "Snapshot"] = field(default_factory=dict)
+    recomputed: frozenset[str] = frozenset()  # the attributes that a cached_property filled
 
     def has(self, path: str) -> bool:
         parts = self.attributes | self.items
@@ -60,6 +62,7 @@ def take(root: Any, ignore: Iterable[str] = ()) -> Snapshot:
         taken[id(obj)] = obj, node
         named = {f".{name}": value for name, value in walking.attributes(obj).items()}
         named.pop("._is_param", None)  # recorded as a fact
+        node.recomputed = frozenset(step for step in named if _is_cached(type(obj), step[1:]))
         if named or "shape" in node.facts:
             node.class_defaults = _class_defaults(type(obj))
         for children, parts in ((node.attributes, named), (node.items, walking.items(obj))):
@@ -69,6 +72,10 @@ def take(root: Any, ignore: Iterable[str] = ()) -> Snapshot:
         return node
 
     return visit(root, "", 0)
+
+
+def _is_cached(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def type_name(cls: type) -> str:

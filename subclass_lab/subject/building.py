@@ -100,12 +100,13 @@ def _attempt(recipe: Recipe, given: Given) -> Subject:
 
     dense = recipe.dense() if info.from_dense else None
     notes, name = [], ""
-    if info.to_dense:
+    reader: inference.Reader
+    may_be_hollow = info.has_values is None and not info.to_dense
+    if info.has_values is False or (may_be_hollow and inference.holds_no_values(instance)):
+        name, reader = inference.NO_VALUES, torch.Tensor.detach
+    elif info.to_dense:
         reader = info.to_dense
         _guarded(lambda: inference.read_with(reader, instance), "worked, but to_dense raised")
-    elif inference.holds_no_values(instance):
-        name, reader = inference.NO_VALUES, torch.Tensor.detach
-        notes.append("it holds no values, so only its structure is checked")
     elif chosen := inference.choose_reader(instance, dense):
         name, reader = chosen
         if not isinstance(given, SubclassInfo) or name.startswith(inference.INNER):

@@ -23,7 +23,7 @@ DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8
 _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
 _FACTORY_VERB = re.compile("(from|to|of|wrap|make|create|build|pack|encode|compress)(_|$)")
 ZEROS_THEN_COPY = ".zeros(dense.shape).copy_(dense)"
-_READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
+READER_NAMES = ("to_dense", "dequantize", "as_tensor", "full_tensor")
 # The other readers, as reports name them.
 OWN_STORAGE, COPYING = "its own storage", "plain.copy_(x)"
 NO_VALUES = "nothing, as it holds no values"
@@ -108,19 +108,30 @@ def _takes_one_argument(function: Callable[..., Any]) -> bool:
 def readers(instance: Tensor) -> Iterator[tuple[str, Reader]]:
     """The ways that may give the value of ``instance``, best first."""
     cls = type(instance)
-    for name in _READER_NAMES:
+    for name in READER_NAMES:
         # Every tensor inherits to_dense and dequantize, so only an override counts.
         if getattr(cls, name, None) not in (None, getattr(Tensor, name, None)):
             yield f".{name}()", lambda x, name=name: getattr(x, name)()  # type: ignore[misc]
-    if shell.kind_of(instance) in (ShellKind.STORAGE, ShellKind.COMPOUND):
+    has_storage = shell.kind_of(instance) in (ShellKind.STORAGE, ShellKind.COMPOUND)
+    copying = [(COPYING, _copied_into_plain)] * _copies_into_plain(instance)
+    if has_storage and may_forward(instance):
+        yield from copying
+    if has_storage:
         yield OWN_STORAGE, _own_storage
-    if _copies_into_plain(instance):
-        yield COPYING, _copied_into_plain
+    yield from copying
     yield ADDITION, lambda x: _plain_like(x, 0) + x
     if shell.has_dispatch(cls):
         for path, inner in snapshot.tensors_with_memory(instance).items():
             if path and (inner.shape, inner.dtype) == (instance.shape, instance.dtype):
                 yield INNER + path, functools.partial(_inner_tensor, path)
+
+
+def may_forward(instance: Tensor) -> bool:
+    """Whether an attribute holds its value too. Its own storage may then be a stale shell."""
+    memory = snapshot.tensors_with_memory(instance)
+    values = {path: shell.plain_alias(tensor) for path, tensor in memory.items()}
+    own = values.pop("", None)
+    return own is not None and any(identical(own, value) for value in values.values())
 
 
 def _own_storage(instance: Tensor) -> Tensor:

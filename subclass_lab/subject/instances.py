@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from subclass_lab import _ledger
+from subclass_lab._causes import Fault
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, refusable, summarize
+from subclass_lab._signals import Repeated, Skip, refusable, summarize
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
@@ -38,6 +40,15 @@ def seed_torch(seed: int) -> None:
 @script_form_of(seed_torch)
 def _manual_seed(seed: int) -> None:
     torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """For what the lab asks on the side. The cell under way neither shapes it nor notices it."""
+    with torch.random.fork_rng(devices=[]), _ledger.writing_to(None):
+        torch.default_generator.manual_seed(0)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
 
 
 class Recipe(NamedTuple):
@@ -93,6 +104,11 @@ class Subject:
         self.has_values = reader_name != inference.NO_VALUES
         value = self.read(instance) if self.has_values else instance
         self.shape, self.dtype = tuple(value.shape), value.dtype
+        self.is_blank = self.has_values and not (value != 0).any()
+        self.misreports = not self.is_ragged and (instance.shape, instance.dtype) != (
+            self.shape,
+            self.dtype,
+        )
         self.encoding_error = float("inf")
         if self.info.from_dense and self.has_values:
             self.encoding_error = inference.relative_error(value, recipe.dense())
@@ -115,18 +131,21 @@ class Subject:
         if dtype not in self._errors:
             self._errors[dtype] = 0.0
             for measure in (self._error_of_factory, self._error_of_copy):
-                with contextlib.suppress(Exception), torch.no_grad():
-                    if (error := measure(dtype)) < inference.LOSSY_LIMIT:
-                        self._errors[dtype] = error
+                with contextlib.suppress(Exception), probing(), torch.no_grad():
+                    if (error := measure(dtype, 0)) < inference.LOSSY_LIMIT:
+                        # One small input may happen to round well.
+                        more = [measure(dtype, variant) for variant in range(1, 6) if error]
+                        self._errors[dtype] = min(max([error, *more]), inference.LOSSY_LIMIT)
                         break
         return self._errors[dtype]
 
-    def _error_of_factory(self, dtype: torch.dtype) -> float:
-        dense = self.recipe._replace(dtype=dtype).dense()
+    def _error_of_factory(self, dtype: torch.dtype, variant: int) -> float:
+        dense = self.recipe._replace(dtype=dtype, seed=self.recipe.seed + variant).dense()
         return inference.relative_error(self.read(self.wrap(dense.clone())), dense)
 
-    def _error_of_copy(self, dtype: torch.dtype) -> float:
-        return inference.relative_error(self.read(self.make().copy_(self.plain())), self.plain())
+    def _error_of_copy(self, dtype: torch.dtype, variant: int) -> float:
+        dense = self.plain(variant=variant)
+        return inference.relative_error(self.read(self.make().copy_(dense)), dense)
 
     def require_leaf(self) -> None:
         if not self.trains:
@@ -156,10 +175,34 @@ class Subject:
                 instance.requires_grad_()
         return instance
 
+    def make_other(self) -> Any:
+        """An instance that a cell can tell from the usual one."""
+        if not self._varies:
+            raise Skip("its factory gives the same values every time, so a mix-up would not show")
+        return self.make(variant=1)
+
+    @functools.cached_property
+    def _varies(self) -> bool:
+        with probing():
+            return not inference.identical(*(self.read(self.make(variant=n)) for n in (0, 1)))
+
+    @functools.cached_property
+    def can_be_a_parameter(self) -> bool:
+        with contextlib.suppress(Exception), probing():
+            if not issubclass(self.cls, torch.nn.Parameter):
+                torch.nn.Parameter(self.make(), False)
+            return True
+        return False
+
     def parameter(self, instance: Tensor, requires_grad: bool) -> Any:
         if issubclass(self.cls, torch.nn.Parameter):
             return instance.requires_grad_(requires_grad)  # it is one already
-        return torch.nn.Parameter(instance, requires_grad)
+        try:
+            return torch.nn.Parameter(instance, requires_grad)
+        except Exception:
+            if self.can_be_a_parameter:
+                raise
+        raise Repeated(Fault.NO_PARAMETER)
 
     def wrap(self, dense: Tensor) -> Any:
         """An instance built from ``dense``. Skips the cell if the class takes no such input."""
@@ -200,6 +243,7 @@ class Subject:
         if isinstance(tensor, self.cls) and self.cls is not Tensor:
             if not self.has_values:
                 raise Skip("it holds no values")
+            _note_comparison()
             return inference.read_with(self._reader, tensor)
         if type(tensor) in (Tensor, torch.nn.Parameter):
             return inference.read_with(lambda plain: plain, tensor)
@@ -212,19 +256,37 @@ class Subject:
             return self.read(result)
         return dispatch.tree_map_only(Tensor, self.read, result)
 
-    def observe(self, instance: Tensor) -> dict[str, Any]:
+    def observe(self, instance: Tensor, with_use: bool = True) -> dict[str, Any]:
         """What a user sees of an instance: its value, and the result of its own operation."""
         if instance.is_meta or not self.has_values:
             return {}
         seen = {"the value": self.read(instance)}
-        if self.info.use:
+        if self.info.use and with_use:
+            seed_torch(0)
             with torch.no_grad():
                 seen["the result of use"] = self.read_all(self.info.use(instance))
         return seen
 
+    @InScripts.LEFT_OUT
+    def can_use(self, instance: Tensor) -> bool:
+        """Whether ``use`` works on it. If not, it says nothing about a copy."""
+        with contextlib.suppress(Exception), torch.no_grad():
+            if self.info.use:
+                self.read_all(self.info.use(instance))
+                return True
+        return False
+
     def snapshot(self, obj: Any) -> Snapshot:
+        _note_comparison()
         return take(obj, self.info.ignore)
 
     @functools.cached_property
     def fresh(self) -> Snapshot:
-        return self.snapshot(self.make())
+        with probing():
+            return self.snapshot(self.make())
+
+
+@InScripts.LEFT_OUT
+def _note_comparison() -> None:
+    if ledger := _ledger.current():
+        ledger.has_compared = True

@@ -9,21 +9,33 @@ import torch
 
 from subclass_lab import snapshot
 from subclass_lab._causes import Aspect, Fault
-from subclass_lab._signals import Skip
+from subclass_lab._signals import Repeated, Skip
+from subclass_lab._torch import shell
 from subclass_lab.snapshot.sharing import tensors_with_memory
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, probing
 
 T = TypeVar("T")
 
 
 def trait(probe: Callable[[Subject], T]) -> Callable[[Subject], T]:
-    return functools.lru_cache(maxsize=16)(probe)
+    """Whichever cell asks first, the answer is the same, and that cell goes on as it would."""
+
+    @functools.lru_cache(maxsize=16)
+    @functools.wraps(probe)
+    def ask(subject: Subject) -> T:
+        with probing():
+            return probe(subject)
+
+    ask.__wrapped__ = probe  # which a script follows
+    return ask
 
 
 @trait
 def is_masked(subject: Subject) -> bool:
     """Whether it holds a mask that takes elements out of its value, so no dense twin exists."""
+    if subject.info.masked is not None:
+        return subject.info.masked
     instance = subject.make()
     value = subject.read(instance)
     for mask in tensors_with_memory(instance).values():
@@ -51,6 +63,8 @@ def holds_two_values(subject: Subject) -> bool:
 @trait
 def is_keyed(subject: Subject) -> bool:
     """Whether ``x[i]`` looks a key up: it takes any number, and finds no row by position."""
+    if subject.info.keyed is not None:
+        return subject.info.keyed
     instance = subject.make()
     for look_up in (lambda key: instance[key], lambda key: instance.select(0, key)):
         with contextlib.suppress(Exception):
@@ -68,15 +82,26 @@ def stands_for_another_tensor(subject: Subject) -> bool:
     return False
 
 
-def require_dense_twin(subject: Subject) -> None:
+@trait
+def why_no_dense_twin(subject: Subject) -> str | None:
     if not subject.has_values:
-        raise Skip("it holds no values")
+        return "it holds no values"
+    if subject.misreports:
+        return f"{Fault.MISREPORTS.value}, so it cannot be compared with a plain tensor"
+    if subject.info.has_dense_twin is not None:
+        return None if subject.info.has_dense_twin else "its info says that it has no dense twin"
     if subject.is_ragged:
-        raise Skip("it is ragged, so it cannot be compared with a plain tensor")
-    if holds_two_values(subject):
-        raise Skip("it holds two different values, so it cannot be compared with a plain tensor")
-    if is_masked(subject):
-        raise Skip("it is masked, so it cannot be compared with a plain tensor")
+        kind = "is ragged"
+    elif holds_two_values(subject):
+        kind = "holds two different values"
+    else:
+        kind = "is masked" * is_masked(subject)
+    return f"it {kind}, so it cannot be compared with a plain tensor" if kind else None
+
+
+def require_dense_twin(subject: Subject) -> None:
+    if reason := why_no_dense_twin(subject):
+        raise Repeated(Fault.MISREPORTS) if subject.misreports else Skip(reason)
 
 
 @trait
@@ -86,8 +111,20 @@ def takes_writes(subject: Subject) -> bool:
     before = subject.read(instance)
     with contextlib.suppress(Exception):
         instance.mul_(2)
-        return not identical(subject.read(instance), before)
+        return subject.is_blank or not identical(subject.read(instance), before)
     return True
+
+
+@trait
+def clone_loses_the_type(subject: Subject) -> bool:
+    with contextlib.suppress(Exception):
+        return shell.has_dispatch(subject.cls) and type(subject.make().clone()) is not subject.cls
+    return False
+
+
+def detach_fault(subject: Subject) -> Fault:
+    """The cause for a ``detach`` that loses something. Losing the type rules out a Parameter."""
+    return Fault.OPERATION_DROPS if subject.can_be_a_parameter else Fault.NO_PARAMETER
 
 
 def lost_write_cause(subject: Subject) -> Fault | None:
@@ -96,8 +133,7 @@ def lost_write_cause(subject: Subject) -> Fault | None:
 
 _READS: tuple[Callable[[Any], Any], ...] = (
     lambda x: (x.shape, x.stride(), x.dtype, x.requires_grad),
-    lambda x: x.sum(),
-    lambda x: x * 2,
+    lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x),
 )
 _SAME_VALUE: tuple[Callable[[Any], Any], ...] = (
     lambda x: x.detach(),
@@ -109,10 +145,10 @@ _SAME_VALUE: tuple[Callable[[Any], Any], ...] = (
 
 @trait
 def changed_by_reading(subject: Subject) -> frozenset[str]:
-    """Paths that grow when an instance is merely used: call logs, counters, caches."""
+    """Paths that grow when an instance is merely read: call logs, counters, caches."""
     instance = subject.make()
     before = subject.snapshot(instance)
-    for read in (*_READS, subject.observe):
+    for read in (*_READS, subject.read):
         with contextlib.suppress(Exception), torch.no_grad():
             read(instance)
     paths = set()

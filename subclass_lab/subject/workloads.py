@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab._signals import Refused, Signal, Skip
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, seed_torch
 from subclass_lab.subject.traits import trait
 
 Forward = Callable[[Any, Tensor], Any]
@@ -32,6 +32,7 @@ class Workload:
     def gradients(self, forward: Forward | None = None, variant: int = 0) -> list[Tensor | None]:
         """The gradients of ``x`` and ``w``, from new inputs."""
         inputs = self.inputs(variant)
+        seed_torch(variant)  # a class may round at random
         (forward or self.forward)(*inputs).sum().backward()
         return self.read_gradients(inputs)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from subclass_lab._check import Param
 from subclass_lab._script_forms import script_form_of
-from subclass_lab._signals import Raised, Refused, Skip
+from subclass_lab._signals import Raised, Refused, Skip, refusal
 from subclass_lab._torch import modules, shell
 from subclass_lab.subject.inference import LARGEST_INTEGER, identical, is_inexact
 from subclass_lab.subject.instances import Subject
@@ -59,11 +59,11 @@ WRITES: dict[str, Write] = {
     "optimizer": _step,
 }
 WRITE = Param.of("write", *WRITES)
-THROUGH_A_VIEW = ("setitem", "view", "detached", "data")
 NOT_WRITABLE = (Refused, Skip)
 
 
 def require_views(subject: Subject) -> None:
+    """For what holds only of true aliases. That a write through one lands is checked regardless."""
     if not subject.info.views:
         raise Skip("its format cannot alias (views=False)")
 
@@ -82,7 +82,7 @@ def overwrite(subject: Subject, instance: Tensor) -> None:
             with torch.no_grad():
                 WRITES[name](instance, subject.make(variant=2))
         except Exception as error:
-            refusals.append(Refused.of(error))
+            refusals.append(refusal(error))
         if not identical(subject.read(instance), before):
             return
     raise refusals[0] if refusals else Skip("no write to it lands")

@@ -9,13 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from subclass_lab._control_flags import BREAKS_GRAPHS, FORWARDS, IS_A_VIEW, MIRRORS_BITS
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.info import SubclassInfo
 
 FlagItems = tuple[tuple[str, Any], ...]
-# Torch's docs do not ask a wrapper to carry its inner tensor's conjugate and negative bits. One
-# that does meets other faults of torch than one that does not, so a control follows its subject.
-MIRRORS_BITS = ("mirrors_bits", True)
 
 
 class WrapperControl(Tensor):
@@ -106,12 +104,42 @@ class FunctionControl(Tensor):
         return empty
 
 
+class GraphBreakingControl(FunctionControl):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        torch._dynamo.graph_break()
+        return result
+
+
+class ProxyControl(FunctionControl):
+    """Its own storage is only a shell, which is all that a call past the handler sees."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        bare = dispatch.tree_map_only(cls, lambda t: t.wrapped, (args, kwargs or {}))
+        return dispatch.tree_map_only(Tensor, cls.around, func(*bare[0], **bare[1]))
+
+    @classmethod
+    def around(cls, inner: Tensor) -> Tensor:
+        proxy: Any = inner.as_subclass(cls)
+        proxy.wrapped = inner
+        return proxy
+
+
 class ParameterControl(torch.nn.Parameter):
     label = "control"  # a default, so that only an edited one can be lost
 
 
-def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...]) -> SubclassInfo:
+def _inner_of(control: Any) -> Tensor:
+    return control.wrapped
+
+
+def control_info(
+    family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...], reads_inner: bool
+) -> SubclassInfo:
     cls: Any = (_FLAGGED if flags or unusual_dtypes else _BARE)[family]
+    cls = GraphBreakingControl if BREAKS_GRAPHS in flags else cls
     dtypes = tuple(getattr(torch, name) for name in unusual_dtypes)
 
     def extras(dense: Tensor) -> tuple[Tensor, ...]:
@@ -121,20 +149,29 @@ def control_info(family: str, flags: FlagItems, unusual_dtypes: tuple[str, ...])
     def build(dense: Tensor) -> Tensor:
         if cls is Tensor:
             return dense
+        if FORWARDS in flags:
+            return ProxyControl.around(dense)
+        if cls is torch.nn.Parameter:
+            return cls(dense, False)
         if issubclass(cls, FlaggedControl):
             return cls(dense, flags, extras(dense) if dtypes else ())
-        control = shell.make_subclass(cls, dense, False, {})
+        is_view = IS_A_VIEW in flags
+        control: Any = (
+            dense.as_subclass(cls) if is_view else shell.make_subclass(cls, dense, False, {})
+        )
         control.extras = extras(dense) if dtypes else ()
         if cls is ParameterControl:
             vars(control).update(label=cls.label)
         return control
 
     factory = cls if cls in (WrapperControl, TraceableControl) else build
-    return SubclassInfo(f"{family} control", None, family != "Parameter", from_dense=factory)
+    ways: Any = {"from_dense": factory, "to_dense": _inner_of if reads_inner else None}
+    return SubclassInfo(f"{family} control", None, "Parameter" not in family, **ways)
 
 
 _BARE = {
     "plain": Tensor,
+    "plain Parameter": torch.nn.Parameter,
     "wrapper": WrapperControl,
     "traceable wrapper": TraceableControl,
     "__torch_function__": FunctionControl,

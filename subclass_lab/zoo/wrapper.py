@@ -76,7 +76,8 @@ class WrapperTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.to_dense().numpy(force=force)
-        array.flags.writeable = force  # it is a copy, so a write to it would be lost
+        if not force:
+            array.flags.writeable = False  # it is a copy, so a write to it would be lost
         return array
 
     def __format__(self, spec: str) -> str:

@@ -9,10 +9,16 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, Violation, expect, refusable
+from subclass_lab._signals import Skip, Violation, expect, summarize
 from subclass_lab.oracle import round_trips
-from subclass_lab.oracle.programs import lines, operands, run, supported_results
-from subclass_lab.oracle.state import keeps_type, lost_metadata, report_dropped, unchanged
+from subclass_lab.oracle.programs import error_in, lines, operands, supported_results
+from subclass_lab.oracle.state import (
+    attribute_of,
+    keeps_type,
+    lost_metadata,
+    report_dropped,
+    unchanged,
+)
 from subclass_lab.subject import traits
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
@@ -106,7 +112,8 @@ def results_are_initialized(subject: Subject, family: tuple[str, ...]) -> None:
     """An attribute that one operation sets on its result is set by its kin too.
 
     Why: a result of your type that lacks its attributes fails, or misleads, much later.
-    Fix: look for the source in lists and keywords too, and visit every tensor of the result.
+    Fix: look for the source in lists and keywords too. Set the attribute on each new tensor of the
+    result, but not on one that was an operand.
     """
     _expect_kin_carry(subject, family, never_set=True)
 
@@ -154,12 +161,18 @@ def in_place_keeps_state(subject: Subject) -> None:
                 raise Violation(f"after `{program}`: {change}", None, change.path, change)
 
 
-def _edit_labels(subject: Subject, x: Tensor) -> None:
+def _edited(old: Any, with_numbers: bool) -> Any:
+    if with_numbers and type(old) in (int, float):
+        return 2 * old + 1
+    return f"{old}'" if type(old) is str else {**old, "lab": 1} if type(old) is dict else None
+
+
+def _edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> None:
     """Give ``x`` metadata that no constructor would, where that leaves its value alone."""
     value, edited = subject.read(x), False
     ignored = (*subject.info.ignore, *traits.volatile_paths(subject))
     for name, old in snapshot.attributes(x).items():
-        new = f"{old}'" if type(old) is str else {**old, "lab": 1} if type(old) is dict else None
+        new = _edited(old, with_numbers)
         if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
             continue
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
@@ -192,13 +205,15 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
     _edit_labels(subject, x)
     edited = subject.snapshot(x)
     paths = [change.path for change in snapshot.diff(subject.fresh, edited)]
-    with refusable():
+    try:
         result = through(x)
+    except Exception as error:  # a label of the lab's making need not be a valid one
+        raise Skip(f"it refuses the edited metadata ({summarize(error)[:80]})") from None
     if type(result) is not subject.cls:
         raise Skip("this returns a plain tensor")
     for change in snapshot.diff(edited, subject.snapshot(result)):
         if change.path in paths:
-            cause = Cause(Fault.RESETS, where=change.path)
+            cause = Cause(Fault.RESETS, where=attribute_of(change.path))
             raise Violation(f"in the result: {change}", cause, change.path, change)
 
 
@@ -256,6 +271,10 @@ def instances_own_their_state(subject: Subject) -> None:
             raise Violation(f"x.{name} is one object in both", None, f".{name}")
 
 
+_WITH_TWO = ("x + y", "y * x", "torch.cat([y, x])")
+_RETURNING_AN_OPERAND = ("torch.broadcast_tensors(x, y)", "torch.atleast_1d(x, y)", "y.type_as(x)")
+
+
 @check(params=(KIN,), level="optional")
 def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
     """An out-of-place operation leaves the state of its operands as it was.
@@ -263,14 +282,20 @@ def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
     Why: merging metadata into an input corrupts the dataset that the input came from.
     Fix: build the result's metadata from copies.
     """
-    extra = ("x + y", "y * x", "torch.cat([y, x])")
-    for program, _, _, _ in supported_results(subject, family + extra):
+    for program, _, _, _ in supported_results(subject, family + _WITH_TWO + _RETURNING_AN_OPERAND):
         variables = operands(subject, program)
+        x, y = variables["x"], variables.get("y", variables["x"])
         with contextlib.suppress(Skip):
-            _edit_labels(subject, variables.get("y", variables["x"]))
-        x = variables["x"]
-        with unchanged(subject, x, f"x, in `{program}`,"), contextlib.suppress(Exception):
-            run(program, variables)
+            _edit_labels(subject, y, with_numbers=y is not x)
+        # A class that stamps each result with its operation stamps a returned operand too.
+        stamps = traits.set_by_each_operation(subject) if program in _RETURNING_AN_OPERAND else ()
+        of_y = (
+            contextlib.nullcontext()
+            if y is x
+            else unchanged(subject, y, f"y, in `{program}`,", stamps)
+        )
+        with unchanged(subject, x, f"x, in `{program}`,", stamps), of_y:
+            error_in(program, variables)
 
 
 @check(level="advisory")

@@ -3,10 +3,12 @@
 import torch
 
 from subclass_lab import snapshot
+from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_on_meta, geometry_mismatch
+from subclass_lab.oracle.twins import difference
 from subclass_lab.subject.forms import FORM, RANKS, Form, maker_of
 from subclass_lab.subject.instances import Subject
 
@@ -43,8 +45,12 @@ def reports_its_value(subject: Subject) -> None:
     """Shape, dtype and device agree with the value, on an instance and on its results.
 
     Why: callers allocate, broadcast and cast by what the outer tensor says.
-    Fix: build each wrapper from the result that it holds, not from the input.
+    Fix: build each result from the shape and dtype of what it holds, not from the input's.
     """
+    if subject.misreports:
+        x = subject.make()
+        problem = difference(subject, x, subject.read(x))
+        expect_none(problem, "a new instance", Fault.MISREPORTS)
     queries = "r.shape, r.size(), r.dim(), r.numel(), r.dtype, r.device, r.element_size(), r"
     expressions = lines("""
         x
@@ -71,7 +77,7 @@ def moves_between_devices(subject: Subject) -> None:
     """``to(device)`` moves the outer tensor and the data inside it.
 
     Why: a tensor that reports a GPU while its data stays behind fails far from the cause.
-    Fix: apply the ``device`` argument to the inner tensors, and build the wrapper from them.
+    Fix: apply the ``device`` argument to every tensor that holds data.
     """
     x = subject.make()
     moved = x.to("meta")
@@ -87,7 +93,7 @@ def memory_format(subject: Subject) -> None:
     """``contiguous`` and ``memory_format`` give the layout that was asked for.
 
     Why: kernels and ``view`` rely on it, and are otherwise slow or raise.
-    Fix: pass ``memory_format`` on in ``clone`` and ``_to_copy``.
+    Fix: pass ``memory_format`` on in ``clone``, ``contiguous`` and ``to``.
     """
     Twins(subject).expect("""
         r = x.transpose(0, -1).contiguous(); r.is_contiguous(), r.view(-1)
@@ -111,7 +117,7 @@ def conjugate_and_negative(subject: Subject, backward: bool, view: tuple[str, ..
     """Lazily conjugated and negated views have the right values, and so have their gradients.
 
     Why: ``conj()`` only sets a bit. A class that drops it, or applies it twice, flips a sign.
-    Fix: keep the bits of the inner tensor, and resolve them before you encode or export it.
+    Fix: resolve the conjugate and negative bits before you encode or export a value.
     Workaround: torch ignores an inner tensor's bits inside ``__torch_dispatch__``. Mirror them on
     the wrapper, with ``torch._C._set_conj`` and ``torch._C._set_neg``.
     """
@@ -143,7 +149,7 @@ def unusual_input(subject: Subject, form: Form) -> None:
     """Operations are right on 0-d, empty, non-contiguous, sliced and large instances too.
 
     Why: code that flattens or reads raw storage works only on a fresh contiguous matrix.
-    Fix: go through the inner tensor's own shape and strides.
+    Fix: go by the data's own shape and strides, and do not assume a contiguous matrix.
     """
     Twins(subject, lambda variant: form(subject)).expect("""
         x.shape, x.dim(), x.numel(), x

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Skip, expect_none
+from subclass_lab._signals import Accepted, Skip, expect_none, gathered
 from subclass_lab.checks.ops import sweep
 from subclass_lab.checks.ops.trials import OPERATORS
-from subclass_lab.oracle.programs import Twins, error_in, lines, operands
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
 from subclass_lab.oracle.twins import twin_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker_of
@@ -276,15 +276,20 @@ def refuses_mistakes(subject: Subject) -> None:
     Why: a wrong shape that is reshaped or cut to fit turns a caller's bug into wrong numbers.
     Fix: let torch check the arguments, and store a result only once it has been computed.
     """
+    tried = 0
     for program in _MISTAKES:
         ours = operands(subject, program)
         plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
         before = plain["x"].clone()
         if error_in(program, plain) is None:
             continue  # no mistake at this shape
-        if error_in(program, ours) is None:
-            raise Accepted(f"`{program}` was accepted; a plain tensor raises")
-        expect_close(subject.read(ours["x"]), before, f"x, after `{program}` raised")
+        tried += 1
+        with gathered():
+            if error_in(program, ours) is None:
+                raise Accepted(f"`{program}` was accepted; a plain tensor raises")
+            expect_close(subject.read(ours["x"]), before, f"x, after `{program}` raised")
+    if not tried:
+        raise Skip("none of these is a mistake at its shape")
 
 
 _SPELLINGS = lines("""
@@ -310,7 +315,7 @@ def every_spelling_runs(subject: Subject) -> None:
     """
     tried = 0
     for usual, *others in (line.split(" | ") for line in _SPELLINGS):
-        if error_in(usual, operands(subject, usual)):
+        if refusal_of(subject, usual):
             continue
         tried += 1
         for program in others:

@@ -1,6 +1,5 @@
 """One OpInfo against the dense result."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -9,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab import _ledger
 from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Refused, Signal, Skip, expect_none
+from subclass_lab._signals import Refused, Signal, Skip, expect_none, refusal
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab.checks.ops import trials
 from subclass_lab.checks.ops.trials import Trial, copy_of, instance_like, replaced
-from subclass_lab.oracle.tolerance import sensitivity
-from subclass_lab.oracle.twins import Operand, cause_of, disagreements
+from subclass_lab.oracle.following import Rerun, beyond_rounding
+from subclass_lab.oracle.tolerance import Computation, magnitude, sensitivity
+from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject, seed_torch
@@ -33,6 +34,8 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
     if op.name.startswith("to_sparse") and stands_for_another_tensor(subject):
         raise Skip("its conversions give the tensor that it stands for, not its own elements")
     endings = [_attempt(subject, op, trial) for trial in trials.trials(subject, op)]
+    if None not in endings or trials.takes_few_shapes(subject):
+        endings += [_attempt(subject, op, trial) for trial in trials.fitted_trials(subject, op)]
     if None not in endings:
         refusals = [ending for ending in endings if isinstance(ending, Refused)]
         raise next(iter(refusals or endings), None) or Skip("it has no sample of such a dtype")
@@ -49,8 +52,9 @@ def _call_on(op: Any, form: str, arguments: Any, tensors: list[Tensor]) -> Any:
 
 
 def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
-    """None if the trial agreed, or why it did not run. Raises if it disagreed."""
+    """None if the trial ran, or why it did not."""
     arguments = trial.arguments
+    _begin(trial)
     try:
         if trial.form == "out=":
             outputs = _call(op, "function", dispatch.tree_map_only(Tensor, copy_of, arguments))
@@ -59,40 +63,74 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
             arguments = *arguments[:2], {**arguments[2], "out": out}
     except Exception:
         return Skip("a plain tensor refuses its samples too")
-    positions = trials.operand_positions(arguments)
-    positions = {"first": positions[:1], "others": positions[1:], "all": positions}[trial.wrapped]
+    positions = trial.positions_in(arguments)
     try:
-        ours = [
-            instance_like(subject, copy_of(t, trial.strided)) if index in positions else copy_of(t)
-            for index, t in enumerate(tensors_in(arguments))
-        ]
+        ours = _instances(subject, trial, arguments)
         before = [copy_of(subject.read(tensor)) for tensor in ours]
         expected, plain, steps = _reference(op, trial, arguments, before, positions)
     except Skip as reason:
         return reason
-
-    def rerun() -> Any:
-        return _call(op, trial.form, replaced(arguments, ours))
-
     try:
-        got = rerun()
-        operands = {str(i): Operand(ours[i], plain[i], before[i]) for i in range(len(ours))}
-        found = next(disagreements(subject, operands, got, expected), None)
+        got = _call_on(op, trial.form, arguments, ours)
+        found = _compare(subject, (ours, plain, before), got, expected)
+        found = beyond_rounding(subject, found, _rerun(subject, op, trial, arguments))
     except Skip as reason:
         return reason
     except Exception as error:
-        return _refusal(error, rerun)
-    if found is None:
+        return refusal(error)
+    if not found:
         return None
-    fault = cause_of(subject, found.problem)
-    is_numeric = found.problem.aspect not in (Aspect.UNREADABLE, Aspect.LOST_WRITE)
+    operand, problem, _ = found[0]
     on = functools.partial(_call_on, op, trial.form, arguments)
-    if is_numeric and _is_too_sensitive(subject, on, before, (got, expected), steps, rerun):
+    is_numeric = problem.aspect in (Aspect.ELEMENTS, Aspect.PRECISION)
+    if is_numeric and _is_too_sensitive(subject, on, before, (got, expected)):
         return Skip("rounding decides its result")
     what = _describe(op, trial, replaced(arguments, before), [before[i] for i in positions])
-    what += f": tensor {found.operand} afterwards" if found.operand else ""
-    expect_none(found.problem, what, fault or _blamed_operator(op, steps))
+    what += f": tensor {operand} afterwards" if operand else ""
+    expect_none(problem, what, cause_of(subject, problem) or _blamed_operator(op, steps))
     return None
+
+
+@InScripts.LEFT_OUT
+def _begin(trial: Trial) -> None:
+    """A control may get other samples than the subject, so its problems are matched by form."""
+    if ledger := _ledger.current():
+        ledger.program = trial.form
+
+
+def _instances(subject: Subject, trial: Trial, arguments: Any) -> list[Any]:
+    positions = trial.positions_in(arguments)
+    return [
+        instance_like(subject, copy_of(t, trial.strided)) if index in positions else copy_of(t)
+        for index, t in enumerate(tensors_in(arguments))
+    ]
+
+
+def _compare(subject: Subject, tensors: Any, got: Any, expected: Any) -> list[Disagreement]:
+    ours, plain, before = tensors
+    operands = {str(i): Operand(ours[i], plain[i], before[i]) for i in range(len(ours))}
+    return list(disagreements(subject, operands, got, expected, _computation(subject, before)))
+
+
+@InScripts.LEFT_OUT
+def _computation(subject: Subject, inputs: list[Tensor]) -> Computation:
+    is_lossy = subject.rounding_error(subject.dtype)
+    return Computation(peak=max(map(magnitude, inputs)) if is_lossy else 0.0)
+
+
+@InScripts.LEFT_OUT
+def _rerun(subject: Subject, op: Any, trial: Trial, arguments: Any) -> Rerun:
+    def rerun(around_ours: Any, around_plain: Any) -> list[Disagreement]:
+        ours = _instances(subject, trial, arguments)
+        before = [copy_of(subject.read(tensor)) for tensor in ours]
+        plain = [copy_of(tensor) for tensor in before]
+        with around_ours:
+            got = _call_on(op, trial.form, arguments, ours)
+        with around_plain:
+            expected = _call_on(op, trial.form, arguments, plain)
+        return _compare(subject, (ours, plain, before), got, expected)
+
+    return rerun
 
 
 def _reference(
@@ -123,29 +161,15 @@ def _is_too_sensitive(
     on: Callable[[list[Tensor]], Any],
     inputs: list[Tensor],
     results: tuple[Any, Any],
-    steps: list[Any],
-    rerun: Callable[[], Any],
 ) -> bool:
-    """Whether noise of the size of the class's rounding moves the dense result as far."""
+    """Whether a change in the last bits of the inputs moves the dense result as far."""
     floats = [t for t in inputs if is_inexact(t)]
     values, wanted = (tensors_in(subject.read_all(result)) for result in results)
     problem = mismatch(values, wanted)
     if not (floats and problem and problem.aspect is Aspect.ELEMENTS):
         return False
-    # Only between two steps can a class round a value; a single step starts from exact inputs.
-    several = sum(not step.is_view for step in steps) > 1
-    if several and subject.rounding_error(floats[0].dtype) and _encodes_on_the_way(subject, rerun):
-        return True
     allowed = sensitivity(lambda shaken: subject.read_all(on(shaken)), inputs, wanted)
     return not mismatch(values, wanted, allowed)
-
-
-def _encodes_on_the_way(subject: Subject, call: Callable[[], Any]) -> bool:
-    results: list[Any] = []
-    recorder = dispatch.Recorder(lambda func, result: results.extend([result] * (not func.is_view)))
-    with contextlib.suppress(Exception), recorder:
-        results.append(call())
-    return any(isinstance(tensor, subject.cls) for tensor in tensors_in(results))
 
 
 @InScripts.LEFT_OUT
@@ -153,15 +177,6 @@ def _blamed_operator(op: Any, steps: list[Any]) -> Cause:
     """Operators that are one ATen operator underneath fail for one reason."""
     names = {step.overloadpacket.__name__.rstrip("_") for step in steps if not step.is_view}
     return Cause(Fault.WRONG_OPERATOR, names.pop() if len(names) == 1 else op.name)
-
-
-@InScripts.LEFT_OUT
-def _refusal(error: Exception, call: Callable[[], Any]) -> Refused:
-    refused = Refused.of(error)
-    with contextlib.suppress(Exception), dispatch.Recorder() as recorder:
-        call()
-    refused.operator = recorder.raised_in and str(recorder.raised_in)
-    return refused
 
 
 class _Shown(str):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +15,13 @@ from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
+from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject, seed_everything
+from subclass_lab.subject.traits import trait
 
 _SAMPLES_READ = 30
 _SAMPLES_TRIED = 4
+_FITTED_TRIALS = 2  # for each operand
 _LARGEST_INPUT = 20_000
 _OTHER_DTYPES = ("float64", "int64", "bool", "bfloat16", "float16", "complex64")
 
@@ -50,8 +54,14 @@ class Trial(NamedTuple):
 
     arguments: Any  # (input, args, kwargs)
     form: str = "function"  # or "method", "operator", "in-place", "out="
-    wrapped: str = "first"  # which operands are instances; or "all", "others"
+    wrapped: str | int = "first"  # which operands are instances; or "all", "others", a position
     strided: bool = False
+
+    def positions_in(self, arguments: Any) -> list[int]:
+        if isinstance(self.wrapped, int):
+            return [self.wrapped]
+        positions = operand_positions(arguments)
+        return {"first": positions[:1], "others": positions[1:], "all": positions}[self.wrapped]
 
 
 @InScripts.LEFT_OUT
@@ -62,6 +72,8 @@ def trials(subject: Subject, op: Any) -> Iterator[Trial]:
     others = [dtype for dtype in wanted if dtype in supported and dtype is not subject.dtype]
     dtypes = [subject.dtype] * (subject.dtype in supported)
     dtypes += others if subject.thorough else chooser.sample(others, min(1, len(others)))
+    if dtypes and dtypes[0] is subject.dtype and opinfo.has_a_domain(op):
+        yield Trial((subject.plain(), (), {}))  # the samples never give NaN or infinity
     for dtype in dtypes:
         samples = _samples(subject, op, dtype)
         is_main = dtype is dtypes[0]
@@ -77,6 +89,59 @@ def trials(subject: Subject, op: Any) -> Iterator[Trial]:
                 yield Trial(arguments, strided=True)
             elif is_main and op.inplace_variant:  # it is written apart from the function more often
                 yield Trial(arguments, "in-place")
+
+
+@trait
+def takes_few_shapes(subject: Subject) -> bool:
+    """Whether most samples are lost on it."""
+    with contextlib.suppress(Skip):
+        for shape in ((5, 10), (5, 5, 5)):
+            instance_like(subject, subject.plain(shape))
+        return False
+    return True
+
+
+@InScripts.LEFT_OUT
+def fitted_trials(subject: Subject, op: Any) -> Iterator[Trial]:
+    """Each operand in turn as the one instance, in a sample resized to the subject's own shape.
+
+    That is how a quantized weight meets ``linear`` or ``embedding``.
+    """
+    if subject.dtype not in op.supported_dtypes(subject.device.type):
+        return
+    tried: Counter[int] = Counter()
+    for arguments in _samples(subject, op, subject.dtype):
+        tensors = tensors_in(arguments)
+        for position, tensor in enumerate(
+            tensors if len(tensors) > 1 or takes_few_shapes(subject) else []
+        ):
+            is_wanted = tensor.dtype is subject.dtype and tried[position] < _FITTED_TRIALS
+            if is_wanted and (fitted := _resized(subject, arguments, position)):
+                tried[position] += 1
+                yield Trial(fitted, wrapped=position)
+
+
+def _resized(subject: Subject, arguments: Any, position: int) -> Any:
+    """The sample, with each size of that operand changed to the subject's in all of its tensors."""
+    shape = tuple(tensors_in(arguments)[position].shape)
+    sizes = dict(zip(shape, subject.shape, strict=False))
+    if tuple(map(sizes.get, shape)) != subject.shape or min(shape, default=0) < 2:
+        return None
+    resized = []
+    for tensor in tensors_in(arguments):
+        for dim, size in enumerate(tensor.shape):
+            if (
+                size in sizes
+            ):  # by repeating its slices, which keeps values in the operator's domain
+                tensor = tensor.index_select(
+                    dim, torch.arange(sizes[size], device=tensor.device) % size
+                )
+        is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.dtype is not subject.dtype
+        resized.append(tensor % min(subject.shape) if is_index else tensor)
+    if not is_inexact(resized[position]):  # the class may hold indices, which must stay in range
+        resized[position] = subject.plain()
+    is_small = sum(tensor.numel() for tensor in resized) <= 50 * _LARGEST_INPUT
+    return replaced(arguments, resized) if is_small else None
 
 
 def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:

@@ -34,7 +34,7 @@ function apply() {
   }
   const shown = findings.filter((finding) => !finding.hidden).length;
   const scope = picked ? `, in ${picked.parentNode.dataset.check}` : "";
-  count.textContent = `${shown} of ${findings.length}${scope}`;
+  count.textContent = shown < findings.length ? `${shown} of ${findings.length} shown${scope}` : "";
 }
 
 function startOver() {

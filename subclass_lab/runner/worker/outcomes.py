@@ -1,44 +1,110 @@
-"""From the exception that ended a check to an outcome."""
+"""From an exception in a check to an outcome."""
 
 import pickle
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from subclass_lab import _signals, snapshot
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._outcomes import Outcome, stopped
+from subclass_lab._causes import Aspect, Cause, Fault
+from subclass_lab._outcomes import Outcome, Symptom, repeating, stopped
 from subclass_lab._process import Died, RemoteError, TimedOut
-from subclass_lab._signals import LabBug, Raised, Refused, Skip, Thrown, Violation, stack_of
+from subclass_lab._signals import (
+    LabBug,
+    Raised,
+    Refused,
+    Repeated,
+    Skip,
+    Thrown,
+    Violation,
+    stack_of,
+)
 from subclass_lab._torch import lookup
-from subclass_lab.runner.worker.profiling import passes_through
+from subclass_lab.oracle.values import Mismatch
+from subclass_lab.runner.worker.overrides import passes_through
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import clone_loses_the_type
 
-_TORCH = Path(torch.__file__).parent
+_TORCH = str(Path(torch.__file__).parent)
+_LAB = str(Path(_signals.__file__).parent)
+_OF_AN_ATTRIBUTE = (Aspect.MISSING, Aspect.ADDED, Aspect.VALUE)
+_OF_GEOMETRY = (Aspect.MISREPORTED, Aspect.SHAPE, Aspect.DTYPE)
+_OF_A_VALUE = (*_OF_GEOMETRY, Aspect.NON_FINITE, Aspect.UNREADABLE, Aspect.LOST_WRITE)
 
 
-def outcome_of(error: BaseException, cls: type, is_own_check: bool) -> Outcome:
-    if isinstance(error, Skip | snapshot.TooLarge):
-        return Outcome("skip", str(error))
-    if isinstance(error, Violation):
-        stack = stack_of(error) if is_own_check else ()
-        return Outcome("wrong", error.message, error.cause, error.path, stack)
-    if isinstance(error, Died | TimedOut):
-        return stopped(error, "the other process")
-    if isinstance(error, LabBug | RemoteError):
-        return Outcome("error", str(error))
-    if is_own_check and not isinstance(error, Raised) and (own := _in_the_check(error, cls)):
-        return own
-    raised = error if isinstance(error, Raised) else Raised.of(error)
-    thrown = raised.thrown
-    if thrown.stack and lookup.is_gone(thrown.summary, thrown.stack[0].file):
-        return Outcome("skip", f"this torch lacks a private API that it needs: {raised.message}")
-    # Without the class's name, torch's error is one cause for every subject.
-    cause = Cause(Fault.RAISES, thrown.gist.replace(cls.__name__, "the class"))
-    if thrown.summary.startswith(RecursionError.__name__):
-        cause = Cause(Fault.RECURSES)
-    if isinstance(raised, Refused):
-        return Outcome("refused", raised.message, cause, None, thrown.stack, raised.operator)
-    return Outcome("raised", raised.message, cause, None, thrown.stack, None, thrown.is_deliberate)
+@dataclass(frozen=True)
+class Describer:
+    subject: Subject
+    class_files: tuple[str, ...]
+    is_own_check: bool
+
+    def __call__(self, error: BaseException, program: str) -> Outcome:
+        if isinstance(error, Repeated):
+            return repeating(error.fault)
+        if isinstance(error, Skip | snapshot.TooLarge):
+            return Outcome("skip", str(error))
+        if isinstance(error, Violation):
+            return self._of_violation(error, program)
+        if isinstance(error, Died | TimedOut):
+            return stopped(error, "the other process")
+        if isinstance(error, LabBug | RemoteError):
+            return Outcome("error", str(error))
+        is_unmarked = self.is_own_check and not isinstance(error, Raised)
+        if is_unmarked and (own := _in_the_check(error, self.subject.cls)):
+            return own
+        raised = error if isinstance(error, Raised) else Raised.of(error)
+        outcome = self._of_thrown(raised.thrown, raised.message)
+        if isinstance(raised, Refused) and outcome.failed and outcome.manner != "accident":
+            return outcome._replace(ending="refused")
+        return outcome
+
+    def _of_violation(self, error: Violation, program: str) -> Outcome:
+        evidence: Any = error.evidence
+        if isinstance(evidence, Thrown) and not error.cause:
+            outcome = self._of_thrown(evidence, error.message)
+            is_accident = outcome.manner == "accident"
+            return outcome if is_accident else outcome._replace(manner="forbidden", cause=None)
+        aspect, cause = getattr(evidence, "aspect", None), error.cause
+        if aspect is Aspect.PRECISION:
+            cause = Cause(Fault.IMPRECISE)
+        elif aspect in _OF_GEOMETRY and self.subject.misreports and not error.path:
+            cause = Cause(Fault.MISREPORTS)
+        elif error.path and aspect in _OF_AN_ATTRIBUTE:
+            aspect = Aspect.VALUE  # whether it is gone or reset depends on the constructor
+        if isinstance(evidence, Mismatch) and aspect in _OF_A_VALUE:
+            aspect = Aspect.ELEMENTS  # which of these shows depends on how the class is read
+        stack = stack_of(error) if self.is_own_check else ()
+        symptom = Symptom((*error.lines, program), aspect)
+        return Outcome("wrong", error.message, cause, error.path, stack, symptom=symptom)
+
+    def _of_thrown(self, thrown: Thrown, message: str) -> Outcome:
+        stack = thrown.stack
+        if stack and lookup.is_gone(thrown.summary, stack[0].file):
+            return Outcome("skip", f"this torch lacks a private API that it needs: {message}")
+        # Without the class's name, torch's error is one cause for every subject.
+        gist = thrown.gist.replace(self.subject.cls.__name__, "the class")
+        in_class = any(frame.file.startswith(self.class_files) for frame in stack)
+        in_lab = bool(stack) and stack[0].file.startswith(_LAB)
+        manner: Any = None
+        cause = Cause(Fault.RECURSES) if thrown.exception == "RecursionError" else None
+        if thrown.is_deliberate:
+            manner = "declined"
+            cause = Cause(Fault.LACKS_OPERATOR, thrown.operator) if thrown.operator else None
+        elif thrown.is_slip and in_class:
+            manner, cause = "accident", cause or Cause(Fault.ACCIDENT)
+        elif thrown.is_slip and in_lab and thrown.exception != "TypeError":  # which C++ raises too
+            manner = "unclaimed"
+        elif stack and stack[0].function == "__deepcopy__" and clone_loses_the_type(self.subject):
+            cause = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)  # torch copies a wrapper with clone
+        is_foreign = stack and not in_lab and not stack[0].file.startswith(self.class_files)
+        place = (stack[0].file, stack[0].function) if is_foreign else ()
+        # Of a half-built instance, each class misses another attribute first.
+        symptom = Symptom(place, None, thrown.exception, re.sub("attribute '.*", "", gist))
+        cause = cause or Cause(Fault.RAISES, gist)
+        return Outcome("raised", message, cause, None, stack, thrown.operator, manner, symptom)
 
 
 def _in_the_check(error: BaseException, cls: type) -> Outcome | None:

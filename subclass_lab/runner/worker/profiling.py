@@ -1,19 +1,17 @@
-"""What the runner needs to know of a subject: its family, and where its code is."""
-
-import contextlib
-import inspect
+"""What the runner needs to know of a subject: its family, above all."""
 
 import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._process import Stack
-from subclass_lab._torch import files, shell
+from subclass_lab._control_flags import FORWARDS, IS_A_VIEW, MIRRORS_BITS
+from subclass_lab._torch import dispatch, files, shell
 from subclass_lab._torch.shell import ShellKind
-from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.runner.cells import Family, Profile
+from subclass_lab.runner.worker import overrides
 from subclass_lab.subject import targets
 from subclass_lab.subject.address import Address
+from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
 from subclass_lab.subject.instances import Subject
 from subclass_lab.zoo import controls
 
@@ -21,8 +19,9 @@ from subclass_lab.zoo import controls
 def profile_of(subject: Subject, address: Address | None) -> Profile:
     info, modules = subject.info, [subject.cls.__module__, *([address.module] if address else [])]
     roots = {module: root for module in modules if (root := targets.root_of(module))}
-    expected, sources = dict(info.expected_failures), _class_files(subject.cls)
-    return Profile(info.name, _family(subject), subject.notes, expected, sources, roots)
+    expected, cls = dict(info.expected_failures), subject.cls
+    code = overrides.class_files(cls), roots, overrides.replaced(cls), shell.has_dispatch(cls)
+    return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
 
 def _family(subject: Subject) -> Family:
@@ -33,10 +32,18 @@ def _family(subject: Subject) -> Family:
     # An inner tensor's flags count too: torch treats them as it would the outer one's.
     flags = {name: value for one in reversed(shells) for name, value in one.flags.items()}
     if _mirrors_bits(subject):
-        flags.update([controls.MIRRORS_BITS])
+        flags.update([MIRRORS_BITS])
+    if not shell.has_dispatch(subject.cls) and shell.is_view(instance):
+        flags.update([IS_A_VIEW])
+    if dispatch.handler_levels(subject.cls) == [dispatch.InterceptingFunctions] and may_forward(
+        instance
+    ):
+        flags.update([FORWARDS])
     unusual = {str(one.dtype) for one in shells if one.dtype not in files.STORAGE_DTYPES}
     dtypes = sorted(name.removeprefix("torch.") for name in unusual)
-    return Family(controls.family_of(instance), tuple(sorted(flags.items())), tuple(dtypes))
+    name = controls.family_of(instance)
+    reads_inner = name.endswith("wrapper") and subject.reader_name not in (COPYING, ADDITION)
+    return Family(name, tuple(sorted(flags.items())), tuple(dtypes), reads_inner)
 
 
 def _mirrors_bits(subject: Subject) -> bool:
@@ -45,24 +52,3 @@ def _mirrors_bits(subject: Subject) -> bool:
         return shell.kind_of(view) is shell.ShellKind.WRAPPER and view.is_conj()
     except Exception:
         return False
-
-
-def _own_bases(cls: type) -> list[type]:
-    return [b for b in cls.__mro__ if b not in (*torch.nn.Parameter.__mro__, ReducibleMixin)]
-
-
-def _class_files(cls: type) -> frozenset[str]:
-    found = set()
-    for base in _own_bases(cls):
-        with contextlib.suppress(TypeError, OSError):
-            found.add(inspect.getfile(base))
-    return frozenset(found)
-
-
-def passes_through(cls: type, stack: Stack) -> bool:
-    """Whether a method of the class is on the stack."""
-    members = [member for base in _own_bases(cls) for member in vars(base).values()]
-    functions = [inspect.unwrap(getattr(m, "fget", m)) for m in members]
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
-    lines = {(code.co_filename, line) for code in codes for _, _, line in code.co_lines()}
-    return any((frame.file, frame.line) in lines for frame in stack)

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab import _signals, snapshot
-from subclass_lab._causes import Fault
+from subclass_lab import _ledger, _signals, snapshot
+from subclass_lab._ledger import Ledger
 from subclass_lab._outcomes import Outcome
 from subclass_lab._signals import Skip, Violation
-from subclass_lab._torch import modes, shell
-from subclass_lab.oracle.operators import first_faulty_operator
+from subclass_lab._torch import compiler, dispatch, modes
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.repro import drafting
 from subclass_lab.repro.sources import new_namespace
@@ -22,18 +21,20 @@ from subclass_lab.results import LabError
 from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Settings
 from subclass_lab.runner.worker import info_source
 from subclass_lab.runner.worker.catalogue import check_for
-from subclass_lab.runner.worker.outcomes import outcome_of
+from subclass_lab.runner.worker.diagnosis import Diagnosis
+from subclass_lab.runner.worker.outcomes import Describer
 from subclass_lab.runner.worker.profiling import profile_of
 from subclass_lab.subject import targets
 from subclass_lab.subject.address import Address
 from subclass_lab.subject.building import Given, build_subject, name_of, run_setup
 from subclass_lab.subject.instances import Subject, seed_everything
-from subclass_lab.subject.traits import is_keyed
-from subclass_lab.zoo import controls
+from subclass_lab.subject.notes import switched_off
+from subclass_lab.subject.traits import trait
+from subclass_lab.zoo import controls, references
 
 Source = Address | Family | Given
 
-_LOOKUPS = ("aten.select.", "aten.index.", "aten.index_select.")
+_BLANK = "its factory gives only zeros, so a lost value would not show"
 
 
 class SubjectHost:
@@ -65,48 +66,76 @@ class SubjectHost:
         if origin is not None:
             subject.importer = functools.partial(_reimport, origin, self._settings)
         subject.thorough = self._settings.thorough
-        self._subject = subject
+        self._subject, self._class_files = subject, profile.class_files
+        self._diagnosis = Diagnosis(subject, profile.class_files, self._attempt)
         return profile
 
+    def notes(self) -> list[str]:
+        """Apart from ``build``, since it runs the class's operators."""
+        with self.clean_slate():
+            return switched_off(self._subject)
+
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
-        subject, call = self._subject, self._call_of(cell)
+        subject = self._subject
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
+        outcome = self._attempt(cell, _mixed_in(subject.cls, with_mixin))
+        if with_mixin or not outcome.failed or isinstance(self._source, Family):
+            return outcome
+        first, *others = self._diagnosis.with_methods(cell, outcome.problems)
+        is_cut = cell.area == "compile" and _breaks_graphs(subject)
+        return first._replace(others=tuple(others), breaks_graphs=is_cut)
+
+    def explained(self, cell: Cell, problem: Outcome) -> Outcome:
+        with self.clean_slate():
+            return self._diagnosis.explained(cell, problem)
+
+    def _attempt(
+        self,
+        cell: Cell,
+        context: Any,
+        stop_at: int | None = None,
+        on_problem: Callable[[], object] = bool,
+    ) -> Outcome:
+        ledger, call = self._ledger_for(cell, stop_at), self._call_of(cell)
+        ledger.on_problem = on_problem
         try:
-            with self.clean_slate(), _mixed_in(subject.cls, with_mixin):
-                returned = call()
+            with self.clean_slate(), _ledger.writing_to(ledger), context:
+                try:
+                    returned = call()
+                finally:
+                    on_problem()
         except (Exception, SystemExit) as error:
-            outcome = outcome_of(error, subject.cls, cell.source is not None)
-            return self._traced(outcome, cell) if outcome.ending == "wrong" else outcome
-        if returned is not None:
-            name = type(returned).__name__
-            return Outcome("error", f"the check returned a {name}; state what holds with expect()")
-        return Outcome("pass")
+            ending = ledger.outcome_of(error)
+        else:
+            ending = Outcome("pass")
+            if returned is not None:
+                name = type(returned).__name__
+                ending = Outcome(
+                    "error", f"the check returned a {name}; state what holds with expect()"
+                )
+            elif self._subject.is_blank and ledger.has_compared:
+                ending = Outcome("skip", _BLANK)
+        return ledger.summary(ending, self._class_files)
+
+    def _ledger_for(self, cell: Cell, stop_at: int | None) -> Ledger:
+        is_own = cell.source is not None  # whose author counts on expect() to end it
+        return Ledger(Describer(self._subject, self._class_files, is_own), 0 if is_own else stop_at)
 
     def _call_of(self, cell: Cell) -> functools.partial[Any]:
         check = check_for(cell)
         return functools.partial(check.function, self._subject, **check.arguments(cell.labels))
 
-    def _traced(self, outcome: Outcome, cell: Cell) -> Outcome:
-        """With the first ATen operator that goes wrong, where that says more than the check did."""
-        subject, cause = self._subject, outcome.cause
-        is_explained = outcome.path or (cause and cause.fault is not Fault.WRONG_OPERATOR)
-        # A mode would stop the compiler, and has nothing to see in a round trip.
-        is_about_operators = cell.area != "compile" and cell.reducer is None
-        if is_explained or not is_about_operators or not shell.has_dispatch(subject.cls):
-            return outcome
-        with self.clean_slate():
-            culprit = first_faulty_operator(subject, self._call_of(cell))
-        if culprit is None:
-            return outcome
-        with self.clean_slate():
-            if culprit.operator.startswith(_LOOKUPS) and is_keyed(subject):
-                return Outcome("skip", "it looks rows up by key, not by position")
-        message = f"{outcome.message}; underneath, {culprit.operator} {culprit.symptom}"
-        return outcome._replace(message=message, cause=culprit.cause, operator=culprit.operator)
+    @contextlib.contextmanager
+    def _ending_at(self, cell: Cell, number: int) -> Iterator[None]:
+        with self.clean_slate(), _ledger.writing_to(self._ledger_for(cell, number)):
+            yield
 
-    def script(self, cell: Cell) -> str | None:
-        return self._scripter().script(self._call_of(cell))
+    def script(self, cell: Cell, number: int = 0) -> str | None:
+        """For the cell's problem of that number."""
+        clean_slate = functools.partial(self._ending_at, cell, number)
+        scripter = drafting.Scripter(self._subject, self._address, self._given, clean_slate)
+        return scripter.script(self._call_of(cell))
 
     def draft(self, cell: Cell, path: str) -> None:
         self._scripter().draft(self._call_of(cell), path)
@@ -130,8 +159,8 @@ class SubjectHost:
         fuzzer = Fuzzer(self._subject, self.clean_slate, self._scripter().origin)
         return getattr(fuzzer, method)(*args)
 
-    def debug(self, cell: Cell, debugger: Callable[[Any], object]) -> None:
-        with self.clean_slate():
+    def debug(self, cell: Cell, number: int, debugger: Callable[[Any], object]) -> None:
+        with self._ending_at(cell, number):
             try:
                 self._call_of(cell)()
             except Exception as error:
@@ -152,6 +181,7 @@ class SubjectHost:
         with (
             modes.restoring_global_state(),
             modes.filling_empty_tensors(),
+            modes.without_blinding_switches(),
             warnings.catch_warnings(action="ignore"),
         ):
             torch.set_grad_enabled(True)
@@ -162,7 +192,17 @@ class SubjectHost:
 def _import(source: Source) -> Given:
     if isinstance(source, Address):
         return targets.load(source)
-    return controls.control_info(*source) if isinstance(source, Family) else source
+    if not isinstance(source, Family):
+        return source
+    return (
+        references.INFOS[source.name] if source.is_reference else controls.control_info(*source[:4])
+    )
+
+
+@trait
+def _breaks_graphs(subject: Subject) -> bool:
+    has_function_only = dispatch.handler_levels(subject.cls) == [dispatch.InterceptingFunctions]
+    return has_function_only and compiler.breaks_the_graph(lambda x: (x * 2).sin(), subject.make())
 
 
 def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:

@@ -1,0 +1,67 @@
+"""The part of the terminal's report that says what a run did not test."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from subclass_lab._areas import SWEEP
+from subclass_lab.reports.console import labelled, show, text
+from subclass_lab.results import COVERAGE_COUNTS, Result, operator_coverage, plural
+
+_REASONS_SHOWN, _NAMES_SHOWN = 4, 8
+# Of the operators that stay untried, these are named first: few models do without them.
+_EVERYDAY = ["nn.functional.linear", "matmul", "addmm", "mm", "bmm", "nn.functional.embedding"]
+_EVERYDAY += ["add", "mul", "sum", "cat", "nn.functional.conv2d", "nn.functional.layer_norm"]
+
+
+def show_untested(console: Console, results: Sequence[Result], verbose: bool) -> None:
+    sweep = [result for result in results if result.id.startswith(f"{SWEEP}[")]
+    others = [result for result in results if not result.id.startswith(f"{SWEEP}[")]
+    rows = _skipped(results if verbose else others, verbose) + _refused(results, verbose)
+    for subject, coverage in operator_coverage(sweep).items():
+        counts = ", ".join(f"{coverage[key]} {key.replace('_', ' ')}" for key in COVERAGE_COUNTS)
+        untried = [_operator(r) for r in sweep if r.subject == subject and r.status == "skip"]
+        untried.sort(key=lambda name: name not in _EVERYDAY)
+        names = f": {_listed(untried, verbose)}" if untried else ""
+        rows.append(("operators", f"{subject}: {counts}{names}"))
+    if rows:
+        console.print(text("\nNot tested", "bold"))
+        show(console, labelled(rows))
+
+
+def _skipped(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
+    skipped = (result for result in results if result.status == "skip")
+    reasons = Counter(result.message.partition(" (")[0][:160] for result in skipped).most_common()
+    # A reason that points at a finding must not be folded away.
+    repeated = {result.message for result in results if result.status == "skip" and result.cause}
+    reasons.sort(key=lambda pair: pair[0] not in repeated)
+    shown = reasons if verbose else reasons[:_REASONS_SHOWN]
+    rows = [(f"{count} skipped", reason) for reason, count in shown]
+    if rest := reasons[len(shown) :]:
+        others = f"for {plural(len(rest), 'other reason')}; see --verbose"
+        rows.append((f"{sum(count for _, count in rest)} skipped", others))
+    return rows
+
+
+def _refused(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
+    unsupported = [result for result in results if result.status == "unsupported"]
+    reasons = Counter(r.message.partition(" (")[0][:160] for r in unsupported if not r.refused)
+    shown = reasons.most_common(None if verbose else 1)
+    rows = [(f"{count} refused", reason) for reason, count in shown]
+    operators = Counter(operator for result in results for operator in result.refused)
+    if operators:
+        blocked = len(unsupported) - reasons.total()
+        partly = sum(bool(result.refused) for result in results) - blocked
+        names = _listed([f"{name} ({count})" for name, count in operators.most_common()], verbose)
+        rows.append((f"{blocked} refused", f"and {partly} more in part. By cells blocked: {names}"))
+    return rows
+
+
+def _operator(result: Result) -> str:
+    return result.id.partition("=")[2].removesuffix("]")
+
+
+def _listed(names: Sequence[str], verbose: bool) -> str:
+    shown = names if verbose else names[:_NAMES_SHOWN]
+    return ", ".join(shown) + f" and {len(names) - len(shown)} more" * (len(shown) < len(names))

@@ -1,0 +1,206 @@
+"""What a finding is headed, and what it tells the author to do. Both come from its cause."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from subclass_lab._causes import PROTOCOLS, Cause, Fault
+from subclass_lab.runner.cells import Cell
+
+MIXIN = (
+    "inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
+    "this cell was run again with it, and passed."
+)
+BITS = (
+    "Torch ignores an inner tensor's conjugate and negative bits. Mirror them on the wrapper, "
+    "with `torch._C._set_conj` and `torch._C._set_neg`."
+)
+LAYER = "Use `subclass_lab.reducers` in place of the stock function: this cell passes with it."
+
+
+class Advice(NamedTuple):
+    """Templates. ``wrapper_fix`` follows ``fix`` for a class with ``__torch_dispatch__``.
+
+    With no ``fix``, that of the check says more.
+    """
+
+    heading: str
+    fix: str = ""
+    wrapper_fix: str = ""
+
+
+ADVICE = {
+    Fault.RAISES: Advice(""),
+    Fault.ACCIDENT: Advice(
+        "the code at {where} raises by accident",
+        "No `raise` or `assert` accounts for this, so it looks like a slip. Mend the line above, "
+        "or raise NotImplementedError for what you do not support.",
+    ),
+    Fault.LACKS_OPERATOR: Advice(
+        "it refuses {about}",
+        "Implement {about}: copies, checkpoints or modules cannot do without it.",
+    ),
+    Fault.RECURSES: Advice("it recurses without end"),
+    Fault.CRASHES: Advice(
+        "the process dies",
+        "Look at the line above, or at the last step of the script: it touches memory that is "
+        "not there.",
+        "A wrapper's own storage and `data_ptr()` are null; go through the inner tensors.",
+    ),
+    Fault.HANGS: Advice(
+        "it never returns",
+        "Look at the line above: it loops, or waits for a lock that its own thread holds. If it "
+        "is only slow, raise --timeout, or do the work in the info's `setup`.",
+    ),
+    Fault.OWN_DEEPCOPY: Advice(
+        "its `__deepcopy__` gives no faithful, independent copy",
+        "Make a new leaf of your type, enter it into `memo`, and give it deep copies, made with "
+        "`memo`, of the data, of every attribute and of `.grad`. Keep `requires_grad`, and leave "
+        "the original as it is.",
+    ),
+    Fault.OWN_COPY: Advice(
+        "its `__copy__` gives no faithful copy",
+        "Make a new leaf of your type on the same data, with a `__dict__` of its own that holds "
+        "every attribute. Keep `requires_grad`, and leave the original as it is.",
+    ),
+    Fault.OWN_PICKLING: Advice(
+        "it does not come through its own {methods} whole",
+        "Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only "
+        "what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes "
+        "and functions, and edit a copy of `__dict__`, never the live instance.",
+    ),
+    Fault.OWN_METHOD: Advice(
+        "its override of `{about}` goes wrong",
+        "Make `{about}` do what it does for a plain tensor of the same value, as the rule says.",
+    ),
+    Fault.FLATTENING: Advice(
+        "flattening loses part of it",
+        "List each inner tensor in `__tensor_flatten__` and put every other attribute into the "
+        "context. Restore all of both in `__tensor_unflatten__`.",
+    ),
+    Fault.ROUND_TRIP_LOSES: Advice("a round trip loses {what}"),
+    Fault.OPERATION_DROPS: Advice(
+        "an operation drops {what}",
+        "Hand it on to each new result, from an operand found in lists and keywords too. Leave a "
+        "result that is one of the operands as it is.",
+    ),
+    Fault.RESETS: Advice(
+        "{what} is reset to its default",
+        "Pass each attribute to the constructor wherever you build a new instance.",
+    ),
+    Fault.CHANGES_INPUT: Advice(
+        "reading an instance changes {what}",
+        "Build a result's metadata from copies, and set nothing on a tensor that was passed in, "
+        "not even when the operation returns it. If this is a log, `ignore` the path.",
+    ),
+    Fault.SHARES_STATE: Advice(
+        "a copy shares {what} with its original",
+        "Give each copy and each result its own copy of {what}, down to the tensors and lists in "
+        "it. Do not assign the original's to a result that has just been deep-copied.",
+    ),
+    Fault.COPY_IS_ORIGINAL: Advice("a deep copy is the original"),
+    Fault.IDENTITY_LOST: Advice("one instance becomes two"),
+    Fault.CYCLE_BROKEN: Advice("a cycle does not survive"),
+    Fault.VIEWS_SEPARATE: Advice("a tensor and its view no longer share memory"),
+    Fault.VIEWS_ARE_COPIES: Advice(
+        "a view is a copy, so a write to it is lost",
+        "Let views, `detach()` and `.data` use the memory of their base. If the format cannot, "
+        "raise when such a view is made or written to.",
+        "Wrap a view of the inner tensor, and write into inner tensors instead of replacing them.",
+    ),
+    Fault.IN_PLACE_VIEW: Advice(
+        "its shape and its contents part ways",
+        "Reshape the tensor and its data together in `t_`, `unsqueeze_`, `resize_` and a resized "
+        "`out=`, or raise.",
+        "`return_and_correct_aliasing` updates the wrapper for most of them.",
+    ),
+    Fault.WRITES_ARE_LOST: Advice(
+        "in-place writes are lost",
+        "Store the result of an in-place operation back into the instance, or raise.",
+        "An operator's `_schema` says which of its arguments must be encoded again.",
+    ),
+    Fault.WRITES_INTO_PLAIN: Advice(
+        "a write into a plain tensor goes wrong",
+        "Run the operator once, on the plain tensor itself, and return that tensor.",
+    ),
+    Fault.WRONG_OPERATOR: Advice(
+        "`{about}` is wrong",
+        "Compute it as for the decoded values, with every argument, and store what it writes; "
+        "or raise.",
+    ),
+    Fault.WRONG_HANDLER: Advice(
+        "the handler at {where} is wrong",
+        "Make it give what the decoded values give, for every argument, and store what it writes. "
+        "Raise, or fall back, for the cases that it cannot handle.",
+    ),
+    Fault.WRONG_FALLBACK: Advice(
+        "the general fallback gives wrong {about}",
+        "Even operators with no handler of their own go wrong. Decode every operand, run the "
+        "operator with all of its arguments, and store what it writes.",
+    ),
+    Fault.IMPRECISE: Advice(
+        "plain results are less precise than their dtype",
+        "They are off by less than the encoding's error, and without bias. If that is by design, "
+        "declare `rtol` or `atol` in the SubclassInfo.",
+    ),
+    Fault.MISREPORTS: Advice(
+        "it reports another shape or dtype than it holds",
+        "Report the shape and dtype of the value, which takes a wrapper subclass. If showing the "
+        "packed storage is by design, give a `to_dense` that returns that storage.",
+    ),
+    Fault.WRONG_SHAPES: Advice(
+        "a result reports another shape or dtype than it holds",
+        "Build each result from the shape and dtype of what it holds, not from the input's.",
+    ),
+    Fault.NAMES_LOST: Advice(
+        "named results lose their names",
+        "Rebuild a result with `type(result)(items)`, or map over it with pytree.",
+    ),
+    Fault.GRAPH_CUT: Advice(
+        "no gradient gets through",
+        "Above autograd, wrap results with `as_subclass`, never with a constructor that detaches, "
+        "and compute with differentiable operations or an autograd Function.",
+    ),
+    Fault.HOOKS_BYPASSED: Advice(
+        "saved-tensor hooks are bypassed",
+        "Save every tensor that backward needs with `ctx.save_for_backward`, and install no hooks "
+        "of your own.",
+    ),
+    Fault.STALE: Advice(
+        "a cached result outlives a write",
+        "Drop the cache in every operation that writes, through views and `.data` too. The "
+        "version counter misses some of them.",
+    ),
+    Fault.LEAK: Advice(
+        "it is never freed",
+        "Keep caches on the instance or behind weak references; `lru_cache` on a method is strong.",
+    ),
+    Fault.DTYPE_NOT_CONVERTED: Advice("`Module.to(dtype)` leaves it half converted"),
+    Fault.DATA_SETTER: Advice("`x.data = y` keeps the old contents"),
+}
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def of_check(cell: Cell, has_dispatch: bool) -> str | None:
+    return _joined(cell.fix, cell.wrapper_fix * has_dispatch)
+
+
+def for_cause(
+    cause: Cause, cell: Cell, has_dispatch: bool, methods: Sequence[str]
+) -> tuple[str | None, str | None]:
+    """The heading and the fix. A check of the user's own keeps its own fix, if it has one."""
+    advice = ADVICE.get(cause.fault, Advice(""))
+    pickling = [f"`{name}`" for name in methods if PROTOCOLS.get(name) is Fault.OWN_PICKLING]
+    what = f"x{cause.where}" if cause.where else cause.about
+    what = what if cause.where or what.startswith(("the", "added")) else f"its {what}"
+    words = {**cause._asdict(), "what": what, "methods": " and ".join(reversed(pickling))}
+    heading, fix, wrapper_fix = (text.format(**words) for text in advice)
+    if not fix or (cell.source and cell.fix):
+        return heading or None, of_check(cell, has_dispatch)
+    return heading, _joined(fix, wrapper_fix * has_dispatch)
+
+
+def _joined(*texts: str) -> str | None:
+    return " ".join(sentence(text) for text in texts if text) or None

@@ -1,0 +1,168 @@
+"""Run a failing cell again, to find the method or the handler that it fails through."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from subclass_lab._causes import PROTOCOLS, Aspect, Cause, Fault
+from subclass_lab._location import function_of, within_its_package
+from subclass_lab._outcomes import Outcome
+from subclass_lab._process import Frame
+from subclass_lab._torch import dispatch
+from subclass_lab.oracle.operators import Auditor, Culprit
+from subclass_lab.oracle.programs import error_in, operands
+from subclass_lab.runner.cells import Cell
+from subclass_lab.runner.worker import overrides
+from subclass_lab.subject.inference import READER_NAMES
+from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.traits import is_keyed, why_no_dense_twin
+
+# Runs a cell inside a context, up to the problem of that number, and calls back at each problem.
+Attempt = Callable[[Cell, Any, int | None, Callable[[], object]], Outcome]
+
+_LOOKUPS = ("aten.select.", "aten.index.", "aten.index_select.", "torch.Tensor.__getitem__")
+_SETTLED = {Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NAMES_LOST}
+_SETTLED |= {Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE}
+# No class has a handler for these, so they show the path that any other operator takes.
+_OBSCURE = ["torch.atan(x)", "torch.hypot(x, y)", "torch.nextafter(p, x)", "x.aminmax(dim=0)"]
+_OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "x.atan_()"]
+_OBSCURE += ["p.hypot_(x)", "torch.atan(p, out=x)", "torch._foreach_atan_([x])"]
+_MOST_OVERRIDES_TRIED = 4
+
+
+@dataclass
+class Diagnosis:
+    subject: Subject
+    class_files: tuple[str, ...]
+    attempt: Attempt
+
+    def with_methods(self, cell: Cell, problems: Sequence[Outcome]) -> list[Outcome]:
+        """The problems, each with the class's protocol methods that had run before it."""
+        own = overrides.definitions(self.subject.cls, [*cell.methods, *PROTOCOLS])
+        if not own or cell.area in ("compile", "ops"):
+            return list(problems)
+        trail: list[Frame] = []
+        ends: list[int] = []
+        tracing = overrides.tracing(self.class_files, trail)
+        self.attempt(cell, tracing, None, lambda: ends.append(len(trail)))
+
+        # What pickles or unpickles in another process leaves no trail here.
+        pickling = [code for code, name in own.items() if PROTOCOLS.get(name) is Fault.OWN_PICKLING]
+        elsewhere = {
+            (code.co_filename, overrides.label(code)): Frame(
+                code.co_filename, code.co_firstlineno, ""
+            )
+            for code in (pickling if cell.area == "serialization" and not cell.methods else ())
+        }
+
+        def ran(problem: Outcome) -> tuple[Frame, ...]:
+            end = ends[problem.number] if problem.number < len(ends) else None
+            lines = {(frame.file, frame.function): frame for frame in trail[:end][::-1]}
+            lines = elsewhere | lines
+            found = ((lines.get((c.co_filename, overrides.label(c))), own[c]) for c in own)
+            return tuple(frame._replace(function=name) for frame, name in found if frame)
+
+        return [problem._replace(methods=ran(problem)) for problem in problems]
+
+    def explained(self, cell: Cell, problem: Outcome) -> Outcome:
+        """The problem, with the cause that says the most."""
+        is_settled = problem.cause and problem.cause.fault in _SETTLED
+        if problem.ending != "wrong" or is_settled or cell.area == "compile":
+            return problem
+        is_about_values = not problem.path or problem.symptom.aspect is Aspect.ELEMENTS
+        if is_about_values and not why_no_dense_twin(self.subject):
+            for level in dispatch.handler_levels(self.subject.cls):
+                if culprit := self._first_faulty_call(cell, problem, level):
+                    return self._blaming(culprit, problem, level)
+        return self._blaming_an_override(cell, problem) or problem
+
+    def _first_faulty_call(self, cell: Cell, problem: Outcome, level: Any) -> Culprit | None:
+        trail: list[Frame] = []
+        auditor, culprits = Auditor(self.subject, trail), []
+        watching = _both(overrides.tracing(self.class_files, trail), level(auditor.on_call))
+        again = self.attempt(
+            cell, watching, problem.number, lambda: culprits.append(auditor.culprit)
+        )
+        return culprits[-1] if culprits and again.failed else None
+
+    def _blaming(self, culprit: Culprit, problem: Outcome, level: Any) -> Outcome:
+        if culprit.operator.startswith(_LOOKUPS) and is_keyed(self.subject):
+            return Outcome("skip", "it looks rows up by key, not by position")
+        message = f"{problem.message}; underneath, {culprit.operator} {culprit.symptom}"
+        cause, line = self._cause_of(culprit, *_general_path(self.subject, self.class_files, level))
+        stack = problem.stack or tuple(filter(None, [line]))
+        return problem._replace(
+            message=message, cause=cause, operator=culprit.operator, stack=stack
+        )
+
+    def _cause_of(
+        self, culprit: Culprit, general: set[Frame], wrong: set[bool]
+    ) -> tuple[Cause, Frame | None]:
+        """Operators share a cause if one handler serves them, or a fallback that is wrong."""
+        functions = {(frame.file, frame.function) for frame in general}
+        lines = [frame for frame in culprit.ran if frame not in general]
+        # A closure is a decorator's wrapper or a comprehension, and not the handler.
+        named = [frame for frame in lines if "<locals>" not in frame.function]
+        handler = next((f for f in named if (f.file, f.function) not in functions), None)
+        line = handler or next(iter(named or lines), None)
+        if culprit.fault:
+            return Cause(culprit.fault), line
+        if handler is None and culprit.is_write in wrong:
+            return Cause(Fault.WRONG_FALLBACK, "writes" if culprit.is_write else "results"), None
+        if line:
+            place = function_of(line) if handler else f"{within_its_package(line.file)}:{line.line}"
+            return Cause(Fault.WRONG_HANDLER, where=place), line
+        return Cause(Fault.WRONG_OPERATOR, operator_family(culprit.operator)), None
+
+    def _blaming_an_override(self, cell: Cell, problem: Outcome) -> Outcome | None:
+        """An override that ran, and without which the problem is gone."""
+        cls = self.subject.cls
+        own = overrides.definitions(cls, overrides.ordinary(cls))
+        if not own or cell.can_crash_torch:
+            return None
+        trail: list[Frame] = []
+        self.attempt(cell, overrides.tracing(self.class_files, trail), problem.number, bool)
+        names = {(code.co_filename, overrides.label(code)): name for code, name in own.items()}
+        ran = {names.get((frame.file, frame.function)): frame for frame in reversed(trail)}
+        suspects = [name for name in ran if name and name not in READER_NAMES]
+        for name in suspects[:_MOST_OVERRIDES_TRIED]:
+            again = self.attempt(cell, overrides.without(cls, name), None, bool)
+            is_gone = not any(other.symptom == problem.symptom for other in again.problems)
+            # Torch's own method may refuse the class; that counts only if the line calls it.
+            is_called = f".{name}(" in str(problem.symptom.place[-1:])
+            is_mended = again.ending == "pass" and set(again.refused) <= set(problem.refused)
+            if is_gone and (is_mended or is_called):
+                return problem._replace(cause=Cause(Fault.OWN_METHOD, name), stack=(ran[name],))
+        return None
+
+
+def operator_family(operator: str) -> str:
+    """``add`` for ``aten.add_.Tensor`` and for ``torch.Tensor.add``."""
+    parts = operator.split(".")
+    return (parts[-1] if parts[0] == "torch" else parts[:2][-1]).strip("_")
+
+
+@functools.lru_cache(maxsize=16)
+def _general_path(
+    subject: Subject, files: tuple[str, ...], level: Any
+) -> tuple[set[Frame], set[bool]]:
+    """The lines that obscure operators run, and whether their results or their writes are wrong."""
+    trail: list[Frame] = []
+    wrong = set()
+    for program in _OBSCURE:
+        with probing(), contextlib.suppress(Exception):
+            variables, auditor = operands(subject, program), Auditor(subject, [])
+            with overrides.tracing(files, trail):
+                error_in(program, variables)
+            with level(auditor.on_call):
+                error_in(program, operands(subject, program))
+            wrong |= {auditor.culprit.is_write} if auditor.culprit else set()
+    return set(trail), wrong
+
+
+@contextlib.contextmanager
+def _both(first: Any, second: Any) -> Any:
+    with first, second:
+        yield

@@ -1,0 +1,84 @@
+"""All that a declaration or an inference switches off, in words for the report."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab.subject import traits
+from subclass_lab.subject.instances import Subject
+
+_PATHS_NAMED = 4
+
+
+def switched_off(subject: Subject) -> list[str]:
+    found: list[str] = []
+    for notes in (_of_values, _of_tolerance, _of_behaviour, _of_state):
+        with contextlib.suppress(Exception):  # the cells report what it raises
+            found.extend(notes(subject))
+    return found
+
+
+def _of_values(subject: Subject) -> Iterator[str]:
+    if not subject.has_values:
+        yield "it holds no values, so only its structure is checked"
+    elif reason := traits.why_no_dense_twin(subject):
+        yield reason
+    if subject.is_blank:
+        yield "its factory gives only zeros, so no cell that compares values can pass"
+    if subject.has_values and traits.is_keyed(subject):
+        yield "keyed: indexing by position is not checked"
+
+
+def _of_tolerance(subject: Subject) -> Iterator[str]:
+    info = subject.info
+    if info.rtol is not None or info.atol is not None:
+        yield f"declared tolerance: rtol={info.rtol or 0:g}, atol={info.atol or 0:g}"
+    elif subject.has_values and (error := subject.rounding_error(subject.dtype)) > 1e-6:
+        yield f"lossy: what it encodes may be off by one step, {2 * error:.1%} of the largest value"
+
+
+def _of_behaviour(subject: Subject) -> Iterator[str]:
+    info = subject.info
+    if subject.autograd == "frozen":
+        remedy = "" if info.autograd else '; if it trains, declare autograd="leaf"'
+        yield f"{'' if info.autograd else 'taken for '}frozen, so it is not trained{remedy}"
+    elif subject.autograd == "none":
+        yield "it takes no part in autograd"
+    if not info.views:
+        yield "views=False: a write through a view may raise"
+    if not info.closed_under_ops:
+        yield "its operations may return plain tensors"
+
+
+def _of_state(subject: Subject) -> Iterator[str]:
+    if ignored := [*subject.info.ignore, *sorted(traits.volatile_paths(subject))]:
+        yield f"not compared: {_listed(ignored)}"
+    held = snapshot.attributes(subject.make())
+    metadata = {name: value for name, value in held.items() if not isinstance(value, Tensor)}
+    if metadata and all(_is_default(subject.cls, *item) for item in metadata.items()):
+        yield (
+            f"its attributes ({_listed(list(metadata))}) are all None or defaults, so a reset "
+            "may not show; let from_dense set others"
+        )
+
+
+def _is_default(cls: Any, name: str, value: Any) -> bool:
+    defaults = [None, *([type(value)()] if type(value) in (dict, list, tuple, set) else [])]
+    defaults.append(inspect.getattr_static(cls, name, None))
+    for constructor in (cls.__new__, cls.__init__):
+        defaults += _defaults_of(constructor)
+    return any(type(one) is type(value) and (one == value) is True for one in defaults)
+
+
+def _defaults_of(function: Callable[..., Any]) -> list[Any]:
+    by_keyword = getattr(function, "__kwdefaults__", None) or {}
+    return [*(getattr(function, "__defaults__", None) or ()), *by_keyword.values()]
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _PATHS_NAMED
+    return ", ".join(names[:_PATHS_NAMED]) + f" and {rest} more" * (rest > 0)
