@@ -61,14 +61,17 @@ class Fault(enum.Enum):
     CYCLE_BROKEN = "a cycle is broken"
     VIEWS_SEPARATE = "copied views share no memory"
     VIEWS_ARE_COPIES = "views are copies"
+    RESULTS_SHARE = "a result shares memory with its operand"
     IN_PLACE_VIEW = "an in-place view goes wrong"
     WRITES_ARE_LOST = "a write is lost"
     WRITES_INTO_PLAIN = "a write into a plain tensor goes wrong"
+    KEYWORDS_DROPPED = "keyword arguments are dropped"
     WRONG_OPERATOR = "wrong operator"
     WRONG_HANDLER = "wrong handler"
     WRONG_FALLBACK = "the fallback gives wrong"
     IMPRECISE = "plain results are imprecise"
     NO_PARAMETER = "it cannot be a Parameter"
+    GRAPH_BREAK = "its handler breaks compiled graphs"
     LAZY_BITS = "the conjugate bits are not mirrored"
     MISREPORTS = "it reports another shape or dtype than it holds"
     WRONG_SHAPES = "results have wrong shapes"
@@ -115,3 +118,4 @@ class Cause(NamedTuple):
 
 
 VALUE_LOST = Cause(Fault.ROUND_TRIP_LOSES, "the value")
+WRONG_WRITES = Cause(Fault.WRONG_FALLBACK, "writes")

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
         number: its position among the cell's problems.
         refused: the operators that the class refused on the way.
         methods: the class's own copy, pickle and other protocol methods that had run by then.
-        breaks_graphs: its handler cuts a compiled function into pieces, so its control must too.
+        control_flags: how the control must follow the class in this cell.
         step: in a fuzzed program, the number of steps up to the failure.
     """
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     others: tuple["Outcome", ...] = ()
     refused: tuple[str, ...] = ()
     methods: Stack = ()
-    breaks_graphs: bool = False
+    control_flags: tuple[tuple[str, bool], ...] = ()
     step: int | None = None
 
     @property

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+from torch import Tensor
+
 from subclass_lab import _ledger
 from subclass_lab._causes import Cause, Fault
 from subclass_lab._location import at_user_line
@@ -82,6 +84,7 @@ class Thrown:
         gist: the type and text of its cause, without numbers or modules; equal when it recurs.
         operator: the ATen operator or torch function that a handler was called for.
         is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
+        missing: the attribute that a tensor turned out to lack.
     """
 
     summary: str
@@ -89,6 +92,7 @@ class Thrown:
     stack: Stack = field(default=(), compare=False)
     operator: str | None = field(default=None, compare=False)
     is_slip: bool = field(default=False, compare=False)
+    missing: str | None = field(default=None, compare=False)
 
     @classmethod
     @InScripts.LEFT_OUT
@@ -96,7 +100,11 @@ class Thrown:
         root = error.__cause__ or error  # the reducer layer adds a path to torch's bare error
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
         operator = dispatch.operator_that_raised(error)
-        return cls(summarize(error), gist[:120], stack_of(error), operator, _slips(error, operator))
+        lacks = isinstance(error, AttributeError) and isinstance(error.obj, Tensor)
+        details = stack_of(error), operator, _slips(error, operator)
+        return cls(
+            summarize(error), gist[:120], *details, getattr(error, "name", None) if lacks else None
+        )
 
     @property
     def exception(self) -> str:
@@ -155,7 +163,8 @@ def is_raised_by_a_statement(error: BaseException) -> bool:
 
 
 def _slips(error: BaseException, operator: str | None) -> bool:
-    if not isinstance(error, _SLIPS):
+    # Python refuses to copy a lock or a handle with a TypeError.
+    if not isinstance(error, _SLIPS) or str(error.args[:1]).startswith('("cannot pickle'):
         return False
     if is_raised_by_a_statement(error):
         return traceback_entries(error)[-1].tb_frame.f_code.co_name == "__getattr__"

@@ -168,13 +168,19 @@ def findings(results: Iterable[Result]) -> list[list[Result]]:
             status = "fail" if result.status == "warn" else result.status
             key = owner, status, result.known, result.change, result.cause or result.message
             groups.setdefault(key, []).append(result)
-    ordered = [sorted(group, key=_urgency) for group in groups.values()]
+    ordered = [sorted(g, key=lambda r: (_urgency(r), _is_roundabout(r))) for g in groups.values()]
     return sorted(ordered, key=lambda group: _urgency(group[0]))
 
 
 def is_trap(result: Result) -> bool:
     """A fault of torch that is silent or fatal, and that the class's author can avoid."""
     return bool(result.avoidable) and result.kind != "raised"
+
+
+def _is_roundabout(result: Result) -> bool:
+    """Whether another cell of its finding may show the mistake more plainly."""
+    is_traced = result.operator and result.kind == "wrong"
+    return "form=" in result.id or bool(is_traced and result.area not in ("ops", "aliasing"))
 
 
 def _urgency(result: Result) -> tuple[bool, int, bool, int]:

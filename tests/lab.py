@@ -30,13 +30,13 @@ def _target(subject):
     return target
 
 
-def cells(*selectors, skip=()):
-    return chosen_cells(Selection(selectors, skip))[0]
+def cells(*selectors, skip=(), checks=()):
+    return chosen_cells(Selection(selectors, skip, checks))[0]
 
 
-def judged(subject, *selectors):
+def judged(subject, *selectors, **options):
     """The results of some cells, one at a time, in this process."""
-    for cell in cells(*selectors):
+    for cell in cells(*selectors, **options):
         yield from _SCHEDULER.run_one(_target(subject), CellJob(cell))
 
 
@@ -46,8 +46,8 @@ def hosting(source):
     return executor.host
 
 
-def statuses(subject, *selectors):
-    return {result.status for result in judged(subject, *selectors)}
+def statuses(subject, *selectors, **options):
+    return {result.status for result in judged(subject, *selectors, **options)}
 
 
 def require_a_sound_torch(sound_class, check):

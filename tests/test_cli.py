@@ -40,12 +40,12 @@ def test_findings_as_an_author_sees_them(monkeypatch):
     assert done.exit_code == 1
     lines = [line for line in done.output.splitlines()[1:] if "Can't" not in line]
     assert [line for line in lines if line.startswith("FAIL")] == [
-        "FAIL ForgetsTags, silently wrong: serialization.weights-only[as_param=False,reducer=torch]",
+        "FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole",
         "FAIL RemembersHooks, raises: "
         "serialization.hooks-are-not-saved[as_param=False,reducer=torch,transport=save]",
     ]
     assert_expected_inline(
-        "\n".join(lines[:15]),
+        "\n".join(lines[:18]),
         """\
 RemembersHooks  built with RemembersHooks(dense); read with .to_dense()
 ForgetsTags     built with ForgetsTags(dense); read with .to_dense()
@@ -55,15 +55,18 @@ RemembersHooks  4/8 4 fail     -
 ForgetsTags     4/8 4 fail     -
 cells passed / cells run. Failures caused by torch are counted below
 
-FAIL ForgetsTags, silently wrong: serialization.weights-only[as_param=False,reducer=torch]
+FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole
   rule   A checkpoint loads with `weights_only=True` once all that it names is allowlisted.
   seen   in the copy: x.tags[0] is missing; it was 'raw'
   path   .tags[0]
-  fix    Keep the state to tensors, numbers, strings, lists, dicts and plain objects.
+  at     broken/serialization.py:15: return {**vars(self), "tags": []}
+  fix    Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only what cannot be
+         pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of
+         `__dict__`, never the live instance.
   cells  4, in serialization.weights-only (4)
   rerun  subclass-lab check broken.serialization:ForgetsTags --only 'serialization.weights-only[as_param=False,reducer=torch]'""",
     )
-    assert "Skipped: 40 cells" in lines
+    assert "  40 skipped  it has no dispatch flags" in lines
     assert lines[-1] == "2 findings."
 
 
@@ -156,7 +159,7 @@ def test_explain():
 copy.deepcopy-independent
   Rule:      Writing to a deep copy leaves the original unchanged.
   Why:       EMA and best-checkpoint copies of a model otherwise follow the live weights.
-  Fix:       copy inner tensors and mutable metadata in `__deepcopy__`.
+  Fix:       let nothing put the original's data or metadata back onto the copy.
   Level:     required: an exception is a failure
   as_param:  False, True
   reducer:   torch, lab

@@ -33,7 +33,7 @@ def test_verdicts_become_pytest_outcomes(pytester, monkeypatch):
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2, failed=2, xfailed=2, skipped=1, warnings=1)
-    result.stdout.fnmatch_lines(["path: .tags[[]0]", "fix: Keep the state*", "*now passes*"])
+    result.stdout.fnmatch_lines(["path: .tags[[]0]", "fix: Carry the data*", "*now passes*"])
 
 
 def test_isolation_survives_a_segfault(pytester, monkeypatch):

@@ -39,6 +39,10 @@ def breaks_the_graph(function: Callable[..., Any], *args: Any) -> bool:
     return breaks.total() > before
 
 
+def break_the_graph() -> None:
+    torch._dynamo.graph_break()
+
+
 def backend_named(name: str) -> Callable[..., Any]:
     import torch._dynamo
 

@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 # What a dispatch flag routes to Python. The overloads vary between versions; the names do not.
@@ -68,6 +69,12 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     given = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
     written = [spec.name for spec in specs if spec.alias_info and spec.alias_info.is_write]
     return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
+
+
+def flattened_and_rebuilt(x: Any) -> Any:
+    names, context = x.__tensor_flatten__()
+    parts = {name: getattr(x, name) for name in names}
+    return type(x).__tensor_unflatten__(parts, context, x.shape, x.stride())
 
 
 def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -351,6 +351,6 @@ def results_are_fresh(subject: Subject) -> None:
         except NOT_WRITABLE:
             continue
         tried += 1
-        expect_close(subject.read(x), twin, f"x, after a write to `{program}`")
+        expect_close(subject.read(x), twin, f"x, after a write to `{program}`", Fault.RESULTS_SHARE)
     if not tried:
         raise Skip("it has no result that can be written to")

@@ -45,12 +45,6 @@ def _require_compilable(subject: Subject) -> None:
         raise Refused.because("torch cannot compile a wrapper that has no __tensor_flatten__")
 
 
-def _rebuilt(x: Any, transform: Callable[[Tensor], Tensor] = lambda inner: inner) -> Any:
-    names, context = x.__tensor_flatten__()
-    parts = {name: transform(getattr(x, name)) for name in names}
-    return type(x).__tensor_unflatten__(parts, context, x.shape, x.stride())
-
-
 _FORMS = {"usual": Subject.make, **FORM.only("transposed", "sliced", "resized", "float64").values}
 
 
@@ -64,7 +58,7 @@ def flatten_round_trip(subject: Subject, form: Form) -> None:
     expect_derived(
         subject,
         _traceable(subject, form(subject)),
-        _rebuilt,
+        dispatch.flattened_and_rebuilt,
         "the rebuilt tensor",
         Fault.FLATTENING,
     )
@@ -186,7 +180,8 @@ def traces(subject: Subject) -> None:
     """A class with ``__tensor_flatten__`` compiles what it can run, without raising.
 
     Why: the protocol is a promise that ``torch.compile`` works.
-    Fix: inner tensors are fake while tracing; do not read their values or their data pointers.
+    Fix: while tracing, inner tensors and plain operands are fake. Accept their types, and read
+    neither their values nor their data pointers.
     """
     x, function = _traceable(subject), _supported(subject)
     with _compiling(subject) as compile_:

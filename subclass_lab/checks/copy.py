@@ -196,7 +196,7 @@ def deepcopy_honours_getstate(subject: Subject, reducer: Reducer) -> None:
     """A subclass can keep a lock or a handle out of its deep copies with ``__getstate__``.
 
     Why: that is how every other Python object does it.
-    Fix: write a ``__deepcopy__`` that builds the copy from ``__getstate__``.
+    Fix: in a ``__deepcopy__``, build the copy from ``__getstate__``.
     """
     if any(overrides(subject.cls, name) for name in ("__reduce_ex__", "__setstate__")):
         raise Skip("it has a pickle format of its own")
@@ -236,7 +236,7 @@ def deepcopy_grad(subject: Subject, as_param: bool, reducer: Reducer) -> None:
     """A deep copy has its own copy of ``.grad``.
 
     Why: a snapshot taken between ``backward`` and ``step`` must be able to take that step.
-    Fix: write a ``__deepcopy__`` that deep-copies ``self.grad`` too.
+    Fix: in a ``__deepcopy__``, deep-copy ``self.grad`` too.
     """
     original = subject.make(as_param=as_param, requires_grad=True)
     with refusable():
@@ -293,14 +293,17 @@ def clone_independent(subject: Subject, as_param: bool, reducer: Reducer) -> Non
     Why: ``clone()`` is the usual way to keep a value from before an update.
     Fix: clone all of the memory that a write can change.
     """
+    cause = Fault.RESULTS_SHARE
     for original in fresh_then_copied(reducer, lambda: subject.make(as_param=as_param)):
         clone, value = original.clone(), subject.read(original)
         overwrite(subject, clone)
-        expect_close(subject.read(original), value, "the original, after a write to its clone")
+        expect_close(
+            subject.read(original), value, "the original, after a write to its clone", cause
+        )
         clone = original.clone()
         value = subject.read(clone)
         overwrite(subject, original)
-        expect_close(subject.read(clone), value, "the clone, after a write to the original")
+        expect_close(subject.read(clone), value, "the clone, after a write to the original", cause)
 
 
 @check(params=(REDUCER,), level="advisory")

@@ -210,14 +210,16 @@ def random_uses_the_generator(subject: Subject, operator: str) -> None:
     """
     program = operator.format("generator=g")
 
-    def draw(seed: int) -> Tensor:
+    def draw(seed: int, default_seed: int = 1) -> Tensor:
+        torch.manual_seed(default_seed)
         return _draws(subject, program, g=torch.Generator(subject.device).manual_seed(seed))
 
     first = draw(1)
     cause = lost_write_cause(subject)
     expect(not identical(first, draw(2)), f"`{program}` ignores the generator's seed", cause)
-    torch.manual_seed(2)
-    expect_close(draw(1), first, f"`{program}` with an equal generator")
+    # Stochastic rounding may draw from the default generator.
+    again = draw(1, 1 if subject.is_lossy else 2)
+    expect_close(again, first, f"`{program}` with an equal generator")
 
 
 @check(level="optional")

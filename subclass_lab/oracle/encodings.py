@@ -66,6 +66,17 @@ def encoded_mismatch(
     return None
 
 
+def lean_of(values: Tensor, due: Tensor) -> float:
+    """The mean error over the typical one, upwards or outwards: 0.87 for a floor, 0 for rounding.
+
+    Elements that became zero are left out, since a format may prune on purpose.
+    """
+    values, due = _finite_parts(values, due)
+    errors, signs = (values - due)[values != 0], due.sign()[values != 0]
+    typical = float(errors.square().mean().sqrt().nan_to_num(0))
+    return max(abs(float(e.mean())) for e in (errors, errors * signs)) / typical if typical else 0.0
+
+
 def _own_encoding(subject: Subject, due: Tensor) -> Tensor | None:
     with contextlib.suppress(Exception), probing():
         own = subject.read(subject.wrap(due.clone()))

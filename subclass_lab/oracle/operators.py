@@ -4,6 +4,7 @@ One lost ``add_`` spoils a hundred composite operators and gradients. This makes
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Disagreement, Operand, disagreements, twin_of
+from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import lost_write_cause
 
@@ -50,18 +52,28 @@ class Auditor:
         self._subject, self._trail = subject, trail
         self._found: dict[object, Culprit] = {}
         self._copies: list[tuple[Tensor, Culprit]] = []  # results that should have been views
+        self._entangled: list[tuple[Tensor, Tensor, str]] = []  # operand, result, operator
+        self._unchecked: dict[object, Culprit] = {}
 
     @property
     def culprit(self) -> Culprit | None:
         return self._found.get(_stretch())
 
+    @property
+    def latest_write(self) -> Culprit | None:
+        """For where no call is seen to go wrong: a random one, for one, has no twin."""
+        return self._unchecked.get(_stretch())
+
     def on_call(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
         subject, tensors = self._subject, dispatch.tensors_in((args, kwargs))
         if self.culprit:
             return run(args, kwargs)
-        reference = None
+        reference, bystanders = None, []
+        is_aten = hasattr(func, "is_view")
+        written = dispatch.written_arguments(func, args, kwargs) if is_aten else []
         if any(isinstance(t, subject.cls) for t in tensors):
             with contextlib.suppress(Exception):
+                bystanders = self._entangled_with(written)
                 reference = _reference(subject, func, args, kwargs)
         start = len(self._trail)
         result = run(args, kwargs)
@@ -72,9 +84,34 @@ class Auditor:
             is_blind = any(word in name for word in _ONLY_IN_SHAPE)
             if reference and found and (not is_blind or found.problem.aspect in _OF_SHAPE):
                 culprit = self._culprit(name, found, reference[0])._replace(ran=ran)
+                if culprit.is_write and is_aten and not written and not culprit.fault:
+                    culprit = Culprit(name, "changes its operand", ran=ran)
+            for tensor, value, origin in bystanders:
+                if not identical(subject.read(tensor), value):
+                    culprit = Culprit(origin, "shares its operand's memory", Fault.RESULTS_SHARE)
             if culprit:
                 self._found[_stretch()] = culprit
+            elif any(isinstance(t, subject.cls) for t in written):
+                self._unchecked[_stretch()] = Culprit(
+                    name, "writes through the general fallback", None, True, ran
+                )
+            elif is_aten and not (written or func.is_view or "view" in name):
+                self._note_sharing(tensors, result, name)
         return result
+
+    def _note_sharing(self, operands: list[Tensor], results: Any, operator: str) -> None:
+        for operand, result in itertools.product(operands, dispatch.tensors_in(results)):
+            if isinstance(operand, self._subject.cls) and snapshot.shared_memory(operand, result):
+                self._entangled.append((operand, result, operator))
+
+    def _entangled_with(self, written: list[Tensor]) -> list[tuple[Tensor, Tensor, str]]:
+        """Each tensor that this write must leave alone but may reach, with its value."""
+        return [
+            (other, self._subject.read(other), operator)
+            for *pair, operator in self._entangled
+            for one, other in (pair, pair[::-1])
+            if any(one is t for t in written) and not any(other is t for t in written)
+        ]
 
     def _compare(
         self, operands: dict[str, Operand], expected: Any, got: Any

@@ -138,8 +138,13 @@ def difference(
     if len(leaves[1]) != len(leaves[2]):
         return mismatch(values, wanted)
     triples = zip(*leaves, strict=True)
-    found = [_leaf_mismatch(subject, one, value, due, computation) for one, value, due in triples]
-    return min(filter(None, found), key=lambda p: p.aspect is Aspect.PRECISION, default=None)
+    imprecise = None
+    for one, value, due in triples:
+        problem = _leaf_mismatch(subject, one, value, due, computation)
+        if problem and problem.aspect is not Aspect.PRECISION:
+            return problem
+        imprecise = imprecise or problem
+    return imprecise
 
 
 def _leaf_mismatch(

@@ -36,6 +36,8 @@ def mismatch(actual: Any, expected: Any, allowed: Tolerance = NO_TOLERANCE) -> M
         return Mismatch(Aspect.COUNT, f"expected {len(wanted)} results, got {len(got)}")
     for one, other in zip(got, wanted, strict=True):
         if isinstance(one, float | complex) and type(one) is type(other):
+            if one == other:
+                continue
             one, other = torch.tensor(one), torch.tensor(other)  # at float32's precision
         if isinstance(one, Tensor) and isinstance(other, Tensor):
             if problem := _tensor_mismatch(one, other, allowed):

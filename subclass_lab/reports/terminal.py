@@ -81,7 +81,7 @@ def show_report(report: Report, console: Console | None = None, verbose: bool = 
     if verbose or report.searches:
         _show_upstream(console, summary.TITLES["traps"], sections.traps)
     else:
-        _show_traps(console, sections.traps)
+        _show_traps(console, sections.traps, len({result.subject for result in ran}) > 1)
     if verbose or not report.baseline:
         untested.show_untested(console, ran, verbose)
     if verbose or report.searches:
@@ -166,17 +166,18 @@ def _show_rows(
         console.print(text("\n" + textwrap.indent(program.rstrip(), "    ")), soft_wrap=True)
 
 
-def _show_traps(console: Console, groups: Sequence[Sequence[Result]]) -> None:
+def _show_traps(console: Console, groups: Sequence[Sequence[Result]], says_whose: bool) -> None:
     """A line or two each. Those that one remedy mends stand together, above it."""
     if not groups:
         return
     console.print(text(f"\n{summary.TITLES['traps']} ({len(groups)})", "bold cyan"))
-    by_fix: dict[str | None, list[Result]] = {}
-    for first, *_ in groups[:_TRAPS_SHOWN]:
-        by_fix.setdefault(first.fix, []).append(first)
+    by_fix: dict[str | None, list[Sequence[Result]]] = {}
+    for finding in groups[:_TRAPS_SHOWN]:
+        by_fix.setdefault(finding[0].fix, []).append(finding)
     for fix, members in by_fix.items():
-        for first in members:
-            line = text(f"  {first.id.partition('[')[0]}", "cyan") + text(f"  {first.message}")
+        for finding in members:
+            line = text(f"  {finding[0].id.partition('[')[0]}", "cyan")
+            line += text(f" ({_subjects_of(finding)})" * says_whose + f"  {finding[0].message}")
             console.print(line, no_wrap=True, overflow="ellipsis")
         show(console, labelled([("fix", fix or "")], indent=4))
     if len(groups) > _TRAPS_SHOWN:
@@ -188,12 +189,15 @@ def _show_upstream(console: Console, title: str, groups: Sequence[Sequence[Resul
         console.print(text(f"\n{title} ({len(groups)})", "bold cyan"))
     for finding in groups:
         first = finding[0]
-        subjects = list(dict.fromkeys(result.subject for result in finding))
-        whose = subjects[0] if len(subjects) == 1 else plural(len(subjects), "subject")
-        scope = f" ({plural(len(finding), 'cell')}, {whose})"
+        scope = f" ({plural(len(finding), 'cell')}, {_subjects_of(finding)})"
         console.print(text(f"  {first.id}", "cyan") + text(scope, "dim"), soft_wrap=True)
         rows = [r for r in details(first) if r[0] in ("seen", "fix", "workaround", *_COPIED)]
         _show_rows(console, rows, first.program and _steps_of(first.program), indent=4)
+
+
+def _subjects_of(finding: Sequence[Result]) -> str:
+    subjects = {result.subject for result in finding}
+    return finding[0].subject if len(subjects) == 1 else plural(len(subjects), "subject")
 
 
 def _steps_of(program: str) -> str:

@@ -14,6 +14,10 @@ BITS = (
     "Torch ignores an inner tensor's conjugate and negative bits. Mirror them on the wrapper, "
     "with `torch._C._set_conj` and `torch._C._set_neg`."
 )
+GRAPH_BREAK = (
+    "Dynamo goes wrong after a graph break inside `__torch_function__`. Find the break with "
+    "`fullgraph=True`, and write the handler without it."
+)
 LAYER = "Use `subclass_lab.reducers` in place of the stock function: this cell passes with it."
 
 
@@ -31,7 +35,7 @@ class Advice(NamedTuple):
 ADVICE = {
     Fault.RAISES: Advice(""),
     Fault.ACCIDENT: Advice(
-        "the code at {where} raises by accident",
+        "its code raises by accident",
         "No `raise` or `assert` accounts for this, so it looks like a slip. Mend the line above, "
         "or raise NotImplementedError for what you do not support.",
     ),
@@ -54,8 +58,8 @@ ADVICE = {
     Fault.OWN_DEEPCOPY: Advice(
         "its `__deepcopy__` gives no faithful, independent copy",
         "Make a new leaf of your type, enter it into `memo`, and give it deep copies, made with "
-        "`memo`, of the data, of every attribute and of `.grad`. Keep `requires_grad`, and leave "
-        "the original as it is.",
+        "`memo`, of the data, of `.grad` and of every attribute that `__getstate__` gives. Keep "
+        "`requires_grad`, and leave the original as it is.",
     ),
     Fault.OWN_COPY: Advice(
         "its `__copy__` gives no faithful copy",
@@ -107,6 +111,10 @@ ADVICE = {
         "raise when such a view is made or written to.",
         "Wrap a view of the inner tensor, and write into inner tensors instead of replacing them.",
     ),
+    Fault.RESULTS_SHARE: Advice(
+        "a result shares memory with its operand",
+        "Give each result that is no view memory of its own, in every part that a write changes.",
+    ),
     Fault.IN_PLACE_VIEW: Advice(
         "its shape and its contents part ways",
         "Reshape the tensor and its data together in `t_`, `unsqueeze_`, `resize_` and a resized "
@@ -122,20 +130,24 @@ ADVICE = {
         "a write into a plain tensor goes wrong",
         "Run the operator once, on the plain tensor itself, and return that tensor.",
     ),
+    Fault.KEYWORDS_DROPPED: Advice(
+        "its handler drops keyword arguments",
+        "Pass `kwargs` on, with the instances in it unwrapped as those in `args` are.",
+    ),
     Fault.WRONG_OPERATOR: Advice(
         "`{about}` is wrong",
-        "Compute it as for the decoded values, with every argument, and store what it writes; "
-        "or raise.",
+        "Make it do what it does to plain tensors, for every argument; or raise.",
     ),
     Fault.WRONG_HANDLER: Advice(
         "the handler at {where} is wrong",
-        "Make it give what the decoded values give, for every argument, and store what it writes. "
+        "Make it give and write what it does for plain tensors, and write nothing else. "
         "Raise, or fall back, for the cases that it cannot handle.",
     ),
     Fault.WRONG_FALLBACK: Advice(
         "the general fallback gives wrong {about}",
-        "Even operators with no handler of their own go wrong. Decode every operand, run the "
-        "operator with all of its arguments, and store what it writes.",
+        "The code that operators without a handler of their own share is at fault. Run the "
+        "operator once, with all of its arguments and keywords.",
+        "Decode each operand, and store all that is written: every part, without bias, zeros too.",
     ),
     Fault.IMPRECISE: Advice(
         "plain results are less precise than their dtype",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from subclass_lab._causes import PROTOCOLS, Aspect
-from subclass_lab._control_flags import BREAKS_GRAPHS, MIRRORS_BITS
+from subclass_lab._control_flags import MIRRORS_BITS
 from subclass_lab._outcomes import Outcome
 from subclass_lab.fuzz.program import Program
 from subclass_lab.runner.cells import Cell, Family, Profile
@@ -63,9 +63,10 @@ class Controls:
         A cell with the reducer layer is compared with stock torch's.
         """
         family, stock = profile.family, with_label(cell, "reducer", "torch")
-        if problem.breaks_graphs:
-            family = family._replace(flags=(*family.flags, BREAKS_GRAPHS))
-        trials = [] if _answers_for(profile, cell, problem) else [(family, stock)]
+        families = dict.fromkeys(
+            [family._replace(flags=family.flags + problem.control_flags), family]
+        )
+        trials = [] if _answers_for(profile, cell, problem) else [(f, stock) for f in families]
         if cell.reducer:
             # An override may do just what plain tensors do, or hand torch a plain tensor.
             plain = "plain Parameter" if family.name == "Parameter" else "plain"

@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 from subclass_lab._causes import BASIC_FACTS, PROTOCOLS, Cause, Fault
+from subclass_lab._control_flags import BREAKS_GRAPHS
 from subclass_lab._location import function_of, is_labs, user_frame, user_line, within_its_package
 from subclass_lab._outcomes import Outcome, repeating
 from subclass_lab._process import Died, RemoteError, TimedOut
@@ -56,7 +57,7 @@ class Judge:
     def verdict(self) -> Verdict:
         """Run the cell. It is ``upstream`` only if every one of its problems is."""
         outcome = self.executor.run(self.cell)
-        shared: Any = {"breaks_graphs": outcome.breaks_graphs, "refused": outcome.refused}
+        shared: Any = {"control_flags": outcome.control_flags, "refused": outcome.refused}
         problems = [problem._replace(**shared) for problem in outcome.problems]
         if problems:
             status, problem, witness = self._worst([self._judged(one) for one in problems])
@@ -129,7 +130,7 @@ class Judge:
         return home not in (None, self.cell.check) and self.cell.source is None
 
     def _explained(self, problem: Outcome) -> Outcome:
-        if problem.ending == "wrong":
+        if problem.ending not in _STOPS:
             limit = 10 * self.cell.time_limit(self.executor.settings)  # it is traced, several times
             with contextlib.suppress(Died, TimedOut, RemoteError):
                 return self.executor.call("explained", self.cell, problem, timeout=limit)
@@ -147,6 +148,8 @@ class Judge:
                 cause, fix, is_avoidable = Cause(Fault.LAZY_BITS), advice.BITS, True
             else:
                 fix, is_avoidable = self._way_around()
+            if is_avoidable and BREAKS_GRAPHS in problem.control_flags:
+                cause, fix = Cause(Fault.GRAPH_BREAK), advice.GRAPH_BREAK
             texts: dict[str, Any] = {"cause": str(cause), "fix": fix, "avoidable": is_avoidable}
             return result_of(profile, cell.id, status, problem, rule=cell.rule, **texts)
         cause, problem = self._own_cause(problem)
@@ -164,6 +167,13 @@ class Judge:
         methods, frame = own_methods(self.profile, cell, problem), user_frame(problem.stack, files)
         is_elsewhere = frame and frame.file.startswith(files) and frame.function not in methods
         is_inside = cause.fault in _OF_ROUND_TRIPS or cause.fault is Fault.ACCIDENT
+        stack = problem.stack
+        if methods and stack and cause.fault is Fault.OPERATION_DROPS:
+            frame = is_elsewhere = None
+        if stack and not stack[0].file.startswith(files) and cause.fault is not Fault.ACCIDENT:
+            # Torch refuses what the method asks of it, whichever handler passed that on.
+            calls = [f for f in stack if f.file.startswith(files) and f.function in methods]
+            is_elsewhere, is_inside = is_elsewhere and not calls, is_inside or bool(calls)
         if not methods or is_elsewhere or not is_inside or cell.source:
             return cause, problem
         fault = PROTOCOLS.get(methods[0])
@@ -191,8 +201,10 @@ class Judge:
             and self.executor.run(with_label(cell, "reducer", "lab")).ending == "pass"
         ):
             return advice.LAYER, is_avoidable
-        fix = advice.of_check(cell, profile.has_dispatch)
-        return advice.sentence(cell.workaround) if cell.workaround else fix, is_avoidable
+        if cell.workaround:
+            return advice.sentence(cell.workaround), is_avoidable
+        # The check's fix is for a mistake; it helps here only if some class can pass at all.
+        return advice.of_check(cell, profile.has_dispatch) if is_avoidable else None, is_avoidable
 
 
 def _status_of(outcome: Outcome) -> Any:

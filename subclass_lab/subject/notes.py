@@ -1,9 +1,7 @@
 """All that a declaration or an inference switches off, in words for the report."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -58,25 +56,12 @@ def _of_state(subject: Subject) -> Iterator[str]:
     if ignored := [*subject.info.ignore, *sorted(traits.volatile_paths(subject))]:
         yield f"not compared: {_listed(ignored)}"
     held = snapshot.attributes(subject.make())
-    metadata = {name: value for name, value in held.items() if not isinstance(value, Tensor)}
-    if metadata and all(_is_default(subject.cls, *item) for item in metadata.items()):
+    metadata = [name for name, value in held.items() if not isinstance(value, Tensor)]
+    if metadata and set(metadata) <= set(traits.default_attributes(subject)):
         yield (
-            f"its attributes ({_listed(list(metadata))}) are all None or defaults, so a reset "
+            f"its attributes ({_listed(metadata)}) are all None or defaults, so a reset "
             "may not show; let from_dense set others"
         )
-
-
-def _is_default(cls: Any, name: str, value: Any) -> bool:
-    defaults = [None, *([type(value)()] if type(value) in (dict, list, tuple, set) else [])]
-    defaults.append(inspect.getattr_static(cls, name, None))
-    for constructor in (cls.__new__, cls.__init__):
-        defaults += _defaults_of(constructor)
-    return any(type(one) is type(value) and (one == value) is True for one in defaults)
-
-
-def _defaults_of(function: Callable[..., Any]) -> list[Any]:
-    by_keyword = getattr(function, "__kwdefaults__", None) or {}
-    return [*(getattr(function, "__defaults__", None) or ()), *by_keyword.values()]
 
 
 def _listed(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 
 from subclass_lab import snapshot
 from subclass_lab._causes import Aspect, Fault
+from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Repeated, Skip
 from subclass_lab._torch import shell
 from subclass_lab.snapshot.sharing import tensors_with_memory
@@ -116,6 +118,20 @@ def takes_writes(subject: Subject) -> bool:
 
 
 @trait
+def drops_keywords(subject: Subject) -> bool:
+    """Whether unrelated operators all ignore theirs, which no one handler can explain."""
+    x, read = subject.make(), subject.read
+    with contextlib.suppress(Exception):
+        pairs = [
+            (torch.sub(x, x, alpha=3), torch.sub(x, x)),
+            (torch.div(x, 3, rounding_mode="floor"), torch.div(x, 3)),
+            (x.cumsum(0, dtype=torch.float64), x.cumsum(0)),
+        ]
+        return not subject.is_blank and all(identical(read(a), read(b)) for a, b in pairs)
+    return False
+
+
+@trait
 def clone_loses_the_type(subject: Subject) -> bool:
     with contextlib.suppress(Exception):
         return shell.has_dispatch(subject.cls) and type(subject.make().clone()) is not subject.cls
@@ -177,3 +193,24 @@ def set_by_each_operation(subject: Subject) -> frozenset[str]:
 
 def volatile_paths(subject: Subject) -> frozenset[str]:
     return changed_by_reading(subject) | set_by_each_operation(subject)
+
+
+@InScripts.COPIED
+def default_attributes(subject: Subject) -> list[str]:
+    """Those that hold None, nothing, or what the class or its constructor has as a default."""
+    with probing():
+        held = snapshot.attributes(subject.make()).items()
+    return [name for name, value in held if _is_default(subject.cls, name, value)]
+
+
+def _is_default(cls: Any, name: str, value: Any) -> bool:
+    defaults = [None, *([type(value)()] if type(value) in (dict, list, tuple, set) else [])]
+    defaults.append(inspect.getattr_static(cls, name, None))
+    for constructor in (cls.__new__, cls.__init__):
+        defaults += _defaults_of(constructor)
+    return any(type(one) is type(value) and (one == value) is True for one in defaults)
+
+
+def _defaults_of(function: Callable[..., Any]) -> list[Any]:
+    by_keyword = getattr(function, "__kwdefaults__", None) or {}
+    return [*(getattr(function, "__defaults__", None) or ()), *by_keyword.values()]

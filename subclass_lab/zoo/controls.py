@@ -9,8 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from subclass_lab._control_flags import BREAKS_GRAPHS, FORWARDS, IS_A_VIEW, MIRRORS_BITS
-from subclass_lab._torch import dispatch, shell
+from subclass_lab._control_flags import (
+    BREAKS_GRAPHS,
+    CALLS_DIRECTLY,
+    FORWARDS,
+    IS_A_VIEW,
+    MIRRORS_BITS,
+)
+from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab.info import SubclassInfo
 
 FlagItems = tuple[tuple[str, Any], ...]
@@ -108,8 +114,21 @@ class GraphBreakingControl(FunctionControl):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        torch._dynamo.graph_break()
+        compiler.break_the_graph()
         return result
+
+
+class DirectControl(FunctionControl):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with dispatch.without_subclass_functions():
+            result = func(*args, **(kwargs or {}))
+            is_new = type(result) is Tensor and not any(result is given for given in args)
+            is_wrapped = is_new and func not in torch.overrides.get_default_nowrap_functions()
+            if is_wrapped:
+                result = result.as_subclass(cls)
+                result.extras = next((x.extras for x in args if isinstance(x, cls)), None)
+            return result
 
 
 class ProxyControl(FunctionControl):
@@ -140,6 +159,7 @@ def control_info(
 ) -> SubclassInfo:
     cls: Any = (_FLAGGED if flags or unusual_dtypes else _BARE)[family]
     cls = GraphBreakingControl if BREAKS_GRAPHS in flags else cls
+    cls = DirectControl if CALLS_DIRECTLY in flags else cls
     dtypes = tuple(getattr(torch, name) for name in unusual_dtypes)
 
     def extras(dense: Tensor) -> tuple[Tensor, ...]:

@@ -1,16 +1,18 @@
+import dataclasses
 import os
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from expecttest import assert_expected_inline
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from subclass_lab import Report, Result
-from subclass_lab.baseline import comparing, document, updating
+from subclass_lab.baseline import comparing, document, expected, updating
 from subclass_lab.baseline.globs import Catalogue, packed
-from subclass_lab.results import LabError
+from subclass_lab.results import Kind, LabError
 
 A, B, C, D = IDS = [f"copy.x[p={p},q={q}]" for p in "12" for q in "ab"]
 UPPER, LOWER, OTHER = "ops.opinfo[op=T]", "ops.opinfo[op=t]", "cache.y"
@@ -125,6 +127,7 @@ VERDICTS = st.dictionaries(
 )
 
 
+@settings(deadline=None)
 @given(st.lists(VERDICTS, min_size=1, max_size=3))
 def test_partial_updates_add_up(tmp_path_factory, runs):
     file, latest = File(tmp_path_factory.mktemp("b") / "b.toml"), {}
@@ -272,3 +275,27 @@ def test_an_odd_name_round_trips(file):
     name = ' a"\\\x1b[2J\n[[known]]\udc80'
     file.accept({A: "fail wrong"}, subject=name)
     assert file.changes({A: "fail wrong"}, subject=name) == {}
+
+
+@pytest.mark.parametrize(
+    ("entry", "accepted"),
+    [
+        ("soon", {"raised", "wrong"}),
+        (("raised", "soon"), {"raised"}),
+        (("crash", "soon"), {"raised", "crash", "timeout"}),
+    ],
+)
+def test_an_expected_failure_accepts_nothing_worse(entry, accepted):
+    results = [report({A: f"fail {kind}"}).results[0] for kind in get_args(Kind)]
+    assert {r.kind for r in results if expected.marked(r, {"copy.*": entry}).known} == accepted
+
+
+def test_a_baseline_remembers_the_kind_of_an_expected_failure(file):
+    def known(kind):
+        run = report({A: f"fail {kind}"})
+        return dataclasses.replace(run, results=(expected.marked(run.results[0], {A: "soon"}),))
+
+    updating.update(document.load(file.path, may_be_new=True), known("raised"), Catalogue(IDS))
+    for kind, change in (("raised", None), ("wrong", "worse")):
+        [result] = comparing.compared(known(kind), document.load(file.path), Catalogue(IDS)).results
+        assert result.change == change

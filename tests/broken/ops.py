@@ -35,6 +35,11 @@ class ComputesInFloat32(Rewriting):
     rewrites = {"exp": lambda func, x: func(x.float()).to(func(x).dtype)}
 
 
+@caught_by("writes-round-without-bias")
+class CopyTruncates(Rewriting):
+    rewrites = {"copy_": lambda func, x, source, *rest: func(x, (source * 64).trunc() / 64)}
+
+
 @caught_by("named-results")
 class ReturnsBareTuples(Labelled):
     def topk(self, k):

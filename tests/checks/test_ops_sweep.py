@@ -3,6 +3,7 @@ import torch
 from torch.testing._internal import common_subclass
 from torch.testing._internal.two_tensor import TwoTensor
 
+from broken.rewriting import Rewriting
 from lab import judged, statuses
 from sound import Measured
 from subclass_lab import SubclassInfo, check_subclass, zoo
@@ -68,7 +69,7 @@ class IgnoresScaling(zoo.QuantizedTensor):
 def test_no_tolerance_excuses_a_lost_write():
     info = SubclassInfo("lax", from_dense=IgnoresScaling.from_dense, atol=1e3, autograd="frozen")
     [result] = judged(info, "aliasing.in-place-lands[as_param=False,family=arithmetic]")
-    assert (result.status, "silently lost" in result.message) == ("fail", True)
+    assert (result.status, result.cause) == ("fail", "a write is lost")
 
 
 @pytest.mark.parametrize("cls", [common_subclass.SparseTensor, common_subclass.DiagTensorBelow])
@@ -90,3 +91,21 @@ def test_pytorchs_own_classes_lose_writes(cls):
 def test_a_class_with_no_dense_twin_is_not_held_to_one(factory):
     assert statuses(factory, "ops.own-precision[dtype=float32]", "ops.opinfo[op=sum]") == {"skip"}
     assert statuses(factory, "copy.deepcopy-equal") == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        ("nn.functional.linear", "mm"),
+        ("addmm", "addmm"),
+        ("matmul", "mm"),
+        ("nn.functional.embedding", "embedding"),
+    ],
+)
+def test_a_weight_of_one_shape_meets_the_operators_that_models_use(name, operator):
+    def weight(cls):
+        return SubclassInfo("w", from_dense=cls, shapes=[(8, 16)], dtypes=[torch.float32])
+
+    wrong = {op: lambda func, *args, **kwargs: -func(*args, **kwargs) for op in (operator, "addmm")}
+    broken = type("Negates", (Rewriting,), {"rewrites": wrong})
+    assert [sweep(weight(cls), name)[0].status for cls in (Measured, broken)] == ["pass", "fail"]

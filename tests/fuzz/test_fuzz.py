@@ -11,6 +11,8 @@ from broken.serialization import ForgetsTags
 from lab import TESTS, hosting, invoke
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, fuzz_subclass, parametrize_with_fuzzing, zoo
+from subclass_lab._outcomes import Outcome
+from subclass_lab._torch import dispatch
 from subclass_lab.fuzz.pool import Pool
 from subclass_lab.fuzz.program import FAMILIES, Step
 from subclass_lab.fuzz.search import Search
@@ -100,7 +102,8 @@ def test_a_program_that_stops_the_worker_is_recovered(cls, kind):
 @pytest.mark.slow
 def test_the_command(tmp_path):
     report = tmp_path / "r.json"
-    done = invoke("fuzz", f"{__file__}:TransposeCopies", "--repro-dir", tmp_path, "--json", report)
+    options = "--seconds", PATIENT, "--repro-dir", tmp_path, "--json", report
+    done = invoke("fuzz", f"{__file__}:TransposeCopies", *options)
     assert done.exit_code == 1
     assert "def program(x):" in done.output
     written = json.loads(report.read_text())
@@ -126,6 +129,58 @@ def test_a_class_with_no_dense_twin_is_not_passed():
     info = SubclassInfo("m", from_dense=masked, to_dense=lambda x: x.to_tensor(0))
     report = fuzz_subclass(info, seconds=1)
     assert (report.exit_code, report.results[0].status) == (2, "skip")
+
+
+class RefusesAll(Measured):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        is_query = getattr(func, "__name__", "") in ("__get__", "stride", "is_contiguous")
+        if not is_query or func == torch.Tensor.data.__get__:
+            raise NotImplementedError(func)
+        return dispatch.disabled_torch_function(func, types, args, kwargs or {})
+
+
+@pytest.mark.slow
+def test_steps_on_plain_tensors_alone_give_no_pass():
+    info = SubclassInfo("x", from_dense=RefusesAll, to_dense=lambda x: x.wrapped)
+    assert fuzz_subclass(info, seconds=2).results[-1].status == "unsupported"
+
+
+class Empty(torch.Tensor):
+    pass
+
+
+@pytest.mark.slow
+def test_an_empty_class_is_not_blamed():
+    info = SubclassInfo("x", from_dense=lambda dense: dense.as_subclass(Empty))
+    assert fuzz_subclass(info, seconds=6).failures == ()
+
+
+class Flaky:
+    """Fails a program in the first run of each process, or never again."""
+
+    def __init__(self, problem, recurs):
+        self.problem, self.recurs, self.is_new = problem, recurs, False
+
+    def call(self, *args, **options):
+        return None
+
+    def replay(self, steps):
+        is_new, self.is_new = self.is_new, False
+        return self.problem if is_new and self.recurs else Outcome("pass")
+
+    def close(self):
+        self.is_new = True
+
+
+@pytest.mark.parametrize(("recurs", "note"), [(True, "in a new process"), (False, "on chance")])
+def test_a_failure_that_does_not_replay_is_reported(recurs, note):
+    steps, crash = program(("{a}.neg_()", "xx_")), Outcome("crash", "it died", step=1)
+    search = Search(Flaky(crash, recurs), lambda *_: False, 0, 60, bool)
+    search._batch = lambda number, seconds: [(steps, crash)]
+    [found] = search.run(0.01)
+    assert (found.program, found.outcome.ending) == (steps, "crash")
+    assert note in found.outcome.message
 
 
 def batch(subject, seed, journal):

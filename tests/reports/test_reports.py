@@ -1,6 +1,8 @@
 import dataclasses
+import io
 import json
 import os
+import re
 import shutil
 from importlib import resources
 from pathlib import Path
@@ -9,13 +11,14 @@ import jsonschema
 import pytest
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
+from rich.console import Console
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from lab import invoke
 from subclass_lab import Report, Result
-from subclass_lab.reports import html, junit, markdown, stored
+from subclass_lab.reports import html, junit, markdown, stored, terminal
 
 NASTY = (
     '</script><img src=x onerror="document.title=1">|```*b*[l](http://a.b) @me \x1b[2J\x00\udc80'
@@ -107,6 +110,48 @@ def test_markdown_keeps_text_as_text():
     assert any(token.type == "fence" and SPELLED in token.content for token in tokens)
 
 
+def shown_in_a_terminal(report, verbose=False):
+    console = Console(width=120, record=True, file=io.StringIO())
+    terminal.show_report(report, console, verbose)
+    return console.export_text()
+
+
+def upstream(name, kind, avoidable):
+    return Result("S", name, "copy", "upstream", kind, f"<{name}>", fix="f", avoidable=avoidable)
+
+
+MIXED = Report(
+    REPORT.environment,
+    (
+        upstream("copy.loud", "raised", True),
+        upstream("copy.fate", "wrong", False),
+        Result("S", "copy.skipped", "copy", "skip", message="<copy.skipped>"),
+        upstream("copy.trap", "wrong", True),
+        Result("S", "copy.mild", "copy", "warn", "wrong", "<copy.mild>"),
+        Result("S", "copy.own", "copy", "fail", "raised", "<copy.own>"),
+    ),
+)
+
+
+def order_in(text):
+    return list(dict.fromkeys(re.findall(r"(?:<|&lt;)copy\.(\w+)", text)))
+
+
+def test_the_terminal_folds_what_the_author_cannot_mend():
+    folded, unfolded = shown_in_a_terminal(MIXED), shown_in_a_terminal(MIXED, verbose=True)
+    assert order_in(folded) == ["own", "mild", "trap", "skipped"]
+    assert "shows too: 2. --verbose lists them" in folded
+    assert order_in(unfolded) == ["own", "mild", "trap", "skipped", "fate", "loud"]
+
+
+@pytest.mark.parametrize("form", [markdown, html])
+def test_every_format_has_the_same_order_and_counts(form):
+    text = form.render(MIXED).partition("Findings (2)")[2]
+    assert order_in(text) == ["own", "mild", "trap", "fate", "loud"]
+    assert re.findall(r"(?:avoid it|shows too) \((\d)\)", text) == ["1", "2"]
+    assert "2 findings, of which 1 warning." in form.render(MIXED)
+
+
 def test_a_notebook_shows_findings_as_text():
     shown = REPORT._repr_html_()
     assert "mend it" in shown
@@ -143,7 +188,7 @@ def test_the_page_in_a_browser(page):
 
     def reset():
         click("[type=reset]")
-        WebDriverWait(page, 10).until(lambda _: visible("#count") == ["4 of 4"])
+        WebDriverWait(page, 10).until(lambda _: len(visible(".badge")) == 4)
 
     assert page.get_log("browser") == []
     assert page.find_elements(By.CSS_SELECTOR, "img, [src], [href]") == []

@@ -9,11 +9,13 @@ from broken.serialization import ForgetsTags
 from lab import cells, judged, statuses
 from sound import Labelled, Measured, Sized
 from subclass_lab import SubclassInfo, check_subclass, zoo
-from subclass_lab._outcomes import Outcome
+from subclass_lab._causes import Aspect
+from subclass_lab._outcomes import Outcome, Symptom
 from subclass_lab.results import explain, findings
-from subclass_lab.runner.blame import Controls, judge
+from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Family, Profile, Settings
 from subclass_lab.runner.executors import LocalExecutor
+from subclass_lab.runner.verdicts import Judge
 
 POLICY = (("dispatch_sizes_strides_policy", "sizes"),)
 
@@ -27,7 +29,8 @@ def test_one_mistake_is_one_finding():
 rule: A pickled instance comes back with its type, value, geometry, attributes and slots.
 seen: in the copy: x.tags[0] is missing; it was 'raw'
 path: .tags[0]
-fix: Make `__getstate__` or `__reduce_ex__` carry all of the state, and nothing that pickle refuses.
+at: tests/broken/serialization.py:15: return {**vars(self), "tags": []}
+fix: Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance.
 rerun: subclass-lab check tests/broken/serialization.py:ForgetsTags --only 'serialization.pickle-round-trip[as_param=False,protocol=0,reducer=torch]'""",
     )
 
@@ -97,25 +100,67 @@ def test_expected_failures_are_known_and_must_match_a_cell():
 
 
 class Scripted:
-    def __init__(self, **endings):
-        self.endings = endings
+    settings = Settings()
+
+    def __init__(self, **outcomes):
+        self.outcomes = outcomes
 
     def open(self):
         pass
 
     def run(self, cell, with_mixin=False):
-        return Outcome(self.endings[cell.reducer], "scripted")
+        return self.outcomes[cell.reducer]
+
+    def call(self, method, cell, problem, timeout):
+        return problem
+
+
+PASS = Outcome("pass")
+STRIDE, VALUE = (Outcome("wrong", a, symptom=Symptom((), a)) for a in (Aspect.STRIDE, Aspect.VALUE))
+BOTH = STRIDE._replace(others=(VALUE._replace(number=1),))
+CRASH = Outcome("crash")
+
+
+def scripted_verdict(reducer, subject, control):
+    """``subject`` and ``control`` are the outcomes under stock torch and under the layer."""
+    [cell] = cells(f"copy.deepcopy-equal[as_param=False,reducer={reducer}]")
+    profile = Profile("x", Family("wrapper", (), ()), [], {}, (), {})
+
+    def executor_for(family, is_local):
+        stock, layer = control if family == profile.family else (PASS, PASS)
+        return Scripted(torch=stock, lab=layer)
+
+    executor = Scripted(torch=subject[0], lab=subject[1])
+    return Judge(cell, executor, profile, Controls(executor_for)).verdict().result
 
 
 @pytest.mark.parametrize(
-    ("stock", "lab", "status"),
-    [("pass", "pass", "fail"), ("wrong", "pass", "upstream"), ("pass", "wrong", "error")],
+    ("ours", "theirs", "status", "message"),
+    [
+        (STRIDE, STRIDE, "upstream", "stride"),
+        (VALUE, STRIDE, "fail", "value"),
+        (VALUE, CRASH, "fail", "value"),
+        (BOTH, STRIDE, "fail", "value"),
+        (VALUE, BOTH, "upstream", "value"),
+    ],
 )
-def test_a_lab_cell_is_judged_by_both_of_the_controls_cells(stock, lab, status):
-    [cell] = cells("copy.deepcopy-equal[as_param=False,reducer=lab]")
-    profile = Profile("x", Family("wrapper", (), ()), [], {}, frozenset(), {})
-    controls = Controls(lambda family, is_local: Scripted(torch=stock, lab=lab))
-    assert judge(cell, Scripted(lab="wrong"), profile, controls).status == status
+def test_the_control_must_show_each_problem(ours, theirs, status, message):
+    result = scripted_verdict("torch", (ours, PASS), (theirs, PASS))
+    assert (result.status, result.message) == (status, message)
+
+
+@pytest.mark.parametrize(
+    ("ours", "control", "status"),
+    [
+        (VALUE, (PASS, PASS), "fail"),
+        (VALUE, (STRIDE, PASS), "fail"),
+        (PASS, (VALUE, PASS), "fail"),
+        (VALUE, (VALUE, PASS), "upstream"),
+        (VALUE, (PASS, VALUE), "error"),
+    ],
+)
+def test_a_lab_cell_is_excused_only_where_the_layer_changes_nothing(ours, control, status):
+    assert scripted_verdict("lab", (ours, VALUE), control).status == status
 
 
 @pytest.mark.parametrize(

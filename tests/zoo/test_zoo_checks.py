@@ -29,5 +29,5 @@ def test_zoo(cls, part):
 
 def test_a_cell_that_stops_passing_is_seen():
     no_views = dataclasses.replace(subclass_db[LoggingTensor], views=False)
-    report = check_subclass(no_views, only="detach-shares-data", baseline=BASELINE)
+    report = check_subclass(no_views, only="earlier-aliases-see-writes", baseline=BASELINE)
     assert {result.change for result in report.results} == {BASELINE and "lost"}

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Cause, Fault
+from subclass_lab._causes import Aspect, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, Violation, expect, summarize
+from subclass_lab._torch import dispatch
 from subclass_lab.oracle import round_trips
 from subclass_lab.oracle.programs import error_in, lines, operands, supported_results
 from subclass_lab.oracle.state import (
-    attribute_of,
+    cause_of_change,
     keeps_type,
     lost_metadata,
     report_dropped,
@@ -171,8 +172,10 @@ def _edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> Non
     """Give ``x`` metadata that no constructor would, where that leaves its value alone."""
     value, edited = subject.read(x), False
     ignored = (*subject.info.ignore, *traits.volatile_paths(subject))
+    # Any other number may be worked out from the data.
+    options = traits.default_attributes(subject)
     for name, old in snapshot.attributes(x).items():
-        new = _edited(old, with_numbers)
+        new = _edited(old, with_numbers or (type(old) is float and name in options))
         if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
             continue
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
@@ -191,6 +194,7 @@ _CARRIERS: dict[str, Callable[[Any], Any]] = {
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),
     "to": lambda x: x.to(x.device, copy=True),
+    "flatten": dispatch.flattened_and_rebuilt,
 }
 
 
@@ -201,7 +205,9 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
     Why: rebuilding with ``cls(data)`` looks right in every test that uses the default.
     Fix: pass each attribute to the constructor wherever you build a new instance.
     """
-    x = subject.make()
+    x, flattens = subject.make(), through is dispatch.flattened_and_rebuilt
+    if flattens and not dispatch.is_traceable_wrapper_subclass(x):
+        raise Skip("it has no __tensor_flatten__")
     _edit_labels(subject, x)
     edited = subject.snapshot(x)
     paths = [change.path for change in snapshot.diff(subject.fresh, edited)]
@@ -213,7 +219,7 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
         raise Skip("this returns a plain tensor")
     for change in snapshot.diff(edited, subject.snapshot(result)):
         if change.path in paths:
-            cause = Cause(Fault.RESETS, where=attribute_of(change.path))
+            cause = cause_of_change(Fault.FLATTENING if flattens else Fault.RESETS, change)
             raise Violation(f"in the result: {change}", cause, change.path, change)
 
 

@@ -1,18 +1,24 @@
 """Operators, against the dense result."""
 
+import math
 from typing import Any
 
 import torch
 
+from subclass_lab._causes import WRONG_WRITES
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Skip, expect_none, gathered
+from subclass_lab._signals import Accepted, Skip, expect, expect_none, gathered
 from subclass_lab.checks.ops import sweep
 from subclass_lab.checks.ops.trials import OPERATORS
+from subclass_lab.oracle.encodings import lean_of
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
+from subclass_lab.oracle.tolerance import is_declared
 from subclass_lab.oracle.twins import twin_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker_of
+from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_dense_twin
 
 _NAMES = ("float32", "float64", "float16", "bfloat16", "int64", "int8", "uint8", "bool")
 DTYPE = Param("dtype", {name: getattr(torch, name) for name in _NAMES})
@@ -198,6 +204,33 @@ def own_precision(subject: Subject, dtype: torch.dtype) -> None:
         x.type_as(p.double())
         p.double().type_as(x)
     """)
+
+
+_MOST_LEAN = 0.5  # on a thousand values, chance gives 0.03
+
+
+@check(level="optional")
+def writes_round_without_bias(subject: Subject) -> None:
+    """Over many values, what a write stores is too high as often as too low.
+
+    Why: half a step is invisible in one write, and adds up over a training run.
+    Fix: round to the nearest step, or add uniform noise and take the floor; never truncate.
+    """
+    require_dense_twin(subject)
+    if not subject.dtype.is_floating_point or is_declared(subject):
+        raise Skip("it holds no floats, or declares a tolerance")
+    stored, due = [], []
+    for variant in range(1 + 1000 // max(1, math.prod(subject.shape))):
+        x, value = subject.make(), subject.plain(variant=variant)
+        with torch.no_grad():
+            x.copy_(value)
+        stored.append(subject.read(x))
+        due.append(value)
+    got, wanted = torch.stack(stored), torch.stack(due)
+    if relative_error(got, wanted) >= LOSSY_LIMIT:
+        raise Skip("its writes are off by more than rounding; see aliasing.in-place-lands")
+    message = "after `x.copy_(p)`, the errors lean one way by half of their size or more"
+    expect(lean_of(got, wanted) < _MOST_LEAN, message, WRONG_WRITES)
 
 
 @check(level="optional")

@@ -4,9 +4,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from subclass_lab._causes import PROTOCOLS, Aspect, Cause, Fault
+from subclass_lab._causes import PROTOCOLS, WRONG_WRITES, Aspect, Cause, Fault
 from subclass_lab._location import function_of, within_its_package
 from subclass_lab._outcomes import Outcome
 from subclass_lab._process import Frame
@@ -17,7 +17,7 @@ from subclass_lab.runner.cells import Cell
 from subclass_lab.runner.worker import overrides
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject, probing
-from subclass_lab.subject.traits import is_keyed, why_no_dense_twin
+from subclass_lab.subject.traits import drops_keywords, is_keyed, why_no_dense_twin
 
 # Runs a cell inside a context, up to the problem of that number, and calls back at each problem.
 Attempt = Callable[[Cell, Any, int | None, Callable[[], object]], Outcome]
@@ -27,9 +27,28 @@ _SETTLED = {Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NA
 _SETTLED |= {Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE}
 # No class has a handler for these, so they show the path that any other operator takes.
 _OBSCURE = ["torch.atan(x)", "torch.hypot(x, y)", "torch.nextafter(p, x)", "x.aminmax(dim=0)"]
-_OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "x.atan_()"]
-_OBSCURE += ["p.hypot_(x)", "torch.atan(p, out=x)", "torch._foreach_atan_([x])"]
+_OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "p.hypot_(x)"]
+_OBSCURE_WRITES = ["x.atan_()", "torch.atan(p, out=x)", "torch._foreach_atan_([x])"]
 _MOST_OVERRIDES_TRIED = 4
+
+
+class _GeneralPath(NamedTuple):
+    """What obscure operators run.
+
+    Attributes:
+        readers: the functions that run even if no instance is written to.
+        wrong: holds False if their results are wrong, and True if their writes are.
+    """
+
+    lines: set[Frame]
+    readers: set[str]
+    wrong: set[bool]
+
+    def cause(self, culprit: Culprit) -> tuple[Cause, Frame | None]:
+        if not culprit.is_write:
+            return Cause(Fault.WRONG_FALLBACK, "results"), None
+        storing = (f for f in culprit.ran if f.function not in self.readers)
+        return WRONG_WRITES, next((f for f in storing if "<locals>" not in f.function), None)
 
 
 @dataclass
@@ -68,6 +87,12 @@ class Diagnosis:
 
     def explained(self, cell: Cell, problem: Outcome) -> Outcome:
         """The problem, with the cause that says the most."""
+        if (
+            cell.area != "compile"
+            and drops_keywords(self.subject)
+            and self._passes_keywords(cell, problem)
+        ):
+            return problem._replace(cause=Cause(Fault.KEYWORDS_DROPPED))
         is_settled = problem.cause and problem.cause.fault in _SETTLED
         if problem.ending != "wrong" or is_settled or cell.area == "compile":
             return problem
@@ -78,39 +103,57 @@ class Diagnosis:
                     return self._blaming(culprit, problem, level)
         return self._blaming_an_override(cell, problem) or problem
 
+    def _passes_keywords(self, cell: Cell, problem: Outcome) -> bool:
+        """Whether the class's handler is given any on the way to the problem."""
+        seen: list[bool] = []
+
+        def on_call(func: Any, args: Any, kwargs: Any, run: Any) -> Any:
+            tensors = dispatch.tensors_in((args, kwargs))
+            if kwargs and any(isinstance(tensor, self.subject.cls) for tensor in tensors):
+                seen.append(True)
+            return run(args, kwargs)
+
+        for level in dispatch.handler_levels(self.subject.cls):
+            self.attempt(cell, level(on_call), problem.number, bool)
+        return bool(seen)
+
     def _first_faulty_call(self, cell: Cell, problem: Outcome, level: Any) -> Culprit | None:
         trail: list[Frame] = []
         auditor, culprits = Auditor(self.subject, trail), []
         watching = _both(overrides.tracing(self.class_files, trail), level(auditor.on_call))
-        again = self.attempt(
-            cell, watching, problem.number, lambda: culprits.append(auditor.culprit)
-        )
+        writes_are_wrong = True in _general_path(self.subject, self.class_files, level).wrong
+
+        def note() -> None:
+            culprits.append(auditor.culprit or (auditor.latest_write if writes_are_wrong else None))
+
+        again = self.attempt(cell, watching, problem.number, note)
         return culprits[-1] if culprits and again.failed else None
 
     def _blaming(self, culprit: Culprit, problem: Outcome, level: Any) -> Outcome:
         if culprit.operator.startswith(_LOOKUPS) and is_keyed(self.subject):
             return Outcome("skip", "it looks rows up by key, not by position")
         message = f"{problem.message}; underneath, {culprit.operator} {culprit.symptom}"
-        cause, line = self._cause_of(culprit, *_general_path(self.subject, self.class_files, level))
+        cause, line = self._cause_of(culprit, _general_path(self.subject, self.class_files, level))
         stack = problem.stack or tuple(filter(None, [line]))
         return problem._replace(
             message=message, cause=cause, operator=culprit.operator, stack=stack
         )
 
-    def _cause_of(
-        self, culprit: Culprit, general: set[Frame], wrong: set[bool]
-    ) -> tuple[Cause, Frame | None]:
+    def _cause_of(self, culprit: Culprit, general: _GeneralPath) -> tuple[Cause, Frame | None]:
         """Operators share a cause if one handler serves them, or a fallback that is wrong."""
-        functions = {(frame.file, frame.function) for frame in general}
-        lines = [frame for frame in culprit.ran if frame not in general]
+        functions = {(frame.file, frame.function) for frame in general.lines}
+        lines = [frame for frame in culprit.ran if frame not in general.lines]
         # A closure is a decorator's wrapper or a comprehension, and not the handler.
         named = [frame for frame in lines if "<locals>" not in frame.function]
         handler = next((f for f in named if (f.file, f.function) not in functions), None)
         line = handler or next(iter(named or lines), None)
         if culprit.fault:
             return Cause(culprit.fault), line
-        if handler is None and culprit.is_write in wrong:
-            return Cause(Fault.WRONG_FALLBACK, "writes" if culprit.is_write else "results"), None
+        # With no line of its own, a write can only go wrong where every write is stored.
+        if handler is None and (
+            culprit.is_write in general.wrong or (culprit.is_write and not line)
+        ):
+            return general.cause(culprit)
         if line:
             place = function_of(line) if handler else f"{within_its_package(line.file)}:{line.line}"
             return Cause(Fault.WRONG_HANDLER, where=place), line
@@ -120,7 +163,7 @@ class Diagnosis:
         """An override that ran, and without which the problem is gone."""
         cls = self.subject.cls
         own = overrides.definitions(cls, overrides.ordinary(cls))
-        if not own or cell.can_crash_torch:
+        if not own or cell.can_crash_torch or cell.source:
             return None
         trail: list[Frame] = []
         self.attempt(cell, overrides.tracing(self.class_files, trail), problem.number, bool)
@@ -145,21 +188,18 @@ def operator_family(operator: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _general_path(
-    subject: Subject, files: tuple[str, ...], level: Any
-) -> tuple[set[Frame], set[bool]]:
-    """The lines that obscure operators run, and whether their results or their writes are wrong."""
-    trail: list[Frame] = []
+def _general_path(subject: Subject, files: tuple[str, ...], level: Any) -> _GeneralPath:
+    trails: dict[bool, list[Frame]] = {False: [], True: []}
     wrong = set()
-    for program in _OBSCURE:
+    for program in _OBSCURE + _OBSCURE_WRITES:
         with probing(), contextlib.suppress(Exception):
             variables, auditor = operands(subject, program), Auditor(subject, [])
-            with overrides.tracing(files, trail):
+            with overrides.tracing(files, trails[program in _OBSCURE_WRITES]):
                 error_in(program, variables)
             with level(auditor.on_call):
                 error_in(program, operands(subject, program))
             wrong |= {auditor.culprit.is_write} if auditor.culprit else set()
-    return set(trail), wrong
+    return _GeneralPath({*trails[False], *trails[True]}, {f.function for f in trails[False]}, wrong)
 
 
 @contextlib.contextmanager

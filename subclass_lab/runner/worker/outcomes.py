@@ -95,6 +95,8 @@ class Describer:
             cause = Cause(Fault.LACKS_OPERATOR, thrown.operator) if thrown.operator else None
         elif thrown.is_slip and in_class:
             manner, cause = "accident", cause or Cause(Fault.ACCIDENT)
+            if thrown.missing and self.subject.fresh.has(path := f".{thrown.missing}"):
+                cause = Cause(Fault.OPERATION_DROPS, where=path)  # this line only notices it
         elif thrown.is_slip and in_lab and thrown.exception != "TypeError":  # which C++ raises too
             manner = "unclaimed"
         elif stack and stack[0].function == "__deepcopy__" and clone_loses_the_type(self.subject):

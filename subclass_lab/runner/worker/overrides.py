@@ -61,9 +61,9 @@ def definitions(cls: type, names: Iterable[str]) -> dict[CodeType, str]:
     return {code: name for member, name in members if (code := _code_of(member))}
 
 
-def replaced(cls: type) -> frozenset[str]:
-    """The protocol methods whose override never hands over to the method of that name."""
-    found = definitions(cls, PROTOCOLS)
+def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
+    """Those of the methods whose override never hands over to the method of that name."""
+    found = definitions(cls, names)
     return frozenset(name for code, name in found.items() if name not in code.co_names)
 
 

@@ -4,8 +4,15 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._control_flags import FORWARDS, IS_A_VIEW, MIRRORS_BITS
-from subclass_lab._torch import dispatch, files, shell
+from subclass_lab._causes import PROTOCOLS
+from subclass_lab._control_flags import (
+    BREAKS_GRAPHS,
+    CALLS_DIRECTLY,
+    FORWARDS,
+    IS_A_VIEW,
+    MIRRORS_BITS,
+)
+from subclass_lab._torch import compiler, dispatch, files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.runner.cells import Family, Profile
 from subclass_lab.runner.worker import overrides
@@ -13,6 +20,7 @@ from subclass_lab.subject import targets
 from subclass_lab.subject.address import Address
 from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import trait
 from subclass_lab.zoo import controls
 
 
@@ -20,7 +28,12 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
     info, modules = subject.info, [subject.cls.__module__, *([address.module] if address else [])]
     roots = {module: root for module in modules if (root := targets.root_of(module))}
     expected, cls = dict(info.expected_failures), subject.cls
-    code = overrides.class_files(cls), roots, overrides.replaced(cls), shell.has_dispatch(cls)
+    code = (
+        overrides.class_files(cls),
+        roots,
+        overrides.replaced(cls, PROTOCOLS),
+        shell.has_dispatch(cls),
+    )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
 
@@ -52,3 +65,13 @@ def _mirrors_bits(subject: Subject) -> bool:
         return shell.kind_of(view) is shell.ShellKind.WRAPPER and view.is_conj()
     except Exception:
         return False
+
+
+@trait
+def flags_for_compiling(subject: Subject) -> tuple[tuple[str, bool], ...]:
+    """Dynamo traces a ``__torch_function__``, so its faults depend on how that is written."""
+    if dispatch.handler_levels(subject.cls) != [dispatch.InterceptingFunctions]:
+        return ()
+    if compiler.breaks_the_graph(lambda x: (x * 2).sin(), subject.make()):
+        return (BREAKS_GRAPHS,)
+    return (CALLS_DIRECTLY,) * bool(overrides.replaced(subject.cls, ["__torch_function__"]))

@@ -13,7 +13,7 @@ from subclass_lab import _ledger, _signals, snapshot
 from subclass_lab._ledger import Ledger
 from subclass_lab._outcomes import Outcome
 from subclass_lab._signals import Skip, Violation
-from subclass_lab._torch import compiler, dispatch, modes
+from subclass_lab._torch import modes
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.repro import drafting
 from subclass_lab.repro.sources import new_namespace
@@ -23,13 +23,12 @@ from subclass_lab.runner.worker import info_source
 from subclass_lab.runner.worker.catalogue import check_for
 from subclass_lab.runner.worker.diagnosis import Diagnosis
 from subclass_lab.runner.worker.outcomes import Describer
-from subclass_lab.runner.worker.profiling import profile_of
+from subclass_lab.runner.worker.profiling import flags_for_compiling, profile_of
 from subclass_lab.subject import targets
 from subclass_lab.subject.address import Address
 from subclass_lab.subject.building import Given, build_subject, name_of, run_setup
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
-from subclass_lab.subject.traits import trait
 from subclass_lab.zoo import controls, references
 
 Source = Address | Family | Given
@@ -83,8 +82,8 @@ class SubjectHost:
         if with_mixin or not outcome.failed or isinstance(self._source, Family):
             return outcome
         first, *others = self._diagnosis.with_methods(cell, outcome.problems)
-        is_cut = cell.area == "compile" and _breaks_graphs(subject)
-        return first._replace(others=tuple(others), breaks_graphs=is_cut)
+        flags = flags_for_compiling(subject) if cell.area == "compile" else ()
+        return first._replace(others=tuple(others), control_flags=flags)
 
     def explained(self, cell: Cell, problem: Outcome) -> Outcome:
         with self.clean_slate():
@@ -197,12 +196,6 @@ def _import(source: Source) -> Given:
     return (
         references.INFOS[source.name] if source.is_reference else controls.control_info(*source[:4])
     )
-
-
-@trait
-def _breaks_graphs(subject: Subject) -> bool:
-    has_function_only = dispatch.handler_levels(subject.cls) == [dispatch.InterceptingFunctions]
-    return has_function_only and compiler.breaks_the_graph(lambda x: (x * 2).sin(), subject.make())
 
 
 def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:
