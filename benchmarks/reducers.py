@@ -5,6 +5,7 @@ growth of the peak resident size in a process of its own.
 """
 
 import copy
+import functools
 import gc
 import io
 import multiprocessing
@@ -13,11 +14,13 @@ import pickle
 import platform
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -144,6 +147,52 @@ def extra_memory() -> list[bool]:
     ]
 
 
+def plain_state(count: int | None) -> dict[str, torch.Tensor]:
+    sizes = [LARGE_BYTES // 64] * 16 if count is None else [16] * count
+    return {f"layers.{index}.weight": torch.ones(size) for index, size in enumerate(sizes)}
+
+
+def save_as_safetensors(obj: object) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        reducers.save_safetensors({"weight": obj}, os.path.join(folder, "model"))
+
+
+def against_safetensors() -> list[bool]:
+    print("save_safetensors: its time over that of safetensors, and its extra memory")
+    met = []
+    for name, count in (("256 MB in 16 tensors", None), ("2,000 small", SMALL_COUNT)):
+        state = plain_state(count)
+        with tempfile.TemporaryDirectory() as folder:
+            theirs, ours = best_times(
+                functools.partial(safetensors.torch.save_file, state, os.path.join(folder, "a")),
+                functools.partial(reducers.save_safetensors, state, os.path.join(folder, "b")),
+            )
+        met.append(report(name, ours / theirs, at_most=1.2))
+    growth = peak_growth(save_as_safetensors) / LARGE_BYTES
+    return [*met, report("memory, over the 256 MB", growth, at_most=0.01)]
+
+
+class Annotated(reducers.ReducibleMixin, torch.Tensor):
+    table: list[list[int]]
+
+
+def sharing_a_table(count: int) -> list[Annotated]:
+    table = [[number] for number in range(20 * count)]
+    tensors = [torch.ones(4).as_subclass(Annotated) for _ in range(count)]
+    for tensor in tensors:
+        tensor.table = table
+    return tensors
+
+
+def shared_attribute() -> list[bool]:
+    print("The mixin, on 1,000 tensors that share a table over 100; linear is 10x")
+    met = []
+    for name, work in (("deepcopy", copy.deepcopy), ("dumps", pickle.dumps)):
+        few, many = best_times(*(functools.partial(work, sharing_a_table(n)) for n in (100, 1000)))
+        met.append(report(name, many / few, at_most=15))
+    return met
+
+
 def scaling() -> list[bool]:
     print("Cost of 20,000 small tensors over that of 2,000; linear is 10x, quadratic 100x")
     few, many = small(SMALL_COUNT), small(10 * SMALL_COUNT)
@@ -169,4 +218,6 @@ def scaling() -> list[bool]:
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, {platform.machine()}, {os.cpu_count()} cores")
     gc.freeze()  # torch's own objects would otherwise be most of every full collection
-    sys.exit(not all([*speedups(), *extra_memory(), *scaling()]))
+    parts = speedups, extra_memory, against_safetensors, shared_attribute, scaling
+    results = [met for part in parts for met in part()]
+    sys.exit(not all(results))

@@ -1,11 +1,16 @@
 """Reading and writing the user's files, with errors that name the cause."""
 
 import codecs
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from subclass_lab._atomic import replacing
 from subclass_lab.results import LabError
+
+_LOCK_SECONDS = 600
 
 
 def read(path: Path, what: str, most_megabytes: int) -> str:
@@ -40,8 +45,8 @@ def require_writable(path: Path, what: str = "report") -> None:
         if path.is_file():
             path.open("a").close()
         elif not path.exists():
-            path.touch()
-            path.resolve().unlink()
+            # Not under its own name, which another run may be about to use.
+            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
     except FileNotFoundError:
         problem = "it cannot be created" if path.parent.is_dir() else "its directory does not exist"
         raise LabError(f"cannot write the {what} to {path}: {problem}") from None
@@ -56,11 +61,33 @@ def make_directory(path: Path) -> None:
         raise LabError(f"cannot make the directory {path}: {error.strerror}") from None
 
 
-def write(path: Path, text: str, what: str = "report") -> None:
+@contextlib.contextmanager
+def locked(path: Path, what: str) -> Iterator[None]:
+    """Wait until no other run is updating the file. Its lock file is gone afterwards."""
+    import filelock
+
+    target = Path(os.path.realpath(path))
+    home = target.parent if os.access(target.parent, os.W_OK) else tempfile.gettempdir()
+    marker = Path(home, f".{target.name}.lock")
+    try:
+        lock = filelock.FileLock(marker).acquire(_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise LabError(f"another run has kept the {what} {path} locked for too long") from None
+    except OSError as error:
+        raise LabError(f"cannot lock the {what} {path}: {error.strerror}") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # on Windows, releasing it does that
+                marker.unlink()
+
+
+def write(path: Path, text: str, what: str = "report", updates_handles: bool = True) -> None:
     """An older file stays whole until the new one is."""
     content = text.encode("utf-8", "backslashreplace")
     try:
-        with replacing(path) as draft, draft.open("wb") as file:
+        with replacing(path, updates_handles) as draft, draft.open("wb") as file:
             file.write(content)
             file.flush()
             if draft.is_file():  # a pipe or a terminal cannot be synced

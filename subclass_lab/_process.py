@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -181,9 +182,7 @@ class Worker:
         return ()
 
     def _dumped_stack(self) -> Stack:
-        text = self._stacks.read_text(errors="replace").rpartition("Current thread")[2]
-        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', text.partition("\n\n")[0])
-        return tuple(Frame(file, int(line), function) for file, line, function in frames)
+        return stack_in(self._stacks.read_text(errors="replace"))
 
     def _death(self) -> Died:
         self._process.join(2)
@@ -208,6 +207,18 @@ class Worker:
         self._process.join()
         self._connection.close()
         self._scratch.cleanup()
+
+
+def stack_in(dump: str) -> Stack:
+    """The Python stack in faulthandler's latest dump. From Python 3.14, a C stack follows it."""
+    text = re.split(r"(?m)^(?:Current thread 0x|Stack \()", dump)[-1].partition("\n\n")[0]
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', text)
+    return tuple(Frame(file, int(line), function) for file, line, function in frames)
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """No terminal reaches a worker, so there it is the subject that raised it."""
+    return isinstance(error, KeyboardInterrupt) and _parent is None
 
 
 def call_in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -260,7 +271,8 @@ def _serve(
     while True:
         try:
             method, call_args = pickle.loads(connection.recv_bytes())
-        except EOFError:
+        except (EOFError, OSError):  # the parent is gone
+            shutil.rmtree(stacks.parent, ignore_errors=True)
             return
         try:
             host = host or factory(*args)
@@ -286,11 +298,12 @@ def _isolate(stacks: Path) -> None:
         os.setsid()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.register(signal.SIGUSR1, dumps)
-        threading.Thread(target=_die_with_parent, daemon=True).start()
+        threading.Thread(target=_die_with_parent, args=[stacks.parent], daemon=True).start()
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(scratch: Path) -> None:
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()
+        shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)

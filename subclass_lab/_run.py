@@ -62,9 +62,7 @@ class Run:
             return compared
         from subclass_lab.baseline import updating
 
-        # Read again: someone may have edited it while the cells ran.
-        baseline = document.load(self._baseline.path, may_be_new=True)
-        updating.update(baseline, report, catalogue)
+        baseline = updating.update(self._baseline.path, report, catalogue)
         return comparing.compared(report, baseline, catalogue)
 
     def fuzz(self, plan: Plan, seconds: float, on_progress: Callable[[Any], Any] = bool) -> Report:

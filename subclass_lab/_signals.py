@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from subclass_lab import _ledger
 from subclass_lab._causes import Cause, Fault
@@ -84,7 +85,7 @@ class Thrown:
         gist: the type and text of its cause, without numbers or modules; equal when it recurs.
         operator: the ATen operator or torch function that a handler was called for.
         is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
-        missing: the attribute that a tensor turned out to lack.
+        missing: the attribute that an instance turned out to lack.
     """
 
     summary: str
@@ -100,7 +101,7 @@ class Thrown:
         root = error.__cause__ or error  # the reducer layer adds a path to torch's bare error
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
         operator = dispatch.operator_that_raised(error)
-        lacks = isinstance(error, AttributeError) and isinstance(error.obj, Tensor)
+        lacks = isinstance(error, AttributeError) and _is_of_a_subclass(error.obj)
         details = stack_of(error), operator, _slips(error, operator)
         return cls(
             summarize(error), gist[:120], *details, getattr(error, "name", None) if lacks else None
@@ -160,6 +161,10 @@ def is_raised_by_a_statement(error: BaseException) -> bool:
     """Whether a ``raise`` or an ``assert`` in Python code raised it."""
     codes = [entry.tb_frame.f_code.co_code[entry.tb_lasti] for entry in traceback_entries(error)]
     return codes[-1:] == [dis.opmap["RAISE_VARARGS"]]
+
+
+def _is_of_a_subclass(obj: object) -> bool:
+    return isinstance(obj, Tensor) and type(obj) not in (Tensor, Parameter)
 
 
 def _slips(error: BaseException, operator: str | None) -> bool:

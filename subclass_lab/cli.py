@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import math
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,12 +30,18 @@ class _CannotRun(click.ClickException):
 def _without_traceback() -> Iterator[None]:
     from subclass_lab.results import LabError, printable
 
+    # A CI host ends a job with SIGTERM. Stop as for Ctrl-C, which leaves nothing behind.
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
     try:
         yield
     except LabError as error:
         raise _CannotRun(printable(str(error))) from None
     except KeyboardInterrupt:
         raise _CannotRun("interrupted") from None
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

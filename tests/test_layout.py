@@ -22,7 +22,8 @@ PUBLIC = {
     ".cli": "main",
     ".info": "SubclassInfo",
     ".pytest_plugin": "parametrize_with_checks parametrize_with_fuzzing",
-    ".reducers": "ForkingPickler Pickler ReducibleMixin copy deepcopy dumps load loads save",
+    ".reducers": "ForkingPickler Pickler ReducibleMixin copy deepcopy dumps load load_safetensors "
+    "loads save save_safetensors",
     ".reducers.rebuild_v1": "",
     ".results": "Report Result",
     ".snapshot": "Difference Snapshot TooLarge attributes diff is_under shared_containers "

@@ -111,3 +111,8 @@ def test_a_project_that_does_not_use_the_lab_is_left_alone(pytester):
     result = pytester.runpytest_subprocess("-W", "error")
     result.assert_outcomes(passed=1)
     assert "subclass-lab =" not in result.stdout.str()
+
+
+def test_a_missing_baseline_names_pytests_own_flag(pytester):
+    done = pytester.runpytest("--lab-baseline", "absent.toml")
+    done.stderr.fnmatch_lines(["*no baseline*; --lab-update-baseline writes one"])

@@ -34,7 +34,7 @@ class Lab:
         self._baseline = None
         if config and (path := config.getoption("lab_baseline") or defaults.get("baseline")):
             absolute = Path(config.invocation_params.dir, path)  # a test may change directory
-            self._baseline = document.load(absolute, self.updates)
+            self._baseline = document.load(absolute, self.updates, "--lab-update-baseline")
         elif self.updates:
             raise LabError("there is no baseline to update; name its file with --lab-baseline")
         self._scheduler = Scheduler(self.settings, bool(config and config.getoption("lab_isolate")))
@@ -92,7 +92,7 @@ class Lab:
             return said if fixed else "", not fixed
         if not is_complete or any(result.status == "error" for result in results):
             return f"{path} is left as it was, since the run could not be done", False
-        updating.update(document.load(path, may_be_new=True), report, catalogue)
+        updating.update(path, report, catalogue)
         return f"{path} is up to date with {plural(len(results), 'cell')}", True
 
     def close(self) -> None:

@@ -258,6 +258,14 @@ def set_raw_property(tensor: Tensor, name: str, value: Any) -> None:
         getattr(_base, name).__set__(tensor, value)
 
 
+def copy_grad_dtype(source: Tensor, twin: Tensor) -> None:
+    """From torch 2.10, a leaf may ask for gradients of another dtype than its own."""
+    if hasattr(_base, "grad_dtype") and raw_property(source, "is_leaf"):
+        wanted = raw_property(source, "grad_dtype")
+        if wanted is not raw_property(twin, "grad_dtype"):
+            set_raw_property(twin, "grad_dtype", wanted)
+
+
 def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
     """A writable view of CPU memory. ``numpy()`` would make the storage non-resizable for good."""
     size = storage.nbytes()
@@ -272,10 +280,14 @@ def byte_tensor(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def slot_names(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
 def slot_values(obj: object) -> dict[str, Any]:
     """The ``__slots__`` that are set, by their mangled names."""
     found = {}
-    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+    for name in slot_names(type(obj)):
         try:
             found[name] = object.__getattribute__(obj, name)
         except AttributeError:

@@ -14,7 +14,7 @@ from typing import Any
 from subclass_lab import _files, _toml
 from subclass_lab.baseline import entries
 from subclass_lab.baseline.entries import Entry
-from subclass_lab.baseline.globs import Seen
+from subclass_lab.baseline.globs import Seen, require_few_patterns
 from subclass_lab.results import LabError
 
 VERSION = 1
@@ -24,7 +24,10 @@ _HEAD = f"""\
 version = {VERSION}
 """
 _SEEN_COMMENT = "# Generated: tells a check or an operator that is new from one that was lost.\n"
-_HEADER = re.compile(r"""(?m)^[ \t]*\[\[?[ \t]*["']?[\w -]+["']?[ \t]*\]\]?[ \t]*(#.*)?$""")
+_STRING_OR_COMMENT = (
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{3,5}|"(?:[^"\\]|\\.)*+"' r"|'''.*?'{3,5}|'[^']*'|#[^\n]*"
+)
+_TOKEN = re.compile(rf"{_STRING_OR_COMMENT}|(?P<first>^[ \t]*\[)|[\[\]]", re.M | re.S)
 
 
 @dataclass
@@ -46,13 +49,13 @@ class Baseline:
         return text.replace("\n", self.newline)
 
 
-def load(path: Path, may_be_new: bool = False) -> Baseline:
+def load(path: Path, may_be_new: bool = False, update_flag: str = "--update-baseline") -> Baseline:
     if may_be_new:
         _files.require_writable(path, "baseline")
     if not path.exists():
         if may_be_new:
             return Baseline(path)
-        raise LabError(f"there is no baseline {path}; --update-baseline writes one")
+        raise LabError(f"there is no baseline {path}; {update_flag} writes one")
     raw = _files.read(path, "baseline", MOST_MEGABYTES)
     text = _toml.tidied(raw)
     whole = _toml.parse(text, path)
@@ -72,6 +75,10 @@ def load(path: Path, may_be_new: bool = False) -> Baseline:
             _add(baseline, content, comments, body, f"{path}, line {line}")
         comments = following
     baseline.tail += comments
+    try:
+        require_few_patterns(g for entry in baseline.entries for g in entry.ids + entry.excepted)
+    except ValueError as error:
+        raise LabError(f"{path}: {error}") from None
     return baseline
 
 
@@ -91,13 +98,18 @@ def _require_version(whole: dict[str, Any], path: Path) -> None:
 def _blocks(text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
     """What precedes the first table, as line 0, and then each table with its line."""
     start = line = 0
-    for end in (*(header.start() for header in _HEADER.finditer(text)), len(text)):
-        try:
-            content = tomllib.loads(text[start:end])
-        except ValueError:
-            continue  # it only looked like a header, inside a string or an array
-        yield line, text[start:end], content
+    for end in (*_header_positions(text), len(text)):
+        yield line, text[start:end], tomllib.loads(text[start:end])
         start, line = end, (line or 1) + text.count("\n", start, end)
+
+
+def _header_positions(text: str) -> Iterator[int]:
+    """In valid TOML: the brackets that open a line, outside any string or array."""
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        if token["first"] and not depth:
+            yield token.start()
+        depth += 1 if token["first"] else {"[": 1, "]": -1}.get(token[0], 0)
 
 
 def _without_last_comments(block: str) -> tuple[str, str]:

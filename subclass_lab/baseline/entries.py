@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from subclass_lab import _toml
-from subclass_lab.baseline.globs import alternatives
+from subclass_lab.baseline.globs import count_alternatives
 from subclass_lab.results import Kind, LabError
 
 KEYS = {
@@ -77,7 +77,7 @@ def _globs(value: Any, key: str, where: str) -> list[str]:
     globs = _toml.strings(value, key, where)
     try:
         for glob in globs:
-            alternatives(glob)
+            count_alternatives(glob)
     except ValueError as error:
         raise LabError(f"{where}: {error}") from None
     return globs

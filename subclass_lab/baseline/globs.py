@@ -9,18 +9,51 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from subclass_lab.results import matches
 
 _WIDTH = 92
-_MOST_ALTERNATIVES = 10_000
 _HASH_BYTES = 3
+# Of one glob; then of a whole file. Together they bound the time that matching takes.
+_MOST_ALTERNATIVES, _LONGEST_PATTERN = 10_000, 300
+_MOST_PATTERNS, _MOST_WILD, _MOST_WIDE = 100_000, 5_000, 250
+
+
+def _choices(glob: str) -> list[list[str]]:
+    parts = re.split(r"\{([^{}]*)\}", "".join(glob.split()))
+    return [part.split(",") if index % 2 else [part] for index, part in enumerate(parts)]
+
+
+def count_alternatives(glob: str) -> int:
+    """Without listing them. Raises ValueError if they are too many or too long."""
+    count, length = 1, 0
+    for choice in _choices(glob):
+        count, length = count * len(choice), length + max(map(len, choice))
+        if count > _MOST_ALTERNATIVES:
+            raise ValueError(f"{glob[:60]!r} has more than {_MOST_ALTERNATIVES} alternatives")
+        if length > _LONGEST_PATTERN:
+            raise ValueError(f"{glob[:60]!r} is longer than {_LONGEST_PATTERN} characters")
+    return count
 
 
 def alternatives(glob: str) -> list[str]:
-    """The globs without braces. Raises ValueError if there are too many."""
-    parts = re.split(r"\{([^{}]*)\}", "".join(glob.split()))
-    choices = [part.split(",") if index % 2 else [part] for index, part in enumerate(parts)]
-    found = list(itertools.islice(itertools.product(*choices), _MOST_ALTERNATIVES + 1))
-    if len(found) > _MOST_ALTERNATIVES:
-        raise ValueError(f"{glob[:60]!r} has more than {_MOST_ALTERNATIVES} alternatives")
-    return ["".join(choice) for choice in found]
+    """The globs without braces."""
+    choices = [choice for choice in _choices(glob) if choice != [""]]
+    return list(dict.fromkeys(map("".join, itertools.product(*choices))))
+
+
+def require_few_patterns(globs: Iterable[str]) -> None:
+    """Raises ValueError. A wildcard that is a whole value, as the lab writes them, costs little."""
+    globs = list(globs)
+    if sum(map(count_alternatives, globs)) > _MOST_PATTERNS:
+        raise ValueError(f"its globs stand for more than {_MOST_PATTERNS} patterns")
+    wild = {one for glob in globs for one in alternatives(glob) if _is_wild(one)}
+    if len(wild) > _MOST_WILD:
+        raise ValueError(f"its globs stand for more than {_MOST_WILD} patterns with a wildcard")
+    if sum(_is_wild(re.sub(r"=\*(?=[],])", "=", one)) for one in wild) > _MOST_WIDE:
+        raise ValueError(
+            f"its globs stand for more than {_MOST_WIDE} patterns with a wildcard other than name=*"
+        )
+
+
+def _is_wild(glob: str) -> bool:
+    return "*" in glob or "?" in glob
 
 
 def _split(cell_id: str) -> tuple[str, list[str]]:
@@ -37,18 +70,29 @@ class Catalogue:
         for cell_id in self.ids:
             self.by_check.setdefault(_split(cell_id)[0], []).append(cell_id)
         self._matched = {cell_id: frozenset([cell_id]) for cell_id in self.ids}
+        self._matched |= {check: frozenset(ids) for check, ids in self.by_check.items()}
+        self._by_lower_case: dict[str, frozenset[str]] = {}
+        for name, ids in self._matched.items():
+            self._by_lower_case[name.lower()] = ids | self._by_lower_case.get(name.lower(), ids)
 
     def matching(self, glob: str) -> frozenset[str]:
         """Letter case counts only where it tells cells apart, as with ``op=T`` and ``op=t``."""
         if glob not in self._matched:
-            pool = self.by_check.get(_split(glob)[0], self.ids)
-            found = [i for i in pool if matches(glob, i)]
-            found = found or [i for i in pool if matches(glob.lower(), i.lower())]
-            self._matched[glob] = frozenset(found)
+            self._matched[glob] = self._search(glob)
         return self._matched[glob]
 
+    def _search(self, glob: str) -> frozenset[str]:
+        lower, check = glob.lower(), _split(glob.lower())[0]
+        if not _is_wild(glob):
+            return self._by_lower_case.get(lower, frozenset())
+        pool = self.ids if _is_wild(check) else self._by_lower_case.get(check, ())
+        longest = max(re.split("[*?]", lower), key=len)
+        found = [i for i in pool if longest in i.lower() and matches(lower, i.lower())]
+        return frozenset([i for i in found if matches(glob, i)] or found)
+
     def cells(self, globs: Iterable[str]) -> set[str]:
-        return {i for glob in globs for one in alternatives(glob) for i in self.matching(one)}
+        patterns = {one for glob in globs for one in alternatives(glob)}
+        return set().union(*map(self.matching, patterns))
 
     def absent(self, globs: Iterable[str]) -> list[str]:
         """The globs for cells that another torch or another release of the lab may have."""

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tomlkit
@@ -10,7 +11,7 @@ from packaging.version import Version
 
 from subclass_lab import _files, _toml
 from subclass_lab.baseline.comparing import Comparison
-from subclass_lab.baseline.document import Baseline
+from subclass_lab.baseline.document import Baseline, load
 from subclass_lab.baseline.entries import KEYS, Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives, packed
 from subclass_lab.results import FINDINGS, Report, Result, findings, printable
@@ -20,8 +21,18 @@ _UPSTREAM = "caused by torch: a minimal subclass fails these too"
 _GENERATED = ("", _UPSTREAM, "torch's doing: a minimal subclass fails these too")  # in older files
 
 
-def update(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
+def update(path: Path, report: Report, catalogue: Catalogue) -> Baseline:
     """``report`` is complete, has no error, and has not been compared with a baseline."""
+    with _files.locked(path, "baseline"):
+        # Read only now: a person or another run may have changed it while the cells ran.
+        baseline = load(path, may_be_new=True)
+        _bring_up_to_date(baseline, report, catalogue)
+        # A run that is reading it must get the old text or the new, so never in place for that.
+        _files.write(path, baseline.text(), "baseline", updates_handles=False)
+    return baseline
+
+
+def _bring_up_to_date(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
     comparison = Comparison(baseline, catalogue, report)
     by_subject: dict[str, list[Result]] = {}
     for result in report.results:
@@ -39,7 +50,6 @@ def update(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
         baseline.entries.remove(entry)
         baseline.tail += f"\n{entry.remarks}\n" if entry.remarks.strip() else ""
     baseline.seen.add(catalogue.ids)
-    _files.write(baseline.path, baseline.text(), "baseline")
 
 
 def _describes(entry: Entry, result: Result) -> bool:

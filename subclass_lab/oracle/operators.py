@@ -93,7 +93,7 @@ class Auditor:
                 self._found[_stretch()] = culprit
             elif any(isinstance(t, subject.cls) for t in written):
                 self._unchecked[_stretch()] = Culprit(
-                    name, "writes through the general fallback", None, True, ran
+                    name, "made the latest write", None, True, ran
                 )
             elif is_aten and not (written or func.is_view or "view" in name):
                 self._note_sharing(tensors, result, name)

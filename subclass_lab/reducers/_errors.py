@@ -21,7 +21,7 @@ class UnpicklableError(pickle.PicklingError, TypeError, AttributeError):
     """Caught by any handler written for the stock error."""
 
 
-class TruncatedError(pickle.UnpicklingError, EOFError, RuntimeError):
+class TruncatedError(pickle.UnpicklingError, EOFError, RuntimeError, OSError):
     """Caught by any handler written for the stock error."""
 
 

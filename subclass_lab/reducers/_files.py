@@ -32,7 +32,7 @@ def save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> None:
-    """Like ``torch.save``. An existing file is replaced only once the new one is complete."""
+    """Like ``torch.save``. An existing file is not touched until the new one is complete."""
     is_path = isinstance(f, str | os.PathLike)
     with replacing(Path(f)) if is_path else contextlib.nullcontext(f) as destination:
         options = pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record

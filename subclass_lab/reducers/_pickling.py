@@ -15,8 +15,8 @@ from subclass_lab._torch import files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.reducers import rebuild_v1
 from subclass_lab.reducers._errors import TruncatedError, naming_the_culprit
-from subclass_lab.reducers._reduce import Call, PickleReducer, TensorReducer
-from subclass_lab.reducers._state import overrides
+from subclass_lab.reducers._reduce import Call, PickleReducer, Rewritten, TensorReducer
+from subclass_lab.reducers._state import reduces_itself
 
 
 class ReducesTensors:
@@ -32,6 +32,7 @@ class ReducesTensors:
 
     def dump(self, obj: Any) -> None:
         self._registered = getattr(self, "dispatch_table", copyreg.dispatch_table)
+        self._tensors.start_again()
         with naming_the_culprit(obj, "pickled", _try_pickling):
             super().dump(obj)  # type: ignore[misc]
 
@@ -49,7 +50,7 @@ class ReducesTensors:
             return NotImplemented
         if ordinary := shell.ordinary_parts(obj):
             return tuple(self._tensors.over_storage(*ordinary))
-        if overrides(cls, "__reduce_ex__") or (kind := shell.kind_of(obj)) is ShellKind.INTERNAL:
+        if reduces_itself(cls) or (kind := shell.kind_of(obj)) is ShellKind.INTERNAL:
             return NotImplemented
         # Pickle asks about an object twice only when it meets it inside its own reduction.
         if id(obj) in self._reduced:
@@ -78,6 +79,8 @@ class Pickler(ReducesTensors, pickle.Pickler):
         cls = type(obj)
         if cls is torch.TypedStorage:
             return files.rebuild_typed_storage, (files.untyped_storage(obj), obj.dtype)
+        if cls is Rewritten:
+            cls, obj = torch.UntypedStorage, obj.storage
         if cls is torch.UntypedStorage and obj.device.type != "meta":
             memory = shell.storage_bytes(obj.cpu())
             data = pickle.PickleBuffer(memory) if self._has_buffers else bytes(memory)

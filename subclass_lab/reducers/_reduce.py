@@ -6,6 +6,8 @@ this package.
 
 import functools
 import inspect
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,9 +37,12 @@ class TensorReducer:
     def __init__(self) -> None:
         self._storages: dict[int, torch.TypedStorage] = {}
 
+    def start_again(self) -> None:
+        """For a pickler's next ``dump``."""
+
     def reduce(self, tensor: Tensor, kind: ShellKind) -> tuple[Any, ...]:
         files.warn_if_has_hooks(tensor)
-        cls = type(tensor)
+        cls = _stored_class(type(tensor))
         state = get_state(tensor, kind)
         own_setstate = overrides(cls, "__setstate__")
         if kind is ShellKind.WRAPPER:
@@ -47,6 +52,8 @@ class TensorReducer:
         data, requires_grad, flags = self._data(tensor, kind)
         if cls is Tensor and not state and not requires_grad:
             return tuple(data)
+        if cls is Tensor and not state and data.function is files.rebuild_typed:
+            return data.function, (*data.args[:4], True, *data.args[5:])  # which libtorch reads
         if cls is Parameter:
             if not state:
                 return files.rebuild_parameter, (data, requires_grad, None)
@@ -69,7 +76,8 @@ class TensorReducer:
         if kind is ShellKind.WRAPPER:
             build = _wrapper(tensor)
         else:
-            build = Call(rebuild_v1.subclass, (type(tensor), *self._data(tensor, kind)))
+            cls = _stored_class(type(tensor))
+            build = Call(rebuild_v1.subclass, (cls, *self._data(tensor, kind)))
         return *build, get_state(tensor, kind), None, None, rebuild_v1.state
 
     def _data(self, tensor: Tensor, kind: ShellKind) -> tuple[Call, bool, shell.Flags]:
@@ -107,12 +115,46 @@ class TensorReducer:
         return self._storages[key]
 
 
+class Rewritten:
+    """A storage that an earlier ``dump`` has written. Its bytes may have changed since."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+
 class PickleReducer(TensorReducer):
     """For a pickle that holds the memory itself, and so needs this package in any case."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier: set[int] = set()
+        self._current: dict[int, object] = {}
+
+    def start_again(self) -> None:
+        self._earlier.update(self._current)
+        self._current = {}
+
     def over_storage(self, storage: torch.UntypedStorage, described: shell.Shell) -> Call:
         size, stride, offset, dtype, _, _, _, bits, _ = described
-        return Call(rebuild_v1.strided, (storage, dtype, size, stride, offset, bits or None))
+        key = files.storage_identity(storage)
+        if key not in self._current:
+            self._current[key] = Rewritten(storage) if key in self._earlier else storage
+        memory = self._current[key]
+        return Call(rebuild_v1.strided, (memory, dtype, size, stride, offset, bits or None))
+
+
+def _stored_class(cls: type[Tensor]) -> type[Tensor]:
+    """Torch stores any Parameter as a plain one, so a class that has no name must not fail."""
+    if cls is not Parameter and issubclass(cls, Parameter):
+        found: Any = sys.modules.get(cls.__module__)
+        for name in cls.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if found is not cls and not overrides(cls, "__setstate__"):
+            warnings.warn(
+                f"{cls.__qualname__} cannot be imported; it is stored as a Parameter", stacklevel=2
+            )
+            return Parameter
+    return cls
 
 
 def _wrapper(tensor: Tensor) -> Call:

@@ -1,6 +1,8 @@
 """A tensor's Python state, and which protocol methods its class writes itself."""
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -25,6 +27,39 @@ def counts_as_inherited(method: F) -> F:
 
 def overrides(cls: type, name: str) -> bool:
     return getattr(cls, name, None) not in _INHERITED[name]
+
+
+def handles(handler_class: type, name: str) -> bool:
+    """Whether its ``__torch_function__`` singles out this method: by name, or in a table."""
+    words, tables = _mentions(handler_class)
+    return name in words or any(getattr(Tensor, name) in table for table in tables)
+
+
+def has_own_handler(cls: type) -> bool:
+    return bool(_mentions(cls)[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _mentions(cls: type) -> tuple[frozenset[object], tuple[Mapping[Any, Any], ...]]:
+    words: set[object] = set()
+    found = []
+    for base in (base for base in cls.__mro__ if base is not Tensor):
+        handler = inspect.unwrap(vars(base).get("__torch_function__", object))
+        if code := getattr(handler, "__code__", None):
+            words |= {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
+            found += [handler.__globals__.get(word) for word in code.co_names]
+            found += [inspect.getattr_static(cls, word, None) for word in code.co_names]
+    return frozenset(words), tuple(table for table in found if isinstance(table, dict))
+
+
+def reduces_itself(cls: type) -> bool:
+    return overrides(cls, "__reduce_ex__") or handles(cls, "__reduce_ex__")
+
+
+def state_is_readable(cls: type) -> bool:
+    """A ``__getstate__`` written for the class's own ``__reduce_ex__`` may need that to read it."""
+    has_getstate = overrides(cls, "__getstate__") and not overrides(cls, "__reduce_ex__")
+    return has_getstate or overrides(cls, "__setstate__")
 
 
 def bare_alias(tensor: Tensor, kind: shell.ShellKind) -> Tensor:

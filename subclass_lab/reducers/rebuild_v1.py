@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import files, shell
+from subclass_lab._torch import files, modes, shell
 from subclass_lab.reducers import _memory
 from subclass_lab.reducers._state import set_state
 
@@ -40,7 +40,7 @@ def wrapper(
     """A wrapper subclass that has dispatch flags, or a conjugate or negative bit."""
     _check_class(cls, flags)
     _require(shell.has_dispatch(cls), "a wrapper class needs __torch_dispatch__", cls)
-    _check_geometry(dtype, size, stride, offset, requires_grad, bits)
+    check_geometry(dtype, size, stride, offset, requires_grad, bits)
     _require(isinstance(layout, torch.layout), "layout must be a torch.layout", layout)
     _require(isinstance(device, torch.device), "device must be a torch.device", device)
     device = torch.device(files.restore_location(device))
@@ -65,7 +65,7 @@ def meta_tensor(
     bits: shell.Flags,
 ) -> Tensor:
     """A meta tensor that has a storage offset, or a conjugate or negative bit."""
-    _check_geometry(dtype, size, stride, offset, requires_grad, bits)
+    check_geometry(dtype, size, stride, offset, requires_grad, bits)
     empty = torch.UntypedStorage(0, device="meta")  # set_ grows it to fit
     described = shell.Shell(
         size, stride, offset, dtype, empty.device, torch.strided, requires_grad, bits, {}
@@ -97,6 +97,11 @@ def strided(
     bits: shell.Flags | None,
 ) -> Tensor:
     """A plain tensor in a pickle. Torch's function spends most of its time seeking a fake mode."""
+    if modes.makes_fake_tensors():  # which cannot stand on real memory
+        flat = torch.empty(memory.nbytes() // dtype.itemsize, dtype=dtype, device=memory.device)
+        fake = flat.as_strided(size, stride, offset).detach()
+        shell.set_bits(fake, bits or {})
+        return fake
     described = shell.Shell(
         size, stride, offset, dtype, memory.device, torch.strided, False, bits or {}, {}
     )
@@ -127,7 +132,7 @@ def _check_class(cls: Any, flags: Any) -> None:
     _require(not flags or shell.has_dispatch(cls), "dispatch flags need __torch_dispatch__", cls)
 
 
-def _check_geometry(
+def check_geometry(
     dtype: Any, size: Any, stride: Any, offset: Any, requires_grad: Any, bits: Any
 ) -> None:
     _require(isinstance(dtype, torch.dtype), "dtype must be a torch.dtype", dtype)

@@ -1,6 +1,7 @@
 """What the terminal pages share."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable
 
@@ -14,11 +15,18 @@ from subclass_lab.results import printable
 _WIDTH_IN_LOGS = 120
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader such as ``head`` has seen enough. That does not change the exit status."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def open_console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
-    console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    console = _Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, _WIDTH_IN_LOGS)
     return console

@@ -10,7 +10,7 @@ from subclass_lab._control_flags import BREAKS_GRAPHS
 from subclass_lab._location import function_of, is_labs, user_frame, user_line, within_its_package
 from subclass_lab._outcomes import Outcome, repeating
 from subclass_lab._process import Died, RemoteError, TimedOut
-from subclass_lab.results import Result, Status
+from subclass_lab.results import LabError, Result, Status
 from subclass_lab.runner import advice
 from subclass_lab.runner.blame import Controls, Witness, own_methods, with_label
 from subclass_lab.runner.cells import Cell, Profile
@@ -132,7 +132,7 @@ class Judge:
     def _explained(self, problem: Outcome) -> Outcome:
         if problem.ending not in _STOPS:
             limit = 10 * self.cell.time_limit(self.executor.settings)  # it is traced, several times
-            with contextlib.suppress(Died, TimedOut, RemoteError):
+            with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
                 return self.executor.call("explained", self.cell, problem, timeout=limit)
         return problem
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import described
 from subclass_lab.info import SubclassInfo
 from subclass_lab.results import LabError
@@ -30,7 +31,9 @@ def run_setup(given: Given) -> None:
     if setup := getattr(given, "setup", None):
         try:
             setup()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_ctrl_c(error):
+                raise
             raise LabError(f"the setup of {name_of(given)} raised {described(error)}") from None
 
 
@@ -121,7 +124,9 @@ def _attempt(recipe: Recipe, given: Given) -> Subject:
 def _guarded(step: Callable[[], Any], problem: str) -> Any:
     try:
         return step()
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if is_ctrl_c(error):
+            raise
         raise _Unusable(f"{problem}: {described(error)}") from None
 
 

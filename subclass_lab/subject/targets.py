@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import described
 from subclass_lab.info import SubclassInfo
 from subclass_lab.results import LabError
@@ -169,7 +170,9 @@ def import_home(address: Address) -> ModuleType:
         return _import_file(address) if address.file else importlib.import_module(address.module)
     except LabError:
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if is_ctrl_c(error):
+            raise
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{address.module}.".startswith(f"{missing}."):
             raise LabError(f"there is no module named {missing!r}") from None

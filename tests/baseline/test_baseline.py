@@ -1,6 +1,8 @@
 import dataclasses
+import json
 import os
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -34,8 +36,7 @@ class File:
         self.path = path
 
     def accept(self, verdicts, ids=IDS, **options):
-        baseline = document.load(self.path, may_be_new=True)
-        updating.update(baseline, report(verdicts, **options), Catalogue(ids))
+        updating.update(self.path, report(verdicts, **options), Catalogue(ids))
         return self.path.read_text()
 
     def changes(self, verdicts, ids=IDS, **options):
@@ -143,6 +144,7 @@ def test_partial_updates_add_up(tmp_path_factory, runs):
     assert file.changes(dict.fromkeys(IDS, "upstream raised")).keys() == {*IDS} - failed
 
 
+@settings(deadline=None)
 @given(st.sets(st.sampled_from(IDS)))
 def test_globs_match_their_cells_and_no_other(cells):
     catalogue = Catalogue(IDS)
@@ -295,7 +297,45 @@ def test_a_baseline_remembers_the_kind_of_an_expected_failure(file):
         run = report({A: f"fail {kind}"})
         return dataclasses.replace(run, results=(expected.marked(run.results[0], {A: "soon"}),))
 
-    updating.update(document.load(file.path, may_be_new=True), known("raised"), Catalogue(IDS))
+    updating.update(file.path, known("raised"), Catalogue(IDS))
     for kind, change in (("raised", None), ("wrong", "worse")):
         [result] = comparing.compared(known(kind), document.load(file.path), Catalogue(IDS)).results
         assert result.change == change
+
+
+def test_updates_at_the_same_time_lose_nothing(file):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: file.accept({A: "fail wrong"}, subject=f"S{n}"), range(16)))
+    assert [file.changes({A: "fail wrong"}, subject=f"S{n}") for n in range(16)] == [{}] * 16
+    assert os.listdir(file.path.parent) == [file.path.name]
+
+
+def entry_with(globs, reason=""):
+    ids = json.dumps(globs)
+    return f'version = 1\n[[known]]\nsubject = "S"\nreason = """{reason}"""\nids = {ids}\n'
+
+
+@pytest.mark.parametrize(
+    ("globs", "message"),
+    [
+        (["*" + "{a,b}" * 9], "more than 250 patterns with a wildcard other than name="),
+        (["copy.x[" + "{a,b}" * 13 + "=*]"], "more than 5000 patterns with a wildcard"),
+        (["{a,b}" * 14], "line 2: .* more than 10000 alternatives"),
+        (["{a,b}" * 13] * 13, "more than 100000 patterns"),
+        (["x" * 400_000 + "{a,b}" * 13], "longer than 300 characters"),
+    ],
+    ids=range(5),
+)
+def test_globs_past_a_limit_are_refused(file, globs, message):
+    file.path.write_text(entry_with(globs))
+    with pytest.raises(LabError, match=message):
+        document.load(file.path)
+
+
+def test_what_only_looks_like_a_header_is_not_parsed_again_and_again(file, monkeypatch):
+    reason = '\n[x]\n[[known]] \\""" \'\n' * 500
+    file.path.write_text(entry_with([A], reason) + "# it's [\n[[known]]\nsubject = '['\nids = []\n")
+    parsed, loads = [], tomllib.loads
+    monkeypatch.setattr(tomllib, "loads", lambda text: parsed.append(text) or loads(text))
+    assert [entry.subject for entry in document.load(file.path).entries] == ["S", "["]
+    assert len(parsed) == 4

@@ -234,8 +234,9 @@ def test_a_file_cut_anywhere_is_called_truncated(is_zip, weights_only):
 def test_truncation_names_the_file_and_other_errors_pass_through(tmp_path):
     path = tmp_path / "cut.pt"
     path.write_bytes(saved(grid()).getvalue()[:200])
-    with pytest.raises(RuntimeError, match=r"cut\.pt is truncated"):
-        reducers.load(path)
+    for stock_error in (RuntimeError, OSError):
+        with pytest.raises(stock_error, match=r"cut\.pt is truncated"):
+            reducers.load(path)
     with pytest.raises(FileNotFoundError):
         reducers.load(tmp_path / "absent.pt")
     with pytest.raises(pickle.UnpicklingError, match="is truncated"):

@@ -60,3 +60,22 @@ class LeaksModes(Measured):
 class DoublesEverything(dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return 2 * func(*args, **(kwargs or {}))
+
+
+class Abort(BaseException):
+    pass
+
+
+class AbortsACopy(Measured):
+    def __copy__(self):
+        raise Abort("no copies")
+
+
+class InterruptsACopy(Measured):
+    def __copy__(self):
+        raise KeyboardInterrupt
+
+
+class AbortsWhenRead(Measured):
+    def to_dense(self):
+        raise Abort("no reading")

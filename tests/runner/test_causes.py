@@ -119,6 +119,15 @@ def test_a_line_that_misses_lost_state_is_not_blamed_for_it():
     assert "__getstate__" in finding[0].heading
 
 
+def test_a_plain_operand_that_is_taken_for_an_instance_is_an_accident():
+    class Assumes(Measured):
+        def add_(self, other):
+            return super().add_(other.wrapped)
+
+    [finding] = own_findings(Assumes, "metadata.in-place-keeps-state")
+    assert finding[0].heading == "its code raises by accident"
+
+
 def test_a_lock_that_python_cannot_copy_is_no_accident():
     class CopiesItsDict(Labelled):
         def __deepcopy__(self, memo):

@@ -101,7 +101,8 @@ def test_a_script_needs_no_main_guard(tmp_path, start_method):
     assert done.stdout == "<Report: 4 pass>\n"
 
 
-def test_ctrl_c_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_factory):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_factory, number):
     marker, report, scratch = tmp_path / "pid", tmp_path / "r.json", tmp_path_factory.mktemp("t")
     env = {**os.environ, "PYTHONPATH": TESTS, "HANGING_MARKER": marker, "TMPDIR": scratch}
     command = [COMMAND, "check", f"{hazards.__file__}:Hangs", "--only", "copy", "--json", report]
@@ -111,7 +112,7 @@ def test_ctrl_c_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_path_
     with subprocess.Popen(command, env=env, preexec_fn=heed, **pipes) as lab:
         while not (marker.exists() and marker.read_text()) and lab.poll() is None:
             time.sleep(0.1)
-        lab.send_signal(signal.SIGINT)
+        lab.send_signal(number)
         _, errors = lab.communicate(timeout=30)
     assert lab.returncode == 2
     assert b"interrupted" in errors
@@ -175,3 +176,42 @@ def test_no_color(tmp_path):
 
     assert colours(FORCE_COLOR="1", TERM="xterm", NO_COLOR="")
     assert not colours(FORCE_COLOR="1", TERM="xterm", NO_COLOR="1")
+
+
+@pytest.mark.parametrize("cls", [hazards.AbortsACopy, hazards.InterruptsACopy])
+def test_a_base_exception_is_a_finding_at_its_line(cls, tmp_path):
+    [first, *_] = check_subclass(cls, only=CELLS, repro_dir=tmp_path).failures
+    assert (first.status, first.kind, "raise " in first.location) == ("fail", "raised", True)
+    assert first.repro
+
+
+def test_a_base_exception_while_building_is_one_message():
+    [error] = check_subclass(hazards.AbortsWhenRead, only=CELLS).results
+    assert "raised Abort: no reading" in error.message
+    assert "Traceback" not in error.message
+
+
+def test_only_ctrl_c_gets_past_a_cell_in_this_process():
+    assert {result.status for result in judged(hazards.AbortsACopy, CELLS[0])} == {"fail"}
+    with pytest.raises(KeyboardInterrupt):
+        list(judged(hazards.InterruptsACopy, CELLS[0]))
+
+
+def test_a_closed_pipe_leaves_a_green_run_green(tmp_path):
+    command = [COMMAND, "check", f"{TESTS}/sound.py:Measured", "--only", "copy.clone-equal"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(command, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_c_stack_does_not_hide_the_line_of_a_crash():
+    dump = (
+        "Fatal Python error: Segmentation fault\n\n"
+        'Thread 0x01 [other] (most recent call first):\n  File "b.py", line 1 in wait\n\n'
+        'Current thread 0x02 [python] (most recent call first):\n  File "a.py", line 7 in f\n\n'
+        "Current thread's C stack trace (most recent call first):\n"
+        '  Binary file "python", at _Py_DumpStack+0x42 [0x1]\n'
+    )
+    assert _process.stack_in(dump) == (("a.py", 7, "f"),)

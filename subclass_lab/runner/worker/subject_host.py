@@ -12,6 +12,7 @@ from torch import Tensor
 from subclass_lab import _ledger, _signals, snapshot
 from subclass_lab._ledger import Ledger
 from subclass_lab._outcomes import Outcome
+from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import Skip, Violation
 from subclass_lab._torch import modes
 from subclass_lab.reducers._mixin import ReducibleMixin
@@ -99,12 +100,14 @@ class SubjectHost:
         ledger, call = self._ledger_for(cell, stop_at), self._call_of(cell)
         ledger.on_problem = on_problem
         try:
-            with self.clean_slate(), _ledger.writing_to(ledger), context:
+            with self._restoring(), _ledger.writing_to(ledger), context:
                 try:
                     returned = call()
                 finally:
                     on_problem()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_ctrl_c(error):
+                raise
             ending = ledger.outcome_of(error)
         else:
             ending = Outcome("pass")
@@ -146,7 +149,7 @@ class SubjectHost:
 
     def execute(self, script: str) -> None:
         """To see whether a draft stops the process."""
-        with self.clean_slate(), contextlib.suppress(Exception, SystemExit):
+        with contextlib.suppress(Exception), self.clean_slate():
             exec(compile(script, "<script>", "exec"), new_namespace())
 
     def _scripter(self) -> drafting.Scripter:
@@ -177,6 +180,19 @@ class SubjectHost:
 
     @contextlib.contextmanager
     def clean_slate(self) -> Iterator[None]:
+        """Outside a cell, the lab expects no worse of a subject than an ``Exception``."""
+        try:
+            with self._restoring():
+                yield
+        except Exception:
+            raise
+        except BaseException as error:
+            if is_ctrl_c(error):
+                raise
+            raise LabError(f"{name_of(self._given)} raised {_signals.described(error)}") from error
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
         with (
             modes.restoring_global_state(),
             modes.filling_empty_tensors(),
