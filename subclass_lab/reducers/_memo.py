@@ -96,19 +96,25 @@ class Memo(dict[Any, Any]):
         key, cls = id(tensor), type(tensor)
         if super().__contains__(key) or key in self._outer:
             return self[key]
+        if not self._is_left_to_torch and (parts := shell.ordinary_parts(tensor)):
+            # The short cut for most tensors: plain, with no state, and outside autograd.
+            twin = self[key] = shell.make_plain(_memory.deep_copy(parts[0], self), parts[1])
+            self[id(self)].append(tensor)
+            self._copy_grad(tensor, twin, is_optional=False)
+            return twin
         kind, is_parameter = shell.kind_of(tensor), issubclass(cls, Parameter)
         if kind is ShellKind.INTERNAL or self._is_left_to_torch:
             self._index.tensors.pop(key, None)
             return self._by_torch(tensor)
-        if not is_parameter and handles(cls, "__deepcopy__") and has_torch_function_unary(tensor):
-            return self._by_its_handler(tensor)
-        if cls is Tensor or is_parameter or not has_torch_function_unary(tensor):
+        if is_parameter or not (_state.has_own_handler(cls) and has_torch_function_unary(tensor)):
             return self._by_the_layer(tensor, kind, is_grad or is_parameter)
+        if handles(cls, "__deepcopy__"):
+            return self._by_its_handler(tensor)
         try:
             return self._undone_if_it_fails(lambda: self._by_the_layer(tensor, kind, is_grad))
         except Exception as error:
             # Its handler may know how, in code that does not name the method.
-            if key not in self._index.failures and _state.has_own_handler(cls):
+            if key not in self._index.failures:
                 self._index.failures[key] = str(error)
                 with contextlib.suppress(Exception):
                     return self._undone_if_it_fails(lambda: self._by_its_handler(tensor))
@@ -125,7 +131,10 @@ class Memo(dict[Any, Any]):
         self[id(self)].append(tensor)
         self._copy_state(tensor, kind, twin)
         if is_leaf:
-            self._copy_grad(tensor, twin)
+            if shell.raw_property(twin, "requires_grad"):
+                shell.copy_grad_dtype(tensor, twin)
+            # After `weight.data = ...` the old gradient may not fit, and torch copies none.
+            self._copy_grad(tensor, twin, is_optional=issubclass(type(tensor), Parameter))
         return twin
 
     def _by_its_handler(self, tensor: Tensor) -> Tensor:
@@ -155,15 +164,14 @@ class Memo(dict[Any, Any]):
             with contextlib.suppress(Exception):  # torch does not ask for that state at all
                 self._undone_if_it_fails(lambda: set_state(twin, self._own_state(tensor, kind)))
                 return
-        attributes, slots = _state.split_state(get_state(tensor, kind, own_getstate=False))
-        if not (attributes or slots):
-            return
-        # Value by value, which spares a walk over each tensor.
-        if issubclass(type(tensor), Parameter):
-            state = self._copyable(twin, attributes), self._copyable(twin, slots)
-        else:
-            state = self._copied(attributes), self._copied(slots)
-        _state.set_default_state(twin, state)
+        state = get_state(tensor, kind, own_getstate=False)
+        if state and issubclass(type(tensor), Parameter):
+            parts = tuple(self._copyable(twin, part) for part in _state.split_state(state))
+            _state.set_default_state(twin, parts)
+        elif type(state) is dict:  # value by value, which spares a walk over each tensor
+            twin.__dict__.update({name: self.copy_of(value) for name, value in state.items()})
+        elif state:
+            _state.set_default_state(twin, self.copy_of(state))
 
     def _own_state(self, tensor: Tensor, kind: ShellKind) -> Any:
         self._newly_indexed(tensor)
@@ -172,9 +180,6 @@ class Memo(dict[Any, Any]):
         if has_new_kin and refers_to_itself(tensor):
             raise RecursionError("__getstate__ has copied a cycle without the memo")
         return self.copy_of(state)
-
-    def _copied(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        return {name: self.copy_of(value) for name, value in attributes.items()}
 
     def _copyable(self, twin: Tensor, attributes: dict[str, Any]) -> dict[str, Any]:
         """Torch copies no attribute of a Parameter, so none may make the copy fail."""
@@ -193,9 +198,7 @@ class Memo(dict[Any, Any]):
                 warnings.warn(f"{said}: {failures[id(value)]}", stacklevel=2)
         return copies
 
-    def _copy_grad(self, tensor: Tensor, twin: Tensor) -> None:
-        if shell.raw_property(tensor, "requires_grad"):
-            shell.copy_grad_dtype(tensor, twin)
+    def _copy_grad(self, tensor: Tensor, twin: Tensor, is_optional: bool) -> None:
         if (grad := shell.raw_property(tensor, "grad")) is None:
             return
 
@@ -205,8 +208,6 @@ class Memo(dict[Any, Any]):
             copy = self.copy_of(grad) if is_own else self.copy_of_tensor(grad, is_grad=True)
             shell.set_raw_property(twin, "grad", copy)
 
-        # After `weight.data = ...` the old gradient may not fit, and torch copies none.
-        is_optional = issubclass(type(tensor), Parameter)
         with contextlib.suppress(*[Exception] * is_optional):
             self._undone_if_it_fails(copy_and_assign)
 
