@@ -1,4 +1,4 @@
-"""The areas of checks, for code that must not import torch."""
+"""The areas of checks and their limits, for code that must not import torch."""
 
 # In the order of running and of reports.
 AREAS = (
@@ -14,5 +14,23 @@ AREAS = (
     "interop",
     "compile",
     "ops",
+    "distributed",
 )
 SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list
+
+# For a baseline with no [catalogue], which tells what else was added after it was written.
+AFTER_THE_FIRST_RELEASE = (
+    "distributed.*",
+    "ops.writes-round-without-bias",
+    "compile.*backend=eager*",
+    "metadata.edited-state-survives[through=flatten]",
+)
+MOST_RANKS = 16
+
+
+def problem_with_ranks(ranks: object) -> str | None:
+    if ranks is None or (type(ranks) is int and 1 <= ranks <= MOST_RANKS):
+        return None
+    is_number = isinstance(ranks, int | float) and abs(ranks) < float("inf")
+    nearest = min(max(round(ranks), 1), MOST_RANKS) if is_number else 2  # type: ignore[call-overload]
+    return f"ranks must be a whole number from 1 to {MOST_RANKS}; did you mean {nearest}?"

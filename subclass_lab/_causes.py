@@ -82,6 +82,10 @@ class Fault(enum.Enum):
     LEAK = "a leak"
     DTYPE_NOT_CONVERTED = "the dtype is not converted"
     DATA_SETTER = "the data setter goes wrong"
+    COLLECTIVE_LOST = "what a collective writes is lost"
+    SHARDS_ARE_PLAIN = "its shards lose the class"
+    GATHER_HOOKS = "its all-gather hooks go wrong"
+    ENCODES_AGAIN = "its own value is encoded again"
 
 
 # The methods through which a class takes part in round trips, the more telling first.
@@ -92,6 +96,8 @@ PROTOCOLS = {
     "__deepcopy__": Fault.OWN_DEEPCOPY,
     "__copy__": Fault.OWN_COPY,
 }
+
+GATHER_HOOKS = dict.fromkeys(("fsdp_pre_all_gather", "fsdp_post_all_gather"), Fault.GATHER_HOOKS)
 
 # What most checks take for granted, and the one check that reports each.
 BASIC_FACTS = {

@@ -44,6 +44,9 @@ class Check:
         has_control: whether a cell that fails is run on the control too.
         wrapper_fix: what follows ``fix`` for a class with ``__torch_dispatch__``.
         methods: the methods of Tensor that it tests. A class that overrides one cannot blame torch.
+        ranks: how many processes run it together, or that by the label of its first parameter.
+        relies_on: for such a check, lines of torch code that torch runs on each rank's instance.
+            If one of them is wrong in a single process, that is the cause.
     """
 
     area: str
@@ -61,6 +64,17 @@ class Check:
     has_control: bool = True
     wrapper_fix: str = ""
     methods: tuple[str, ...] = ()
+    ranks: int | Mapping[str, int] | None = None
+    relies_on: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only for a forked child, which has its parent's checks at the same addresses."""
+        return _sent, (id(self),)
+
+    def ranks_of(self, labels: tuple[tuple[str, str], ...]) -> int | None:
+        if isinstance(self.ranks, Mapping):
+            return self.ranks[labels[0][1]] if labels else None
+        return self.ranks
 
     @property
     def is_lazy(self) -> bool:
@@ -75,6 +89,11 @@ class Check:
 
 
 CHECKS: dict[str, Check] = {}
+FOR_FORKS: dict[int, Check] = {}  # by id; enter a check here before the fork that is to get it
+
+
+def _sent(identity: int) -> Check:
+    return FOR_FORKS[identity]
 
 
 def check(
@@ -85,6 +104,8 @@ def check(
     crashes: tuple[str, ...] = (),
     patience: float = 0,
     methods: tuple[str, ...] = (),
+    ranks: int | Mapping[str, int] | None = None,
+    relies_on: tuple[str, ...] = (),
 ) -> Callable[[F], F]:
     """Register a built-in check, in the area that its module is named after."""
 
@@ -93,7 +114,9 @@ def check(
         if of_torch:
             made = replace(made, has_control=False, fix="this is a bug in torch; report it there.")
         options: Any = {"crashes": crashes, "patience": patience, "methods": methods}
-        CHECKS[made.id] = replace(made, of_torch=of_torch, **options)
+        CHECKS[made.id] = replace(
+            made, of_torch=of_torch, ranks=ranks, relies_on=relies_on, **options
+        )
         return function
 
     return register

@@ -9,7 +9,7 @@ from subclass_lab import _files, _toml
 from subclass_lab.results import LabError
 
 _MOST_MEGABYTES = 5
-_LISTS = ("targets", "checks", "only", "skip")
+_LISTS = ("targets", "checks", "only", "skip", "require")
 _PATHS = ("baseline", "json", "junit", "html", "markdown", "repro-dir")
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(_PATHS, ((str,), "a path")),

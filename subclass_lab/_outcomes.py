@@ -69,7 +69,8 @@ class Outcome(NamedTuple):
         return ours.exception == theirs.exception and (is_same_place or ours.gist == theirs.gist)
 
 
-def stopped(stop: Died | TimedOut, process: str = "the process") -> Outcome:
+def stopped(stop: Died | TimedOut, process: str | None = None) -> Outcome:
+    process = process or stop.process
     if isinstance(stop, Died):
         return Outcome("crash", f"{process} {stop.how}", Cause(Fault.CRASHES), stack=stop.stack)
     message = f"{process} did not finish within {stop.seconds:g} s"

@@ -11,6 +11,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any, TypeVar
 
+from subclass_lab._areas import problem_with_ranks
 from subclass_lab._check import Check, Level, Param, check_of
 from subclass_lab._location import short_path
 from subclass_lab.checks import CHECKS
@@ -32,6 +33,7 @@ def check(
     level: Level = "required",
     params: Mapping[str, Iterable[Any]] | None = None,
     control: bool = False,
+    ranks: int | None = None,
 ) -> Callable[[CheckFunction], CheckFunction]:
     """Make ``function(subject, **params)`` the check ``area.function-name``.
 
@@ -41,11 +43,12 @@ def check(
         level: "required", "optional" (the class may refuse) or "advisory" (it only warns).
         params: by argument, its values as a list or by label. Each combination is a cell.
         control: run a failing cell on a minimal subclass too, and blame torch if that fails.
+        ranks: run it in this many processes at once, which have joined the default process group.
     """
 
     def define(function: CheckFunction) -> CheckFunction:
         made = check_of(function, area, map(_param, (params or {}).items()), level)
-        made = dataclasses.replace(made, has_control=control)
+        made = dataclasses.replace(made, has_control=control, ranks=ranks)
         if problem := _problem_of(made):
             raise LabError(f"the check {function.__name__} {problem}\n  at {_place(made)}")
         setattr(function, _MARK, made)
@@ -69,6 +72,8 @@ def _problem_of(made: Check) -> str | None:
         return f"has the area {made.area!r}; use a lower-case word other than {_RESERVED_AREAS}"
     if made.level not in typing.get_args(Level):
         return f"has the level {made.level!r}; use one of {typing.get_args(Level)}"
+    if problem := problem_with_ranks(made.ranks):
+        return f"has ranks={made.ranks!r}, but {problem}"
     for param in made.params:
         if not param.values:
             return f"has no value for {param.name}"

@@ -58,12 +58,16 @@ Pulse = Callable[[], object]
 
 
 class Died(Exception):
+    process = "the process"
+
     def __init__(self, how: str, stack: Stack) -> None:
         super().__init__(how, stack)
         self.how, self.stack = how, stack
 
 
 class TimedOut(Exception):
+    process = "the process"
+
     def __init__(self, seconds: float, stack: Stack) -> None:
         super().__init__(seconds, stack)
         self.seconds, self.stack = seconds, stack
@@ -79,7 +83,8 @@ class Worker:
     def __init__(self, factory: Callable[..., Any], *args: Any, forked: bool = False) -> None:
         context: Any = multiprocessing.get_context("fork" if forked else START_METHOD)
         self._scratch = tempfile.TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
-        self._stacks = Path(self._scratch.name, "stacks")
+        self.folder = Path(self._scratch.name)  # removed with it
+        self._stacks = self.folder / "stacks"
         self._stacks.touch()
         self._helper: Worker | None = None
         self._closed = False
@@ -162,6 +167,12 @@ class Worker:
                 same = [sample for sample in same if sample[1:] == stack[1:]]
                 if len(same) == _SAMPLES_TO_AGREE:
                     raise TimedOut(timeout or 0, stack)
+
+    def is_asleep(self) -> bool:
+        try:
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_SLEEPING
+        except psutil.Error:
+            return False
 
     def _size(self) -> int:
         try:

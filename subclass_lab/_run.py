@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from subclass_lab._workflows import workflows_named
 from subclass_lab.baseline import comparing, document, expected
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
@@ -16,6 +17,7 @@ from subclass_lab.runner import scripts
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.jobs import CellJob, NotesJob, SearchJob
 from subclass_lab.runner.plan import Plan, Target, distinct_names
+from subclass_lab.runner.readiness import readiness_of
 from subclass_lab.runner.scheduler import Job, Scheduler
 from subclass_lab.runner.scripts import ScriptJob
 
@@ -33,8 +35,13 @@ class Run:
     baseline_path: str | os.PathLike[str] | None = None
     updates_baseline: bool = False
     in_process: bool = False
+    require: str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
+        try:
+            self._required = workflows_named(self.require)
+        except ValueError as error:
+            raise LabError(str(error)) from None
         if self.updates_baseline and not self.baseline_path:
             raise LabError("there is no baseline to update; name its file with --baseline")
         path = self.baseline_path
@@ -54,7 +61,12 @@ class Run:
             jobs = {t: ScriptJob.for_findings(t.results.values(), plan.cells) for t in plan.targets}
             scheduler.run(jobs, self.workers)
         report = self._report(plan, not scheduler.is_cancelled)
-        report = dataclasses.replace(report, stale={t.name: s for t, s in stale.items() if s})
+        report = dataclasses.replace(
+            report,
+            stale={target.name: globs for target, globs in stale.items() if globs},
+            readiness=readiness_of(report.results, plan.every_id),
+            required=self._required,
+        )
         if self._baseline is None:
             return report
         compared = comparing.compared(report, self._baseline, catalogue)

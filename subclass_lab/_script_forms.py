@@ -13,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class InScripts(enum.Enum):
     LEFT_OUT = "it only decides what to try, or how to word a message"
     FINDS_PARTS = "it is left out, and the script reaches the parts that it finds by their paths"
+    SETTLED = "in code that is copied whole, its result stands in its place"
     COPIED = "the script defines and calls it"
     RELEASES = "after it, the script deletes every variable but the weak references"
 

@@ -140,6 +140,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @click.option("--only", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Run only these.")
 @click.option("--skip", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Leave these out.")
 @_checks
+@click.option("--require", multiple=True, metavar="WORKFLOW[,...]", help="Fail unless these work.")
 @_file("--baseline", help="Fail only on what differs from this file.")
 @click.option("--update-baseline", is_flag=True, help="Accept this run's results into it.")
 @_json
@@ -171,7 +172,7 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
     settings = _settings(options)
     with _without_traceback():
         _require_writable(options)
-        names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb"
+        names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb", "require"
         run = Run(settings, *(options[name] for name in names))
         with terminal.Progress(hidden=options["pdb"]) as progress:
             selection = _selection(options["only"], options["skip"], options["checks"])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from subclass_lab._areas import problem_with_ranks
 from subclass_lab.results import Kind
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class SubclassInfo:
         keyed: whether ``x[i]`` looks up a key, and not a position.
         has_values: False if it only stands for a tensor, as a fake one does.
         has_dense_twin: False if its operations are not those of a plain tensor of its value.
+        ranks: for a class that is itself distributed. Its cells run in this many processes, which
+            have joined the default process group before ``setup`` runs.
     """
 
     name: str
@@ -66,6 +69,7 @@ class SubclassInfo:
     keyed: bool | None = None
     has_values: bool | None = None
     has_dense_twin: bool | None = None
+    ranks: int | None = None
 
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
@@ -86,6 +90,8 @@ class SubclassInfo:
             if (value := getattr(self, name)) is not None:
                 self._require(name, isinstance(value, int | float), "a number")
                 self._require(name, 0 <= value < math.inf, "finite and at least 0", ValueError)
+        if problem := problem_with_ranks(self.ranks):
+            raise ValueError(f"SubclassInfo: got ranks={self.ranks!r}, but {problem}")
         known = self.autograd is None or self.autograd in _AUTOGRAD
         self._require("autograd", known, f"one of {_AUTOGRAD}", ValueError)
 

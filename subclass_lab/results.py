@@ -7,7 +7,7 @@ import json
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,9 +21,9 @@ BUILD_ID = "setup.build"  # the one result of a subject that cannot be built
 
 Status = Literal["pass", "fail", "warn", "upstream", "unsupported", "skip", "error"]
 Kind = Literal["wrong", "raised", "crash", "timeout"]
-Change = Literal["new", "worse", "lost", "fixed"]
+Change = Literal["new", "worse", "lost", "fixed", "unreviewed"]
 
-CHANGES: tuple[Change, ...] = ("new", "worse", "lost", "fixed")
+CHANGES: tuple[Change, ...] = ("new", "worse", "lost", "fixed", "unreviewed")
 FINDINGS = ("fail", "warn", "upstream")
 STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
 _COVERAGE_OF = {"pass": "right", "skip": "not_tried"} | {s: s for s in ("unsupported", "upstream")}
@@ -88,6 +88,8 @@ class Report:
         complete: False if the run was interrupted.
         baseline: the path of the baseline that the results were compared with.
         searches: by subject, how many programs and steps ``fuzz`` ran.
+        readiness: by subject and workflow, its ``status`` and the operators that it ``needs``.
+        required: the workflows that must work, or the run fails.
     """
 
     environment: Mapping[str, str]
@@ -98,21 +100,24 @@ class Report:
     complete: bool = True
     baseline: str | None = None
     searches: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    readiness: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+    required: Sequence[str] = ()
 
     @property
     def failures(self) -> tuple[Result, ...]:
         """The results that fail the run."""
         failing = ("error", "fail", "warn", "upstream") if self.strict else ("error", "fail")
-        return tuple(r for r in self.results if r.change or (r.status in failing and not r.known))
+        reviewed = (r for r in self.results if self.strict or r.change != "unreviewed")
+        return tuple(r for r in reviewed if r.change or (r.status in failing and not r.known))
 
     @property
     def exit_code(self) -> int:
         """0: nothing failed. 1: findings. 2: the run could not be done."""
         seen = {result.status for result in self.results}
-        is_idle = seen <= {"skip", "unsupported"} and not self.failures
+        is_idle = seen <= {"skip", "unsupported"} and not (self.failures or unmet(self))
         if not self.complete or "error" in seen or is_idle:
             return 2
-        return int(bool(self.failures or self.stale))
+        return int(bool(self.failures or self.stale or unmet(self)))
 
     @property
     def ok(self) -> bool:
@@ -138,15 +143,35 @@ class Report:
             lines += ["", _title(finding), textwrap.indent(explain(finding[0]), "  ")]
         for name, globs in self.stale.items():
             lines += ["", *(f"{name}: {stale_message(glob)}" for glob in globs)]
+        lines += [line for _, problem in unmet(self) for line in ("", problem)]
         return printable("\n".join([*lines, "", tally(self.results)]).lstrip())
 
     def _repr_html_(self) -> str:
         failures = set(self.failures)
         sections = [(_title(f), explain(f[0]), f[0] in failures) for f in findings(self.results)]
         sections += [(n, stale_message(g), True) for n, globs in self.stale.items() for g in globs]
+        sections += [(name, problem, True) for name, problem in unmet(self)]
         sections += [(f"about {n}", "\n".join(s), False) for n, s in self.notes.items() if s]
         plain = [(printable(title), printable(text), is_open) for title, text, is_open in sections]
         return _notebook.folded(tally(self.results), self.ok, plain)
+
+
+def unmet(report: Report) -> list[tuple[str, str]]:
+    """Each subject that a required workflow does not work for, with a sentence that says so."""
+    return [
+        (
+            subject,
+            f"{subject}: {name} is required, but is {readiness_text(states[name])}: {states[name]['reason']}",
+        )
+        for subject, states in report.readiness.items()
+        for name in report.required
+        if states[name]["status"] != "works"
+    ]
+
+
+def readiness_text(state: Mapping[str, Any]) -> str:
+    needs = state["needs"] if state["status"] == "blocked" else []
+    return state["status"] + f" (needs {', '.join(needs)})" * bool(needs)
 
 
 def _title(finding: list[Result]) -> str:

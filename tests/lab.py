@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 from subclass_lab.cli import main
 from subclass_lab.runner.cells import Settings
-from subclass_lab.runner.executors import LocalExecutor
 from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.runner.selection import Selection

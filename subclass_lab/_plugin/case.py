@@ -64,13 +64,15 @@ class FuzzCase:
 def conclude(title: str, result: Result, stale: str | None, lab: Lab) -> Result:
     __tracebackhide__ = True
     told = printable(f"{title}\n{explain(result)}")
+    if result.change == "unreviewed" and not (lab.strict or lab.updates):
+        pytest.xfail(printable(f"unreviewed, in a check newer than the baseline: {result.message}"))
     if result.change and not lab.updates:
         pytest.fail(f"{result.change}, against the baseline: {told}\n{REFRESH}", pytrace=False)
     if result.known:
         pytest.xfail(printable(result.known))
     if result.status in ("skip", "unsupported"):
         pytest.skip(printable(f"{result.status}: {result.message}"))
-    if result.change in ("new", "worse"):
+    if result.change in ("new", "worse", "unreviewed"):
         pytest.xfail(printable(f"accepted into the baseline: {result.message}"))
     if result.status in ("fail", "error") or (lab.strict and result.status != "pass"):
         pytest.fail(told, pytrace=False)

@@ -6,6 +6,7 @@
 ``modules``   the private side of modules and of writes
 ``modes``     global and thread-local state
 ``compiler``  the private side of ``torch.compile``
+``distributed``  process groups, and collectives
 ``opinfo``    torch's operator database
 ``lookup``    what happens when one of these has gone
 """

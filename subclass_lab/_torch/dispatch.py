@@ -68,6 +68,8 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     specs = func._schema.arguments
     given = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
     written = [spec.name for spec in specs if spec.alias_info and spec.alias_info.is_write]
+    if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
+        written = [specs[0].name]  # the schema of a collective does not say so
     return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
 
 

@@ -56,7 +56,10 @@ class Comparison:
             if entries:
                 return _changed(result, "worse", entries[0])
             if result.status != "warn" or self._strict:
-                return dataclasses.replace(result, change="new", was=was)
+                is_newer = self._baseline.seen.is_newer(result.id)
+                return dataclasses.replace(
+                    result, change="unreviewed" if is_newer else "new", was=was
+                )
         elif result.status in ("skip", "unsupported") and was and not entries:
             return dataclasses.replace(result, change="lost", was=was)
         # A glob that someone widened also matches cells that passed all along.

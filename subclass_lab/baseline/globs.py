@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
+from subclass_lab._areas import AFTER_THE_FIRST_RELEASE, SWEEP
 from subclass_lab.results import matches
 
 _WIDTH = 92
@@ -156,7 +157,13 @@ class Seen:
         self._hashes.update(*map(self._hashes_of, ids))
 
     def __contains__(self, cell_id: str) -> bool:
-        return not self._hashes or self._hashes_of(cell_id) <= self._hashes
+        if not self._hashes:
+            return not any(matches(glob, cell_id) for glob in AFTER_THE_FIRST_RELEASE)
+        return self._hashes_of(cell_id) <= self._hashes
+
+    def is_newer(self, cell_id: str) -> bool:
+        """Whether a later release of the lab added it. A later torch's operator does not count."""
+        return (SWEEP if _split(cell_id)[0] == SWEEP else cell_id) not in self
 
     def __str__(self) -> str:
         return base64.b64encode(b"".join(sorted(self._hashes))).decode()

@@ -33,7 +33,7 @@ def update(path: Path, report: Report, catalogue: Catalogue) -> Baseline:
 
 
 def _bring_up_to_date(baseline: Baseline, report: Report, catalogue: Catalogue) -> None:
-    comparison = Comparison(baseline, catalogue, report)
+    comparison, is_first = Comparison(baseline, catalogue, report), not baseline.entries
     by_subject: dict[str, list[Result]] = {}
     for result in report.results:
         by_subject.setdefault(result.subject, []).append(result)
@@ -49,7 +49,11 @@ def _bring_up_to_date(baseline: Baseline, report: Report, catalogue: Catalogue) 
     for entry in [e for e in baseline.entries if e.table == "known" and not e.ids]:
         baseline.entries.remove(entry)
         baseline.tail += f"\n{entry.remarks}\n" if entry.remarks.strip() else ""
-    baseline.seen.add(catalogue.ids)
+    # A newer check that this run left out has still not been reviewed.
+    ran = {result.id for result in report.results}
+    baseline.seen.add(
+        [i for i in catalogue.ids if is_first or i in ran or not baseline.seen.is_newer(i)]
+    )
 
 
 def _describes(entry: Entry, result: Result) -> bool:

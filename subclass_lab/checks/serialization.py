@@ -185,6 +185,8 @@ def another_process(
     Why: state kept in a registry or behind an id survives a round trip in one process only.
     Fix: put everything that the value depends on into the pickled state.
     """
+    if subject.info.ranks:
+        raise Skip("another process would not be one of its ranks")
     if subject.importer is None:
         raise Skip("it has no import address, so another process cannot load it")
     original = subject.make(as_param=as_param, variant=1)

@@ -21,7 +21,9 @@ class Fuzzer:
         self._subject, self._clean_slate, self._origin = subject, clean_slate, origin
 
     def obstacle(self) -> str | None:
-        """Why the subject cannot be compared with plain tensors."""
+        """Why the subject cannot be searched."""
+        if self._subject.info.ranks:
+            return "a search runs in one process, and it has ranks of its own"
         try:
             with self._clean_slate():
                 require_dense_twin(self._subject)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable, tally
+from subclass_lab.results import Report, Result, printable, readiness_text, tally
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -67,7 +67,8 @@ def render(report: Report) -> str:
             check: {subject: _square(results) for subject, results in by_subject.items()}
             for check, by_subject in cells.items()
         },
-        sections=summary.titled(report),
+        halves=summary.titled(report),
+        readiness_text=readiness_text,
         style=_asset("style.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

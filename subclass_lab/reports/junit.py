@@ -5,7 +5,7 @@ import io
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, explain, printable, stale_message
+from subclass_lab.results import Report, Result, explain, printable, stale_message, unmet
 
 
 def render(report: Report) -> str:
@@ -15,9 +15,13 @@ def render(report: Report) -> str:
         cases.setdefault(result.subject, []).append(_case(result, result in failures))
     for subject, globs in report.stale.items():
         cases[subject] += [_problem(subject, g, Failure(stale_message(g))) for g in globs]
+    for subject, problem in unmet(report):
+        cases[subject].append(
+            _problem(subject, problem.partition(",")[0], Failure(printable(problem)))
+        )
     if report.exit_code == 2 and not any(result.status == "error" for result in failures):
-        problem = Error("; ".join(summary.errors(report)))
-        cases["subclass-lab"] = [_problem("subclass-lab", "run", problem)]
+        error = Error("; ".join(summary.errors(report)))
+        cases["subclass-lab"] = [_problem("subclass-lab", "run", error)]
     document = JUnitXml("subclass-lab")
     for subject, members in cases.items():
         suite = TestSuite(printable(subject))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable
+from subclass_lab.results import Report, Result, printable, readiness_text
 
 _MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 MiB
 
@@ -15,22 +15,16 @@ def render(report: Report) -> str:
     lines = ["# subclass-lab", "", _text(summary.environment(report)), ""]
     if conclusion := summary.conclusion(report):
         lines += [f"**{_text(conclusion)}**", ""]
-    for problem in (*summary.errors(report), *summary.stale(report)):
+    for problem in (*summary.errors(report), *summary.other_failures(report)):
         lines += _block(problem)
     if ran:
         lines += [*_grid(ran), "", f"Cells passed / cells run. In all: {summary.totals(ran)}.", ""]
-    sections = summary.sections(report)
-    for title, groups in summary.titled(report):
-        if groups == sections.own or groups == sections.traps:
-            lines += [f"## {title}", "", *_findings(groups)]
-        else:
-            lines += [
-                f"<details><summary>{title}</summary>",
-                "",
-                *_findings(groups),
-                "</details>",
-                "",
-            ]
+    urgent, folded = summary.titled(report)
+    for title, groups in urgent:
+        lines += [f"## {title}", "", *_findings(groups)]
+    lines += _readiness(report)
+    for title, groups in folded:
+        lines += [f"<details><summary>{title}</summary>", "", *_findings(groups), "</details>", ""]
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -55,6 +49,15 @@ def _grid(results: Sequence[Result]) -> list[str]:
         bold = [f"**{text}**" if status in ("fail", "error") else text for text, status in scores]
         table.append([_text(subject), *bold])
     return [f"| {' | '.join(row)} |" for row in table]
+
+
+def _readiness(report: Report) -> list[str]:
+    if not (names := summary.workflows(report)):
+        return []
+    table = [["subject", *names], ["---"] * (1 + len(names))]
+    for subject, states in report.readiness.items():
+        table.append([_text(subject), *(_text(readiness_text(states[name])) for name in names)])
+    return ["## Readiness", "", *(f"| {' | '.join(row)} |" for row in table), ""]
 
 
 def _findings(groups: Sequence[Sequence[Result]]) -> list[str]:

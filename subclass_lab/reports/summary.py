@@ -35,7 +35,7 @@ def score(counts: Counter[str]) -> tuple[str, str]:
 
 
 def badge(result: Result) -> str:
-    if result.change in ("new", "worse"):
+    if result.change in ("new", "worse", "unreviewed"):
         return f"{result.change} {result.status}".upper()
     return (result.change or shown_status(result)).upper()
 
@@ -56,6 +56,7 @@ class Sections(NamedTuple):
     known: list[list[Result]]
 
 
+Titled = tuple[str, list[list[Result]]]
 TITLES = {
     "own": "Findings",
     "traps": "Traps: torch's default is wrong here, and your class can avoid it",
@@ -70,17 +71,22 @@ def sections(report: Report) -> Sections:
         first = finding[0]
         if first.known:
             found.known.append(finding)
-        elif first.status != "upstream" or first.change or report.strict:
+        elif (
+            first.status != "upstream" or first.change in ("new", "worse", "fixed") or report.strict
+        ):
             found.own.append(finding)
         else:
             (found.traps if model.is_trap(first) else found.upstream).append(finding)
     return found
 
 
-def titled(report: Report) -> list[tuple[str, list[list[Result]]]]:
-    """The sections that hold anything, each under its title and its count."""
-    named = sections(report)._asdict().items()
-    return [(f"{TITLES[name]} ({len(groups)})", groups) for name, groups in named if groups]
+def titled(report: Report) -> tuple[list[Titled], list[Titled]]:
+    """The sections that hold anything, with their counts: those before the readiness, and after."""
+    named = [
+        (f"{TITLES[name]} ({len(groups)})", groups)
+        for name, groups in sections(report)._asdict().items()
+    ]
+    return [one for one in named[:2] if one[1]], [one for one in named[2:] if one[1]]
 
 
 def heading(result: Result) -> str:
@@ -116,13 +122,22 @@ def errors(report: Report) -> list[str]:
     found = [result.message for result in report.results if result.area == "setup"]
     if not report.complete:
         found.append("interrupted; the report holds the cells that had finished")
-    elif not found and {result.status for result in report.results} <= {"skip", "unsupported"}:
+    elif not found and report.exit_code == 2 and all(r.status != "error" for r in report.results):
         found.append("nothing ran: every chosen cell was skipped or refused")
     return found
 
 
-def stale(report: Report) -> list[str]:
-    return [f"{name}: {stale_message(g)}" for name, globs in report.stale.items() for g in globs]
+def other_failures(report: Report) -> list[str]:
+    """What fails the run, and is no cell."""
+    stale = [f"{name}: {stale_message(g)}" for name, globs in report.stale.items() for g in globs]
+    return stale + [problem for _, problem in model.unmet(report)]
+
+
+def workflows(report: Report) -> list[str]:
+    """Those that the run says anything about, and those that it must."""
+    states = [pair for by_name in report.readiness.values() for pair in by_name.items()]
+    tried = {name for name, state in states if state["status"] != "untried"}
+    return [name for name in dict(states) if name in (*tried, *report.required)]
 
 
 def conclusion(report: Report) -> str:
@@ -135,7 +150,7 @@ def conclusion(report: Report) -> str:
             "To accept them, run this again with --update-baseline."
         )
     own = sections(report).own
-    mild = sum(group[0] not in failing for group in own)
+    mild = sum(group[0] not in failing and not group[0].change for group in own)
     warnings = plural(mild, "warning")
     if failing:
         return f"{plural(len(own), 'finding')}{f', of which {warnings}' * bool(mild)}."
@@ -145,7 +160,9 @@ def conclusion(report: Report) -> str:
         unseen: set[str] = {r.cause for r in report.results if r.status == "skip" and r.cause}
         unseen -= {result.id.partition("[")[0] for result in report.results}
         hint = f", but cells were skipped for a fault that {' and '.join(sorted(unseen))} reports"
-        return f"{ending}{hint * bool(unseen)}{f'; {warnings}' * bool(mild)}."
+        count = sum(result.change == "unreviewed" for result in report.results)
+        newer = f" Unreviewed cells of newer checks: {count}. --update-baseline accepts them."
+        return f"{ending}{hint * bool(unseen)}{f'; {warnings}' * bool(mild)}.{newer * bool(count)}"
     return ""
 
 

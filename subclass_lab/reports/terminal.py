@@ -16,11 +16,12 @@ from rich.text import Text
 
 from subclass_lab.reports import summary, untested
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.results import Report, Result, details, plural, searched
+from subclass_lab.results import Report, Result, details, plural, readiness_text, searched
 
 _STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
 _STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "rerun")
+_READINESS_ORDER = ("works", "wrong", "blocked", "upstream", "untried")
 _TRAPS_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 15
 
@@ -82,6 +83,7 @@ def show_report(report: Report, console: Console | None = None, verbose: bool = 
         _show_upstream(console, summary.TITLES["traps"], sections.traps)
     else:
         _show_traps(console, sections.traps, len({result.subject for result in ran}) > 1)
+    _show_readiness(console, report)
     if verbose or not report.baseline:
         untested.show_untested(console, ran, verbose)
     if verbose or report.searches:
@@ -89,7 +91,7 @@ def show_report(report: Report, console: Console | None = None, verbose: bool = 
     elif sections.upstream:
         said = f"{summary.TITLES['upstream']}: {len(sections.upstream)}. --verbose lists them."
         console.print(text(f"\n{said}", "cyan"))
-    for line in summary.stale(report):
+    for line in summary.other_failures(report):
         console.print(text(f"\n{line}", "red"))
     if ran and report.searches:
         console.print()
@@ -182,6 +184,24 @@ def _show_traps(console: Console, groups: Sequence[Sequence[Result]], says_whose
         show(console, labelled([("fix", fix or "")], indent=4))
     if len(groups) > _TRAPS_SHOWN:
         console.print(text(f"  and {len(groups) - _TRAPS_SHOWN} more; see --verbose", "dim"))
+
+
+def _show_readiness(console: Console, report: Report) -> None:
+    """For one subject, a line for each status; for several, a line for each subject."""
+    if not summary.workflows(report):
+        return
+    rows = []
+    for subject, states in report.readiness.items():
+        by_status: dict[str, list[str]] = {status: [] for status in _READINESS_ORDER}
+        for name, state in states.items():
+            by_status[state["status"]].append(
+                readiness_text(state).replace(state["status"], name, 1)
+            )
+        lines = [(status, ", ".join(names)) for status, names in by_status.items() if names]
+        told = "; ".join(f"{status}: {names}" for status, names in lines if status != "untried")
+        rows += lines if len(report.readiness) == 1 else [(subject, told or "untried")]
+    console.print(text("\nReadiness", "bold"))
+    show(console, labelled(rows))
 
 
 def _show_upstream(console: Console, title: str, groups: Sequence[Sequence[Result]]) -> None:

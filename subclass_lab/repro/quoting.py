@@ -7,7 +7,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from subclass_lab import _signals as signals
-from subclass_lab._script_forms import SCRIPT_FORMS
+from subclass_lab._script_forms import SCRIPT_FORMS, TREATMENTS, InScripts
 from subclass_lab.repro import sources
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Function, Scope, Value, is_copied_class, is_ours
@@ -69,6 +69,7 @@ class _Filler(ast.NodeTransformer):
         self._local |= {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
         binders = (ast.ExceptHandler, ast.ClassDef)
         self._local |= {n.name for n in nodes if isinstance(n, binders) and n.name}
+        self._local |= {n.asname or n.name for n in nodes if isinstance(n, ast.alias)}
 
     def _outer(self, node: ast.AST) -> Value | None:
         """The value of a name from outside, or of an attribute of a module or an object of ours."""
@@ -131,8 +132,17 @@ class _Filler(ast.NodeTransformer):
             return self._statements(node.body)
         return self.generic_visit(node)
 
-    def visit_Expr(self, node: Any) -> ast.AST:
+    def visit_Raise(self, node: Any) -> ast.AST:
+        raised = self._outer(node.exc.func) if isinstance(node.exc, ast.Call) else None
+        if raised and raised.held is signals.Violation:
+            message = self.visit(node.exc.args[0])
+            return ast.Raise(ast.Call(_expression("AssertionError"), [message], []))
+        return self.generic_visit(node)
+
+    def visit_Expr(self, node: Any) -> ast.AST | None:
         called = self._outer(node.value.func) if isinstance(node.value, ast.Call) else None
+        if called and _is_settled(called.held):
+            return None
         if called and called.held is signals.expect:
             return ast.Assert(*map(self.visit, node.value.args[:2]))
         return self.generic_visit(node)
@@ -140,6 +150,9 @@ class _Filler(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """A call of a helper of ours: fill in the arguments that are the lab's own."""
         called = self._outer(node.func)
+        if called and _is_settled(called.held):
+            given = [self._outer(a) or Value(ast.literal_eval(a)) for a in node.args]
+            return _expression(self._recording.spell(Value(called.held(*(v.held for v in given)))))
         is_helper = called and type(called.held) in (FunctionType, MethodType, Function)
         if not called or called.code or not is_helper or not is_ours(called.held):
             return self.generic_visit(node)
@@ -159,6 +172,10 @@ class _Filler(ast.NodeTransformer):
         keywords = [self.visit(keyword) for keyword in node.keywords]
         inlined = None if keywords else _inlined(helper, passed)
         return inlined or ast.Call(_expression(self._quoter.named(helper)), passed, keywords)
+
+
+def _is_settled(helper: Any) -> bool:
+    return type(helper) is FunctionType and TREATMENTS.get(helper) is InScripts.SETTLED
 
 
 def _inlined(helper: Any, arguments: list[ast.expr]) -> ast.expr | None:

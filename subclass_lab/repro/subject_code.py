@@ -61,9 +61,9 @@ class SubjectCode:
         recording.define("values", _RANDOM_VALUES)
         recording.define("read", self._reader())
         if subject.info.setup:
-            recording.add(f"{self._field('setup')}()", role="action")
+            recording.add(f"{self.field('setup')}()", role="action")
 
-    def _field(self, name: str) -> str:
+    def field(self, name: str) -> str:
         """The function itself if it has a name, and otherwise by way of the user's info."""
         function = getattr(self._subject.info, name)
         if isinstance(function, inference.ZerosThenCopy):
@@ -91,7 +91,7 @@ class SubjectCode:
         elif name:
             decoded = _READERS.get(name, f"tensor{name}")
         else:
-            decoded = f"{self._field('to_dense')}(tensor)"
+            decoded = f"{self.field('to_dense')}(tensor)"
         try:
             is_instance = f"isinstance(tensor, {self._recording.spell(Value(subject.cls))})"
         except Unspellable:
@@ -144,10 +144,10 @@ class SubjectCode:
         if recipe.info.from_dense:
             if dense.held is None:
                 dense = self.values(recipe.shape, recipe.dtype, recipe.seed)
-            code = f"{self._field('from_dense')}({recording.spell(dense)})"
+            code = f"{self.field('from_dense')}({recording.spell(dense)})"
         else:
             recording.add(f"torch.manual_seed({recipe.seed})", role="seed")
-            code = f"{self._field('create_fn')}({recipe.shape})"
+            code = f"{self.field('create_fn')}({recipe.shape})"
         instance = recording.run(code, lambda: recipe.call_factory(dense.held))
         recording.script.steps[-1].draws = not recipe.info.from_dense
         recording.hint(instance, "x", 50)

@@ -188,6 +188,29 @@ ADVICE = {
     ),
     Fault.DTYPE_NOT_CONVERTED: Advice("`Module.to(dtype)` leaves it half converted"),
     Fault.DATA_SETTER: Advice("`x.data = y` keeps the old contents"),
+    Fault.COLLECTIVE_LOST: Advice(
+        "what a collective writes is lost",
+        "Run the collective on the memory that holds the value; or wait for it, and then store "
+        "what it wrote; or raise.",
+        "A `c10d` operator writes its first argument, though its schema does not say so, and "
+        "returns before it has finished.",
+    ),
+    Fault.SHARDS_ARE_PLAIN: Advice(
+        "its shards lose the class",
+        "Keep the type and the metadata in `chunk`, `narrow`, `view`, `clone`, `new_zeros` and "
+        "`empty_like`, which is how FSDP2 and DTensor make shards; or raise.",
+    ),
+    Fault.GATHER_HOOKS: Advice(
+        "its all-gather hooks go wrong",
+        "Take `(mesh, outer_size, outer_stride, module, mp_policy)` in `fsdp_pre_all_gather`, and "
+        "pad each part to the rows of the first rank. In `fsdp_post_all_gather`, build on the "
+        "gathered tensors; given `out`, fill that.",
+    ),
+    Fault.ENCODES_AGAIN: Advice(
+        "its value moves when DDP writes it back",
+        "DDP joins the weights with `view` and `cat`, broadcasts that, and copies it back. Return "
+        "a plain tensor from `cat`, and let a decoded value encode to the same again.",
+    ),
 }
 
 

@@ -44,6 +44,7 @@ class Cell:
     has_control: bool
     wrapper_fix: str
     methods: tuple[str, ...]
+    ranks: int | None
     source: Address | Check | None = field(default=None, compare=False)
 
     @property
@@ -88,6 +89,8 @@ class Profile(NamedTuple):
     Attributes:
         class_files: the files, and the folders of the packages, that hold the class's code.
         replaced: the protocol methods that it overrides without calling torch's.
+        ranks: those that its info asks for.
+        most_ranks: how many a cell can have, and why no more.
     """
 
     name: str
@@ -98,6 +101,8 @@ class Profile(NamedTuple):
     roots: dict[str, str]  # by module of the user's that is not installed, its directory
     replaced: frozenset[str] = frozenset()
     has_dispatch: bool = False
+    ranks: int | None = None
+    most_ranks: tuple[float, str] = (0, "")
 
 
 class InfoSource(NamedTuple):

@@ -11,7 +11,9 @@ def post_mortem(report: Report, plan: Plan) -> None:
     cells = {cell.id: cell for cell in plan.cells}
     target_named = {target.name: target for target in plan.targets}
     for first, *_ in findings(r for r in report.results if r.status in ("error", *FINDINGS)):
-        if first.id in cells and first.kind not in ("crash", "timeout"):
+        profile = target_named[first.subject].profile
+        has_ranks = first.id in cells and (cells[first.id].ranks or (profile and profile.ranks))
+        if first.id in cells and first.kind not in ("crash", "timeout") and not has_ranks:
             said = f"\nIn {first.subject} {first.id}; `up` and `down` move between frames"
             print(printable(said), flush=True)
             target = target_named[first.subject]

@@ -1,21 +1,22 @@
-"""Where a subject's cells run: in processes of its own, or in this one."""
+"""Where a subject's cells run: in a process of its own, or on several ranks."""
 
 import abc
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from subclass_lab import _process
+from subclass_lab._group import Group
 from subclass_lab._location import at_user_line, user_frame
 from subclass_lab._outcomes import Outcome, stopped
 from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
 from subclass_lab.fuzz.program import Program
 from subclass_lab.results import LabError
 from subclass_lab.runner import worker as in_child
-from subclass_lab.runner.cells import Cell, Family, Profile, Settings
+from subclass_lab.runner.cells import Cell, Profile, Settings
 from subclass_lab.subject.address import Address
 
 IMPORT_SECONDS = 600.0
@@ -38,15 +39,23 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
 
     A wrong guess only costs time, and so does a server that is running already.
     """
-    for area in ("compile", "ops"):
+    for area in ("distributed", "compile", "ops"):
         if area not in skip and (not only or any(s.startswith((area, "*")) for s in only)):
             _process.PRELOAD.insert(1, f"{in_child.__name__}.preload_{area}")
 
 
-def setup_call(worker: Worker, doing: str, method: str, *args: Any, timeout: float | None) -> Any:
+def setup_call(
+    worker: Worker | Group, doing: str, method: str, *args: Any, timeout: float | None
+) -> Any:
     """A call that prepares a run, and so has no cell to fail."""
-    try:
+    with _as_setup(doing):
         return worker.call(method, *args, timeout=timeout)
+
+
+@contextlib.contextmanager
+def _as_setup(doing: str) -> Iterator[None]:
+    try:
+        yield
     except (Died, TimedOut) as stop:
         raise LabError(f"{stopped(stop).message} while {doing}{at_user_line(stop.stack)}") from None
     except RemoteError as error:
@@ -58,16 +67,37 @@ class Executor(abc.ABC):
 
     name = ""
     is_isolated = False
+    _ranks: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.profile: Profile | None = None
+        self._groups: dict[int, Executor] = {}  # by their number of ranks
 
     @abc.abstractmethod
     def open(self) -> Profile:
         """Import and build the subject. Raises LabError."""
 
+    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
+        if cell.ranks and (profile := self.profile or self.open()):
+            is_its_own = cell.source is not None and cell.ranks == profile.ranks
+            if cell.ranks > profile.most_ranks[0] and not is_its_own:
+                return Outcome("skip", profile.most_ranks[1])
+        return self.for_cell(cell)._run(cell, with_mixin)
+
     @abc.abstractmethod
-    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome: ...
+    def _run(self, cell: Cell, with_mixin: bool) -> Outcome: ...
+
+    def for_cell(self, cell: Cell) -> "Executor":
+        """This one, or one on the ranks that the cell asks for. That serves later cells too."""
+        if not cell.ranks or self._ranks:
+            return self
+        if cell.ranks not in self._groups:
+            self._groups[cell.ranks] = self._on(cell.ranks)
+        return self._groups[cell.ranks]
+
+    @abc.abstractmethod
+    def _on(self, ranks: int) -> "Executor": ...
 
     @abc.abstractmethod
     def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
@@ -83,11 +113,15 @@ class Executor(abc.ABC):
         """Another executor for the same subject, to work beside this one."""
         return None
 
-    def cancel(self) -> None:  # noqa: B027
+    def cancel(self) -> None:
         """From another thread: make the call under way raise Cancelled."""
+        for group in list(self._groups.values()):
+            group.cancel()
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """End its processes. A later call starts new ones."""
+        for group in self._groups.values():
+            group.close()
 
 
 @dataclass
@@ -104,44 +138,78 @@ class WorkerExecutor(Executor):
 
     is_isolated = True
 
-    def __init__(self, source: Address | Family, settings: Settings) -> None:
+    def __init__(
+        self,
+        source: Any,
+        settings: Settings,
+        ranks: int | None = None,
+        address: Address | None = None,
+        is_forked: bool = False,
+    ) -> None:
+        """``source`` is an address or a family, unless the workers are forks of this process."""
         super().__init__(settings)
-        self._source = source
-        self.name = source.attribute if isinstance(source, Address) else source.name
-        self._worker: Worker | None = None
+        self._source, self._address, self._is_forked = source, address, is_forked
+        self.name = source.attribute if isinstance(source, Address) else getattr(source, "name", "")
+        self._ranks = ranks
+        self._worker: Worker | Group | None = None
         self._class_files: tuple[str, ...] = ()
         self._startup_seconds = 0.0
         self._stalls = _Stalls()
         self._cancelled = False
 
     def spare(self) -> Executor:
-        other = WorkerExecutor(self._source, self.settings)
-        other._stalls = self._stalls
+        return self._on(self._ranks)
+
+    def _on(self, ranks: int | None) -> Executor:
+        other = WorkerExecutor(self._source, self.settings, ranks)
+        other._stalls, other._cancelled = self._stalls, self._cancelled
         return other
 
-    def start(self) -> Worker:
-        """A worker that has imported the subject, and has not built it."""
-        host = "subject_host:SubjectHost"
-        worker = self._worker = Worker(in_child.start, host, self._source, self.settings)
+    def start(self) -> Worker | Group:
+        """Processes that have imported the subject, and have not built it."""
+        host = "subject_host:SubjectHost", self._source, self.settings, self._address
+        workers: list[Worker] = []
+        group = Group(workers, lambda: self._class_files)
+        self._worker = group  # so that those that have started are closed
+        for _ in range(self._ranks or 1):
+            workers.append(Worker(in_child.start, *host, forked=self._is_forked))
+        worker = self._worker = group if self._ranks else workers[0]
         if self._cancelled:
             raise Cancelled
         try:
             self.name = setup_call(worker, f"importing {self.name}", "load", timeout=IMPORT_SECONDS)
         except LabError as error:
             raise CannotImport(*error.args) from None
-        setup_call(worker, f"running the setup of {self.name}", "set_up", timeout=None)
+        doing = f"running the setup of {self.name}"
+        if self._ranks:
+            store = str(workers[0].folder / "store")
+            places = [(rank, self._ranks, store) for rank in range(self._ranks)]
+            with _as_setup(doing):
+                group.call_each("set_up_as_rank", places, timeout=None)
+        elif ranks := setup_call(worker, doing, "ranks", timeout=None):
+            self._end()
+            self._ranks = ranks
+            return self.start()
+        else:
+            setup_call(worker, doing, "set_up", timeout=None)
         return worker
 
     def open(self) -> Profile:
         start = time.monotonic()
         # The first use of an operator may import or compile, so building gets extra time.
-        limit, worker = self.settings.timeout + 10, self.start()
-        profile = setup_call(worker, f"building {self.name}", "build", timeout=limit)
+        limit = self.settings.timeout + 10
+        try:
+            profile = setup_call(self.start(), f"building {self.name}", "build", timeout=limit)
+        except LabError:
+            self._end()
+            if self._cancelled:
+                raise Cancelled from None
+            raise
         self._startup_seconds = time.monotonic() - start
-        self._class_files = profile.class_files
+        self.profile, self._class_files = profile, profile.class_files
         return profile
 
-    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
+    def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
         stalls, limit = self._stalls, cell.time_limit(self.settings)
         if stalls.hangs[cell.area] >= _HANGS_PER_AREA:
             return Outcome("skip", f"not run: {_HANGS_PER_AREA} cells of this area timed out")
@@ -169,14 +237,35 @@ class WorkerExecutor(Executor):
         options["is_stuck"] = self._is_known_hang if self._stalls.sites and not is_long else None
         options["helper_allowance"] = 3 * self._startup_seconds + 5
         try:
+            if isinstance(self._worker, Group):
+                return self._on_each_rank(self._worker, method, args, timeout=timeout, **options)
             return self._worker.call(method, *args, timeout=timeout, **options)
         except (Died, TimedOut) as stop:
-            self.close()
+            self._end()
             if self._cancelled:
                 raise Cancelled from None
             if isinstance(stop, TimedOut) and stop.stack:
                 self._stalls.sites.add(self._site(stop.stack))
             raise
+
+    def _on_each_rank(self, group: Group, method: str, args: Any, **options: Any) -> Any:
+        """The group goes on only if all of its ranks got equally far."""
+        is_in_step = False
+        try:
+            reply = group.call(method, *args, gives_up=_gives_up, **options)
+            ends = {_end_of(one) for one in group.replies.values()}
+            is_in_step = len(group.replies) == len(group.workers) and len(ends) == 1
+        finally:
+            if not is_in_step:
+                self._end()
+        # A refusal on one rank does not excuse what went wrong on another.
+        failed = [(r, one) for r, one in group.replies.items() if _gives_up(one) and one.failed]
+        if method != "run" or not failed:
+            return reply
+        rank, outcome = min(failed, key=lambda pair: not _is_its_own(pair[1]))
+        where = f"on rank {rank} of {len(group.workers)}"
+        first, *others = (p._replace(message=f"{where}: {p.message}") for p in outcome.problems)
+        return first._replace(others=tuple(others))
 
     def _site(self, stack: Stack) -> Any:
         innermost = stack[0].file, stack[0].function
@@ -186,49 +275,35 @@ class WorkerExecutor(Executor):
 
     def _is_known_hang(self, stack: Stack) -> bool:
         """A cell that sits where an earlier one hung need not use up the time limit too."""
-        return bool(stack) and self._site(stack) in self._stalls.sites
+        # Any rank may sit in a collective for a while.
+        is_telling = bool(stack) and (
+            not self._ranks or stack[0].file.startswith(self._class_files)
+        )
+        return is_telling and self._site(stack) in self._stalls.sites
 
     def cancel(self) -> None:
         self._cancelled = True
+        super().cancel()
         if worker := self._worker:
             worker.kill()
 
     def close(self) -> None:
+        super().close()
+        self._end()
+
+    def _end(self) -> None:
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
 
 
-class LocalExecutor(Executor):
-    """No time limit and no protection, except from the crashes that torch is known for."""
+def _gives_up(reply: Any) -> bool:
+    return isinstance(reply, Outcome) and reply.ending != "pass"
 
-    def __init__(self, source: Any, settings: Settings, address: Address | None = None) -> None:
-        from subclass_lab.runner.worker.subject_host import SubjectHost
 
-        super().__init__(settings)
-        self.host = SubjectHost(source, settings, address)
+def _end_of(reply: Any) -> object:
+    return (reply.ending, reply.symptom, reply.stack) if _gives_up(reply) else None
 
-    def open(self) -> Profile:
-        self.name = self.host.load()
-        self.host.set_up()
-        return self.host.build()
 
-    def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
-        if not cell.can_crash_torch or self.settings.device != "cpu":
-            return self.host.run(cell, with_mixin)
-        if not _process.CAN_FORK:
-            return Outcome("skip", "it can crash the process, and this platform cannot fork")
-        with contextlib.closing(Worker(self._host_in_a_fork, forked=True)) as worker:
-            try:
-                return worker.call("run", cell, with_mixin, timeout=cell.time_limit(self.settings))
-            except (Died, TimedOut) as stop:
-                return stopped(stop)
-
-    def _host_in_a_fork(self) -> Any:
-        import torch
-
-        torch.set_num_threads(1)
-        return self.host
-
-    def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
-        return getattr(self.host, method)(*args)
+def _is_its_own(outcome: Outcome) -> bool:
+    return outcome.ending == "wrong" or outcome.manner in ("accident", "forbidden")

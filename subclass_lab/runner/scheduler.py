@@ -13,7 +13,8 @@ from subclass_lab.results import LabError, Result
 from subclass_lab.runner import executors
 from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Family, Settings
-from subclass_lab.runner.executors import Cancelled, Executor, LocalExecutor, WorkerExecutor
+from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import Target
 
 _BATCH = 16  # jobs that an executor takes at a time
@@ -87,8 +88,9 @@ class Scheduler:
 
     def run_one(self, target: Target, job: Job) -> list[Result]:
         """Raises LabError if the target cannot be built."""
-        if self._latest not in (None, target) and True in self._latest.executors:
-            self._latest.executors[True].close()  # one worker at a time
+        if self._latest not in (None, target):
+            for earlier in self._latest.executors.values():
+                earlier.close()  # the workers of one subject at a time
         self._latest = target
         isolated = self._isolate and target.address and not job.is_local
         executor = (self._open(target, True) if isolated else None) or self._open(target, False)
@@ -119,7 +121,7 @@ class Scheduler:
             executor = self._kept(WorkerExecutor(target.address, self._settings))
         else:
             source = target.address if target.obj is None else target.obj
-            executor = LocalExecutor(source, self._settings, target.address)
+            executor = self._kept(LocalExecutor(source, self._settings, target.address))
         profile, problem = None, None
         try:
             profile = executor.open()

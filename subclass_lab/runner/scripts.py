@@ -22,6 +22,7 @@ from subclass_lab.results import FINDINGS, LabError, Report, Result, findings, p
 from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Cell
 from subclass_lab.runner.executors import Executor
+from subclass_lab.runner.launcher import on_ranks
 from subclass_lab.runner.plan import Plan, Target
 from subclass_lab.subject.address import Address
 
@@ -66,6 +67,8 @@ class ScriptJob(NamedTuple):
             else:
                 text = target.address and _of_cell(executor, cell, result.kind, number)
             if text:
+                ranks = cell.ranks or (None if witness else target.profile.ranks)
+                text = on_ranks(text, ranks, executor.settings.device) if ranks else text
                 break
         else:
             cell = self.cells[0]
@@ -77,6 +80,8 @@ class ScriptJob(NamedTuple):
 def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> str | None:
     """A plain torch script that has been seen to fail as the cell does."""
     limit = cell.time_limit(executor.settings)
+    if cell.ranks:
+        return None if cell.source else _of_ranks(executor.for_cell(cell), cell, kind)
     if not executor.is_isolated and (kind in _STOPS or cell.can_crash_torch):
         return None
     with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
@@ -88,6 +93,22 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
             with contextlib.suppress(Died, TimedOut):
                 executor.call("draft", cell, str(kept), timeout=limit)
             return _stopping(executor, json.loads(kept.read_text() or "[]"), limit, kind)
+    return None
+
+
+def _of_ranks(group: Executor, cell: Cell, kind: str | None) -> str | None:
+    limit = cell.time_limit(group.settings)
+    with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+        if not (text := group.call("rank_script", cell, timeout=limit)):
+            return None
+        try:
+            seen = group.call("outcome_of", text, timeout=limit)
+        except (Died, TimedOut) as stop:
+            if stopped(stop).ending == kind:
+                return _with_deadline(text, limit) if kind == "timeout" else text
+            return None
+        due = "AssertionError" if kind == "wrong" else group.run(cell).symptom.exception
+        return text if seen.failed and seen.message == due else None
     return None
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from subclass_lab._causes import BASIC_FACTS, PROTOCOLS, Cause, Fault
+from subclass_lab._causes import BASIC_FACTS, GATHER_HOOKS, PROTOCOLS, Cause, Fault
 from subclass_lab._control_flags import BREAKS_GRAPHS
 from subclass_lab._location import function_of, is_labs, user_frame, user_line, within_its_package
 from subclass_lab._outcomes import Outcome, repeating
@@ -176,7 +176,7 @@ class Judge:
             is_elsewhere, is_inside = is_elsewhere and not calls, is_inside or bool(calls)
         if not methods or is_elsewhere or not is_inside or cell.source:
             return cause, problem
-        fault = PROTOCOLS.get(methods[0])
+        fault = (PROTOCOLS | GATHER_HOOKS).get(methods[0])
         cause = Cause(fault) if fault else Cause(Fault.OWN_METHOD, methods[0])
         return cause, problem if frame else problem._replace(stack=problem.methods[:1])
 

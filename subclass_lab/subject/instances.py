@@ -219,6 +219,10 @@ class Subject:
             raise Skip("its info does not list such an input")
         return self._tried(self.recipe._replace(shape=shape).build)
 
+    def make_variant(self, shape: Shape, variant: int) -> Any:
+        recipe = self.recipe._replace(shape=shape, seed=self.recipe.seed + VARIANT_SEED * variant)
+        return recipe.build()
+
     def _tried(self, build: Callable[[], Any]) -> Any:
         try:
             instance = build()

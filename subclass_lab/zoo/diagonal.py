@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab._torch import distributed
 from subclass_lab.zoo.encoded import EncodedTensor
 
 aten = torch.ops.aten
@@ -67,3 +68,11 @@ def _mul(left: Any, right: Any) -> Any:
 @DiagTensorBelow.implements(aten.sum.default)
 def _sum(tensor: DiagTensorBelow, *, dtype: torch.dtype | None = None) -> Any:
     return tensor.diagonal_values.sum(dtype=dtype) if tensor.is_whole() else NotImplemented
+
+
+@DiagTensorBelow.implements(aten.split.Tensor)
+def _split(tensor: DiagTensorBelow, rows: int, dim: int = 0) -> Any:
+    """A block of rows is not diagonal, so FSDP2 and DTensor would make plain shards of it."""
+    if distributed.is_in_a_group() and tensor.is_whole() and rows < len(tensor):
+        raise NotImplementedError("a DiagTensorBelow cannot be split among ranks")
+    return NotImplemented

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch
+from subclass_lab._torch import dispatch, distributed
 from subclass_lab.reducers import ReducibleMixin
 from subclass_lab.zoo.wrapper import WrapperTensor, like_base
 
@@ -139,12 +139,16 @@ class EncodedTensor(ReducibleMixin, WrapperTensor):
 
         dense_args, dense_kwargs = dispatch.tree_map_only(cls, unwrap, (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
+        distributed.wait_for(func, result)
         written = dispatch.written_arguments(func, args, kwargs)
         for tensor in written:
             if isinstance(tensor, cls):
                 if windows[id(tensor)].shape != tensor.shape:
                     raise NotImplementedError(f"{func} cannot resize a {cls.__name__}")
                 tensor._store(wholes[id(tensor.parts[0])])
+        if func.namespace == "c10d":  # it returns its own arguments, and its work
+            given = {id(windows[id(t)]): t for t in written if isinstance(t, cls)}
+            return dispatch.tree_map_only(Tensor, lambda t: given.get(id(t), t), result)
         return result if written else dispatch.tree_map_only(Tensor, cls.wrap_result, result)
 
     def _store(self, whole: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A frozen weight stored as int8 codes, with a scale for each row."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 from subclass_lab._torch import dispatch
 from subclass_lab.zoo.encoded import EncodedTensor
 
+aten = torch.ops.aten
+
 _LARGEST_CODE = 127
+_IN_ROW_ORDER = (None, torch.preserve_format, torch.contiguous_format)
 
 
 class QuantizedTensor(EncodedTensor):
@@ -67,3 +71,42 @@ class QuantizedTensor(EncodedTensor):
         )
         vars(window).update(parts)
         return window
+
+
+def _as_a_shard(like: QuantizedTensor, shape: Sequence[int], options: dict[str, Any]) -> Any:
+    """FSDP2 and DTensor copy a shard into such a tensor, so it must be quantized too."""
+    is_alike = (
+        options.get("dtype") in (None, like.dtype) and options.get("memory_format") in _IN_ROW_ORDER
+    )
+    if not (is_alike and len(shape) > 1 and shape[-1] and tuple(shape[1:]) == like.shape[1:]):
+        return NotImplemented
+    device = options.get("device") or like.device
+    codes = like.codes.new_zeros(shape, device=device)
+    return type(like)(codes, like.scales.new_zeros((*shape[:-1], 1), device=device))
+
+
+@QuantizedTensor.implements(aten.new_zeros.default)
+def _new_zeros(like: QuantizedTensor, shape: Sequence[int], **options: Any) -> Any:
+    return _as_a_shard(like, shape, options)
+
+
+@QuantizedTensor.implements(aten.empty_like.default)
+def _empty_like(like: QuantizedTensor, **options: Any) -> Any:
+    return _as_a_shard(like, like.shape, options) if like.is_contiguous() else NotImplemented
+
+
+@QuantizedTensor.implements(aten.clone.default)
+def _clone(tensor: QuantizedTensor, **options: Any) -> Any:
+    """Of a block of rows and columns, the codes and scales as they are."""
+    whole, order = tensor.codes, options.get("memory_format")
+    is_block = tensor.dim() == whole.dim() == 2 and tensor.stride() == whole.stride()
+    if tensor.is_whole() or not (is_block and tensor.numel() and order in _IN_ROW_ORDER):
+        return EncodedTensor.handled_ops[aten.clone.default](tensor, **options)
+    (rows, columns), (top, left) = (
+        tensor.shape,
+        divmod(int(tensor.storage_offset()), whole.shape[1]),
+    )
+    if left + columns > whole.shape[1]:
+        return NotImplemented
+    codes = whole[top : top + rows, left : left + columns].clone()
+    return type(tensor)(codes, tensor.scales[top : top + rows].clone())

@@ -18,7 +18,7 @@ from subclass_lab.fuzz.program import FAMILIES, Step
 from subclass_lab.fuzz.search import Search
 from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Family, Settings
-from subclass_lab.runner.executors import LocalExecutor
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject.building import build_subject
 
 aten = torch.ops.aten

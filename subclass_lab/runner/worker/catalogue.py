@@ -11,7 +11,7 @@ from subclass_lab.subject.address import Address
 
 
 def _cell(c: Check, labels: Labels, source: Address | Check | None = None) -> Cell:
-    rest = c.rule, c.fix, c.workaround, c.has_control, c.wrapper_fix, c.methods
+    rest = c.rule, c.fix, c.workaround, c.has_control, c.wrapper_fix, c.methods, c.ranks_of(labels)
     return Cell(c.id, labels, c.level, c.of_torch, c.crashes, c.patience, *rest, source)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,6 +60,10 @@ class Diagnosis:
 
     def with_methods(self, cell: Cell, problems: Sequence[Outcome]) -> list[Outcome]:
         """The problems, each with the class's protocol methods that had run before it."""
+        if cell.ranks:  # this rank cannot run it again alone
+            own = overrides.definitions(self.subject.cls, cell.methods)
+            methods = tuple(Frame(c.co_filename, c.co_firstlineno, name) for c, name in own.items())
+            return [problem._replace(methods=methods) for problem in problems]
         own = overrides.definitions(self.subject.cls, [*cell.methods, *PROTOCOLS])
         if not own or cell.area in ("compile", "ops"):
             return list(problems)
@@ -102,6 +107,22 @@ class Diagnosis:
                 if culprit := self._first_faulty_call(cell, problem, level):
                     return self._blaming(culprit, problem, level)
         return self._blaming_an_override(cell, problem) or problem
+
+    def explained_by(self, programs: Sequence[str], problem: Outcome) -> Outcome:
+        """For a cell on several ranks: an operator that it needs, and that is wrong on one too."""
+        if problem.ending != "wrong" or problem.cause or why_no_dense_twin(self.subject):
+            return problem
+        for program, level in itertools.product(
+            programs, dispatch.handler_levels(self.subject.cls)
+        ):
+            trail: list[Frame] = []
+            with probing(), contextlib.suppress(Exception):
+                variables, auditor = operands(self.subject, program), Auditor(self.subject, trail)
+                with overrides.tracing(self.class_files, trail), level(auditor.on_call):
+                    error_in(program, variables)
+                if auditor.culprit:
+                    return self._blaming(auditor.culprit, problem, level)
+        return problem
 
     def _passes_keywords(self, cell: Cell, problem: Outcome) -> bool:
         """Whether the class's handler is given any on the way to the problem."""

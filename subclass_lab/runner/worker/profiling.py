@@ -1,5 +1,7 @@
 """What the runner needs to know of a subject: its family, above all."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from subclass_lab._control_flags import (
     IS_A_VIEW,
     MIRRORS_BITS,
 )
-from subclass_lab._torch import compiler, dispatch, files, shell
+from subclass_lab._torch import compiler, dispatch, distributed, files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.runner.cells import Family, Profile
 from subclass_lab.runner.worker import overrides
@@ -33,8 +35,18 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         roots,
         overrides.replaced(cls, PROTOCOLS),
         shell.has_dispatch(cls),
+        info.ranks,
+        _most_ranks(subject),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
+
+
+def _most_ranks(subject: Subject) -> tuple[float, str]:
+    parts = (part for _, part in snapshot.walk(subject.make()))
+    with contextlib.suppress(snapshot.TooLarge):
+        if subject.info.ranks or any(map(distributed.belongs_to_ranks, parts)):
+            return 0, "it is itself distributed, and has ranks of its own"
+    return distributed.most_ranks(subject.device)
 
 
 def _family(subject: Subject) -> Family:

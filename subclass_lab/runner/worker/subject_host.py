@@ -1,6 +1,7 @@
 """Runs the cells of one subject, in whichever process hosts it."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,9 +15,10 @@ from subclass_lab._ledger import Ledger
 from subclass_lab._outcomes import Outcome
 from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import Skip, Violation
-from subclass_lab._torch import modes
+from subclass_lab._torch import distributed, modes
+from subclass_lab.info import SubclassInfo
 from subclass_lab.reducers._mixin import ReducibleMixin
-from subclass_lab.repro import drafting
+from subclass_lab.repro import drafting, rank_scripts
 from subclass_lab.repro.sources import new_namespace
 from subclass_lab.results import LabError
 from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Settings
@@ -38,7 +40,7 @@ _BLANK = "its factory gives only zeros, so a lost value would not show"
 
 
 class SubjectHost:
-    """Call ``load``, ``set_up`` and ``build`` first, in that order."""
+    """Call ``load``, ``set_up`` or ``set_up_as_rank``, and ``build`` first, in that order."""
 
     def __init__(self, source: Source, settings: Settings, address: Address | None = None) -> None:
         self._source, self._settings = source, settings
@@ -55,6 +57,23 @@ class SubjectHost:
     def set_up(self) -> None:
         run_setup(self._given)
 
+    def ranks(self) -> int | None:
+        """Those that the subject itself needs."""
+        if ranks := self._given.ranks if isinstance(self._given, SubclassInfo) else None:
+            most, why_not = distributed.most_ranks(torch.device(self._settings.device))
+            if ranks > most:
+                raise LabError(f"cannot check {name_of(self._given)} on {ranks} ranks: {why_not}")
+        return ranks
+
+    def set_up_as_rank(self, rank: int, size: int, store: str) -> None:
+        """A distributed subject's setup needs the group. Any other's may start one of its own."""
+        if not self.ranks():
+            self.set_up()
+        device = distributed.join(rank, size, store, torch.device(self._settings.device))
+        self._settings = dataclasses.replace(self._settings, device=str(device))
+        if self.ranks():
+            self.set_up()
+
     def build(self) -> Profile:
         with self.clean_slate():
             try:
@@ -63,7 +82,7 @@ class SubjectHost:
             except snapshot.TooLarge as error:
                 raise LabError(str(error)) from None
         origin = self._source if isinstance(self._source, Family) else self._address
-        if origin is not None:
+        if origin is not None and not subject.info.ranks:
             subject.importer = functools.partial(_reimport, origin, self._settings)
         subject.thorough = self._settings.thorough
         self._subject, self._class_files = subject, profile.class_files
@@ -88,6 +107,8 @@ class SubjectHost:
 
     def explained(self, cell: Cell, problem: Outcome) -> Outcome:
         with self.clean_slate():
+            if cell.ranks:
+                return self._diagnosis.explained_by(check_for(cell).relies_on, problem)
             return self._diagnosis.explained(cell, problem)
 
     def _attempt(
@@ -138,6 +159,23 @@ class SubjectHost:
         clean_slate = functools.partial(self._ending_at, cell, number)
         scripter = drafting.Scripter(self._subject, self._address, self._given, clean_slate)
         return scripter.script(self._call_of(cell))
+
+    def rank_script(self, cell: Cell) -> str | None:
+        """What each rank runs, for a built-in check on several."""
+        with self.clean_slate():
+            return rank_scripts.script_for(
+                self._subject, self._scripter().origin, self._call_of(cell)
+            )
+
+    def outcome_of(self, script: str) -> Outcome:
+        try:
+            with self._restoring():
+                exec(compile(script, "<script>", "exec"), new_namespace())
+        except SystemExit:
+            return Outcome("skip")
+        except Exception as error:
+            return Outcome("raised", type(error).__name__)
+        return Outcome("pass")
 
     def draft(self, cell: Cell, path: str) -> None:
         self._scripter().draft(self._call_of(cell), path)

@@ -1,0 +1,69 @@
+"""Joining a process group, and the private side of ``torch.distributed``."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")
+
+
+def most_ranks(device: torch.device) -> tuple[float, str]:
+    """How many ranks can run on this kind of device, and why no more can."""
+    if not dist.is_available():
+        return 0, "this torch was built without torch.distributed"
+    if device.type == "cpu":
+        return (float("inf"), "") if dist.is_gloo_available() else (0, "this torch has no gloo")
+    if device.type == "cuda" and dist.is_nccl_available():
+        return torch.cuda.device_count(), "it needs a GPU for each rank"
+    return 0, f"this torch has no backend for ranks on {device.type}"
+
+
+def preload() -> None:
+    for name in _SLOW_IMPORTS * dist.is_available():
+        importlib.import_module(f"torch.distributed.{name}")
+
+
+def is_in_a_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def join(rank: int, size: int, store: str, device: torch.device) -> torch.device:
+    """In place of any group that the subject has started. Returns this rank's own device."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size)
+    return device
+
+
+def belongs_to_ranks(part: object) -> bool:
+    """Whether it is a mesh or a process group."""
+    mesh = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())
+    return dist.is_available() and isinstance(part, (mesh, dist.ProcessGroup))
+
+
+def functional(name: str, tensor: Tensor, *args: Any) -> Tensor:
+    """A collective that returns its result, as DTensor and compiled code use them."""
+    from torch.distributed import _functional_collectives
+
+    result = getattr(_functional_collectives, name)(tensor, *args, dist.group.WORLD)
+    return result.wait() if hasattr(result, "wait") else result
+
+
+def wait_for(func: Any, result: Any) -> None:
+    """A collective returns at once. After this, what it writes is there."""
+    outputs = result if isinstance(result, tuple | list) else [result]
+    if func.namespace == "c10d" and isinstance(outputs[-1], torch.ScriptObject):
+        dist.Work.unbox(outputs[-1]).wait()
+    elif func.namespace == "_c10d_functional":
+        for tensor in outputs:
+            torch.ops._c10d_functional.wait_tensor(tensor)

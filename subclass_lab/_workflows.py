@@ -1,0 +1,47 @@
+"""The things that users do with a class, each as a set of cells. No torch."""
+
+import difflib
+from collections.abc import Iterable
+
+# Users call stock torch, so cells with the reducer layer do not count.
+WORKFLOWS: dict[str, tuple[str, ...]] = {
+    "checkpoint": (
+        "serialization.save-round-trip[*reducer=torch]",
+        "serialization.weights-only[*reducer=torch]",
+        "module.state-dict",
+        "module.load-state-dict[*=copy,*",
+        "module.checkpoint-loads-from-a-file-too",
+    ),
+    "dataloader": ("serialization.dataloader-worker[*reducer=torch]",),
+    "offload": (),
+    "training": (
+        "parameter.optimizer-moves-the-value",
+        "autograd.gradients",
+        "autograd.accumulates",
+    ),
+    "amp": ("interop.autocast",),
+    "compile": ("compile.forward[backend=aot_eager,*", "compile.backward[backend=aot_eager]"),
+    "export": ("compile.export",),
+    "ddp": ("distributed.ddp-*",),
+    "fsdp2": ("distributed.fsdp-*",),
+    "tensor-parallel": ("distributed.parallel-linear", "distributed.dtensor-distributes"),
+    "dcp": ("distributed.checkpoint-loads",),
+    "safetensors": (),
+    "transformers": (),
+    "lora": (),
+}
+# A workflow is not shown to work by its other cells alone.
+DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
+
+
+def workflows_named(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Commas separate them too. Raises ValueError."""
+    texts = [names] if isinstance(names, str) else names or ()
+    found = [
+        name.strip().lower() for text in texts for name in str(text).split(",") if name.strip()
+    ]
+    for name in (name for name in found if name not in WORKFLOWS):
+        [nearest] = difflib.get_close_matches(name, WORKFLOWS, n=1, cutoff=0)
+        known = f"The workflows are {', '.join(WORKFLOWS)}."
+        raise ValueError(f"no workflow is named {name!r}; did you mean {nearest!r}? {known}")
+    return tuple(dict.fromkeys(found))

@@ -1,0 +1,215 @@
+"""What the checks on several ranks share."""
+
+import contextlib
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from subclass_lab._causes import Fault
+from subclass_lab._check import Param
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._signals import Repeated, Skip, expect
+from subclass_lab._torch import distributed
+from subclass_lab.oracle.state import lost_metadata
+from subclass_lab.oracle.tolerance import Computation
+from subclass_lab.oracle.twins import difference, expect_agreement
+from subclass_lab.oracle.values import expect_close, mismatch
+from subclass_lab.subject.instances import Shape, Subject
+from subclass_lab.subject.traits import require_dense_twin, takes_writes, trait
+
+PATIENCE = 20  # for importing torch.distributed
+SHARDS = Param.of("shards", "even", "uneven", "empty")
+RANKS = {"even": 2, "uneven": 3, "empty": 3}
+_ENCODINGS = 3  # by the sender, by the receiver, and in joining the parts
+
+
+def _shards_of(rows: int, ranks: int) -> str:
+    """What the last rank gets."""
+    share = -(-rows // ranks)
+    return "even" if rows % ranks == 0 else "empty" if share * (ranks - 1) >= rows else "uneven"
+
+
+@InScripts.SETTLED
+def usual_shape(subject: Subject) -> Shape:
+    """The factory's input, for a class whose instances can be told apart and compared."""
+    require_dense_twin(subject)
+    subject.make_other()
+    if not subject.shape:
+        raise Skip("it has no rows to share out")
+    return subject.recipe.shape
+
+
+@InScripts.SETTLED
+def require_writes(subject: Subject) -> None:
+    if not takes_writes(subject):
+        raise Repeated(Fault.WRITES_ARE_LOST)
+
+
+@InScripts.SETTLED
+def weight_shape(subject: Subject, shards: str | None) -> Shape:
+    """The factory's input for the weight of a linear layer, whose rows are shared out so."""
+    usual = usual_shape(subject)
+    if len(subject.shape) != 2 or not subject.dtype.is_floating_point:
+        raise Skip("it is not a matrix of floats, so it cannot be the weight of a linear layer")
+    if not subject.can_be_a_parameter:
+        raise Repeated(Fault.NO_PARAMETER)
+    if shards or subject.trains:
+        require_writes(subject)
+    others = [(rows, *usual[1:]) for rows in (usual[0] + 1, 2 * usual[0], 5, 4, 2, 1)]
+    for shape in [usual, *map(tuple, subject.info.shapes or others)]:
+        with contextlib.suppress(Skip):
+            rows = subject.shape[0] if shape == usual else subject.make_shaped(shape).shape[0]
+            if shards is None or _shards_of(rows, RANKS[shards]) == shards:
+                return shape
+    raise Skip(f"it takes no shape that gives {shards} shards")
+
+
+def mesh_of(subject: Subject) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh(subject.device.type, (dist.get_world_size(),))
+
+
+def linear_layer(subject: Subject, x: Any, trains: bool) -> Any:
+    """With a plain bias, which always trains."""
+    layer = nn.Linear(1, 1, device="meta")
+    is_one = issubclass(type(x), nn.Parameter)
+    layer.weight = x.requires_grad_(trains) if is_one else nn.Parameter(x, trains)
+    layer.bias = nn.Parameter(subject.plain((x.shape[0],), 7))
+    return layer
+
+
+def batch_for(subject: Subject, layer: Any, rank: int) -> Tensor:
+    return subject.plain((3, layer.weight.shape[1]), 10 + rank)
+
+
+def loss_of(subject: Subject, output: Tensor, rank: int) -> Tensor:
+    """Linear in the output, so that rounding is not amplified from step to step."""
+    return (output * subject.plain(tuple(output.shape), 20 + rank)).sum() / 2
+
+
+def step_alone(subject: Subject, layer: Any) -> None:
+    """One process takes the step that the ranks take together, on all of their batches."""
+    optimizer = torch.optim.SGD([p for p in layer.parameters() if p.requires_grad], lr=0.5)
+    for rank in range(dist.get_world_size()):
+        loss = loss_of(subject, layer(batch_for(subject, layer, rank)), rank)
+        (loss / dist.get_world_size()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def step_together(subject: Subject, model: Any, output: Tensor) -> None:
+    loss_of(subject, output, dist.get_rank()).backward()
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.5)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def let_rank_0_go_first() -> None:
+    """So that a class which reads a collective's result too early is wrong in every run."""
+    dist.barrier()
+    time.sleep(0.05 * min(1, dist.get_rank()))
+
+
+def expect_same(
+    subject: Subject, got: Any, due: Any, what: str, cause: Fault | None = None
+) -> None:
+    """Up to the rounding of a lossy class."""
+    wanted = subject.read(due)
+    computation = Computation([wanted], encodings=_ENCODINGS * subject.is_lossy)
+    expect_agreement(subject, got, wanted, what, cause, computation)
+
+
+@InScripts.SETTLED
+def allowance(subject: Subject) -> float:
+    declared = max(subject.info.rtol or 0, subject.info.atol or 0)
+    rounding = torch.finfo(subject.dtype).eps ** 0.7 if subject.dtype.is_floating_point else 0
+    return float(f"{4 * max(declared, subject.rounding_error(subject.dtype), rounding):.2g}")
+
+
+@script_form_of(expect_same)
+def _expect_same(subject: Subject, got: Any, due: Any, what: str, cause: Any = None) -> None:
+    got, due = subject.read(got), subject.read(due)
+    atol = allowance(subject) * float(due.abs().max()) if due.numel() else 0
+    torch.testing.assert_close(got, due, rtol=0, atol=atol, msg=lambda text: f"{what}: {text}")
+
+
+def expect_exactly(
+    subject: Subject, got: Any, due: Any, what: str, cause: Fault | None = None
+) -> None:
+    """No encoding excuses a difference."""
+    expect_close(subject.read(got), subject.read(due), what, cause)
+
+
+@script_form_of(expect_exactly)
+def _expect_exactly(subject: Subject, got: Any, due: Any, what: str, cause: Any = None) -> None:
+    torch.testing.assert_close(
+        subject.read(got), subject.read(due), msg=lambda text: f"{what}: {text}"
+    )
+
+
+def expect_equal_replicas(subject: Subject, x: Any, what: str, cause: Fault | None) -> None:
+    last = subject.read(x).contiguous()
+    dist.broadcast(last, dist.get_world_size() - 1)
+    expect_exactly(subject, x, last, f"{what}, against the last rank's", cause)
+
+
+def cause_if_apart(subject: Subject, x: Any) -> Fault | None:
+    """For replicas that were equal until DDP synced them."""
+    last = subject.read(x).contiguous()
+    dist.broadcast(last, dist.get_world_size() - 1)
+    return Fault.ENCODES_AGAIN if mismatch(subject.read(x), last) else None
+
+
+@script_form_of(cause_if_apart)
+def _cause_if_apart(subject: Subject, x: Any) -> None:
+    return None
+
+
+def expect_class_kept(subject: Subject, got: Any, what: str) -> None:
+    is_kept = isinstance(got, subject.cls)
+    expect(is_kept, f"{what} is a {type(got).__name__}", Fault.SHARDS_ARE_PLAIN)
+    for change in lost_metadata(subject, subject.fresh, got)[:1]:
+        expect(False, f"in {what}: {change}", Fault.SHARDS_ARE_PLAIN)
+
+
+@script_form_of(expect_class_kept)
+def _expect_class_kept(subject: Subject, got: Any, what: str) -> None:
+    assert isinstance(got, subject.cls), f"{what} is a {type(got).__name__}"
+    lost = [name for name in attributes_set(subject) if getattr(got, name, None) is None]
+    assert not lost, f"{what} has lost {lost}"
+
+
+@InScripts.SETTLED
+def attributes_set(subject: Subject) -> tuple[str, ...]:
+    held = vars(subject.make()).items()
+    return tuple(name for name, value in held if value is not None and "_capsule" not in name)
+
+
+@trait
+def _loses_collectives(subject: Subject) -> bool:
+    x, last, is_lost = subject.make(variant=dist.get_rank()), dist.get_world_size() - 1, False
+    due, computation = subject.read(subject.make(variant=last)), Computation(encodings=_ENCODINGS)
+    for run in (
+        lambda: distributed.functional("broadcast", x, last),
+        lambda: dist.broadcast(x, last) or x,
+    ):
+        let_rank_0_go_first()
+        with contextlib.suppress(Exception):
+            is_lost |= bool(difference(subject, run(), due, computation))
+    seen = torch.tensor(int(is_lost))
+    dist.all_reduce(seen)
+    return bool(seen)
+
+
+def collective_cause(subject: Subject) -> Fault | None:
+    """The cause of a wrong value, if even a broadcast is lost. Every rank must ask together."""
+    return Fault.COLLECTIVE_LOST if _loses_collectives(subject) else None
+
+
+@script_form_of(collective_cause)
+def _collective_cause(subject: Subject) -> None:
+    return None

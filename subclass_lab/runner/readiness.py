@@ -1,0 +1,62 @@
+"""From the cells of a run to what each class is ready for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from subclass_lab._workflows import DECISIVE, WORKFLOWS
+from subclass_lab.results import Result, matches
+
+
+def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """By subject and workflow: its ``status``, the operators that it ``needs``, and a ``reason``."""
+    members = {
+        name: [i for i in every_id if any(matches(glob, i) for glob in globs)]
+        for name, globs in WORKFLOWS.items()
+    }
+    by_subject: dict[str, dict[str, Result]] = {}
+    for result in results:
+        if result.area != "setup":
+            by_subject.setdefault(result.subject, {})[result.id] = result
+    return {
+        subject: {name: _of_workflow(name, ids, ran) for name, ids in members.items()}
+        for subject, ran in by_subject.items()
+    }
+
+
+def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str, Any]:
+    cells = [ran[i] for i in ids if i in ran]
+    refused = [cell for cell in cells if _is_refusal(cell)]
+    # A cell that only repeats a broken basic fact is skipped, but the fault is there.
+    wrong = [
+        c
+        for c in cells
+        if c not in refused and (c.status == "fail" or (c.status == "skip" and c.cause))
+    ]
+    for status, found in (
+        ("wrong", wrong),
+        ("blocked", refused),
+        ("upstream", [cell for cell in cells if cell.status == "upstream"]),
+        ("untried", [cell for cell in cells if cell.status == "error"]),
+    ):
+        if found:
+            needs = sorted({cell.operator for cell in refused if cell.operator})
+            return {
+                "status": status,
+                "needs": needs,
+                "reason": f"{found[0].id}: {found[0].message}",
+            }
+    decisive = [cell for cell in cells if matches(DECISIVE.get(name, "*"), cell.id)]
+    if not ids:
+        reason = "this release has no check for it"
+    elif len(cells) < len(ids):
+        reason = f"this run left out {len(ids) - len(cells)} of its {len(ids)} cells"
+    elif not any(cell.status in ("pass", "warn") for cell in decisive):
+        reason = decisive[0].message
+    else:
+        return {"status": "works", "needs": []}
+    return {"status": "untried", "needs": [], "reason": reason}
+
+
+def _is_refusal(cell: Result) -> bool:
+    is_required = cell.status == "fail" and cell.kind == "raised" and cell.operator in cell.refused
+    return cell.status == "unsupported" or is_required
