@@ -15,7 +15,7 @@ import psutil
 
 COMMAND = str(Path(sys.executable).with_name("subclass-lab"))
 ROUNDS = 5
-QUICK = ["--skip", "ops,compile"]
+QUICK = ["--skip", "ops,compile,distributed"]
 
 
 def seconds(command: list[str]) -> float:
@@ -42,7 +42,9 @@ def peak_megabytes(command: list[str]) -> float:
 def main(target: str = "subclass_lab.zoo:LoggingTensor") -> None:
     commands = {
         "--help": [COMMAND, "--help"],
-        "check --skip ops,compile": [COMMAND, "check", target, *QUICK],
+        f"check {' '.join(QUICK)}": [COMMAND, "check", target, *QUICK],
+        "check --only distributed": [COMMAND, "check", target, "--only", "distributed"],
+        "check --skip distributed": [COMMAND, "check", target, "--skip", "distributed"],
         "check": [COMMAND, "check", target],
     }
     ratios: dict[str, list[float]] = {name: [] for name in commands}
@@ -52,15 +54,15 @@ def main(target: str = "subclass_lab.zoo:LoggingTensor") -> None:
             ratios[name].append(seconds(command) / unit)
     print(f"{target} on {os.cpu_count()} cores; median and range of {ROUNDS} rounds")
     for name, found in ratios.items():
-        print(f"{name:26} {statistics.median(found):5.2f}x  ({min(found):.2f} to {max(found):.2f})")
+        print(f"{name:38} {statistics.median(found):5.2f}x  ({min(found):.2f} to {max(found):.2f})")
 
     module, name = target.split(":")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "several.py")
         file.write_text(f"from {module} import {name}\nTEN = [{name}] * 10\n")
         one, ten = ([COMMAND, "check", subjects, *QUICK] for subjects in (target, f"{file}:TEN"))
-        print(f"{'ten subjects over one':26} {seconds(ten) / seconds(one):5.2f}x the time")
-        print(f"{'':26} {peak_megabytes(ten) / peak_megabytes(one):5.2f}x the peak memory")
+        print(f"{'ten subjects over one':38} {seconds(ten) / seconds(one):5.2f}x the time")
+        print(f"{'':38} {peak_megabytes(ten) / peak_megabytes(one):5.2f}x the peak memory")
 
 
 if __name__ == "__main__":

@@ -158,15 +158,12 @@ class Report:
 
 def unmet(report: Report) -> list[tuple[str, str]]:
     """Each subject that a required workflow does not work for, with a sentence that says so."""
-    return [
-        (
-            subject,
-            f"{subject}: {name} is required, but is {readiness_text(states[name])}: {states[name]['reason']}",
-        )
-        for subject, states in report.readiness.items()
-        for name in report.required
-        if states[name]["status"] != "works"
-    ]
+    found = []
+    for subject, states in report.readiness.items():
+        for name in (name for name in report.required if states[name]["status"] != "works"):
+            why = f"{readiness_text(states[name])}: {states[name]['reason']}"
+            found.append((subject, f"{subject}: {name} is required, but is {why}"))
+    return found
 
 
 def readiness_text(state: Mapping[str, Any]) -> str:

@@ -1,14 +1,11 @@
 """The subclasses that ship with torch."""
 
 import functools
-import os
-import sys
 
 import torch
-import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.masked import masked_tensor
 from torch.testing._internal import common_subclass
 from torch.testing._internal.two_tensor import TwoTensor
@@ -44,23 +41,29 @@ JAGGED = SubclassInfo(
 )
 
 
-def join_a_group_of_one():
-    if not dist.is_initialized():
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-
-
 @functools.cache
 def mesh_of(device_type):
-    return init_device_mesh("cpu" if device_type == "meta" else device_type, (1,))
+    return init_device_mesh("cpu" if device_type == "meta" else device_type, (2,))
 
 
-DISTRIBUTED = SubclassInfo(
-    "DTensor",
-    from_dense=lambda dense: DTensor.from_local(dense, mesh_of(dense.device.type), [Shard(0)]),
-    setup=join_a_group_of_one,
-    ignore=["_spec.mesh", "_spec._hash"],
-)
+def placed(placement, dense):
+    mesh = mesh_of(dense.device.type)
+    if not placement.is_partial():
+        return distribute_tensor(dense, mesh, [placement], src_data_rank=None)
+    is_inexact = dense.is_floating_point() or dense.is_complex()
+    term = dense / 2 if is_inexact else dense * (mesh.get_rank() == 0)
+    return DTensor.from_local(term, mesh, [placement])
+
+
+DISTRIBUTED = [
+    SubclassInfo(
+        f"DTensor, {type(placement).__name__}",
+        from_dense=functools.partial(placed, placement),
+        ranks=2,
+        ignore=["_spec.mesh", "_spec._hash"],
+    )
+    for placement in (Shard(0), Replicate(), Partial())
+]
 
 MODE = FakeTensorMode()  # operands must share one
 FAKE = SubclassInfo("FakeTensor", from_dense=MODE.from_tensor, ignore=["fake_mode"])

@@ -2,7 +2,10 @@
 
 import torch
 from torch.nn import functional as F
+from torchao.float8 import LinearMMConfig
+from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight
 from torchao.quantization import Float8Tensor, Int8Tensor, PerRow
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor
 
@@ -25,4 +28,18 @@ NF4 = SubclassInfo(
     from_dense=lambda dense: NF4Tensor.from_tensor(dense, block_size=32, scaler_block_size=8),
     to_dense=NF4Tensor.get_original_weight,
     use=linear,
+)
+
+INT8_TRAINING = SubclassInfo(
+    "Int8QuantizedTrainingLinearWeight",
+    from_dense=Int8QuantizedTrainingLinearWeight.from_float,
+    autograd="leaf",
+)
+FLOAT8_TRAINING = SubclassInfo(
+    "WeightWithDynamicFloat8CastTensor",
+    from_dense=lambda dense: WeightWithDynamicFloat8CastTensor(
+        dense, LinearMMConfig(), torch.float8_e4m3fn
+    ),
+    to_dense=lambda x: x._tensor,
+    closed_under_ops=False,
 )

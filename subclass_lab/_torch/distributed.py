@@ -59,11 +59,21 @@ def functional(name: str, tensor: Tensor, *args: Any) -> Tensor:
     return result.wait() if hasattr(result, "wait") else result
 
 
-def wait_for(func: Any, result: Any) -> None:
-    """A collective returns at once. After this, what it writes is there."""
-    outputs = result if isinstance(result, tuple | list) else [result]
-    if func.namespace == "c10d" and isinstance(outputs[-1], torch.ScriptObject):
-        dist.Work.unbox(outputs[-1]).wait()
-    elif func.namespace == "_c10d_functional":
-        for tensor in outputs:
+def finished(func: Any, result: Any) -> Any:
+    """The result of any operator, once it is there: a collective returns at once."""
+    if func.namespace == "_c10d_functional":
+        for tensor in result if isinstance(result, list) else [result]:
             torch.ops._c10d_functional.wait_tensor(tensor)
+    elif func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        if "recv" in func.name():  # a second wait would be for a second message
+            done: Any = torch.futures.Future()
+            done.set_result([])
+            return torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    return result
+
+
+def arrived(value: Any) -> Any:
+    """The result of a functional collective is a subclass of torch's, until it is waited for."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return value.wait() if module and isinstance(value, module.AsyncCollectiveTensor) else value

@@ -8,7 +8,7 @@ from subclass_lab.results import Result, matches
 
 
 def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """By subject and workflow: its ``status``, the operators that it ``needs``, and a ``reason``."""
+    """By subject and workflow: ``status``, the operators that it ``needs``, and a ``reason``."""
     members = {
         name: [i for i in every_id if any(matches(glob, i) for glob in globs)]
         for name, globs in WORKFLOWS.items()

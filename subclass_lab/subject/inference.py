@@ -12,7 +12,7 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import shell
+from subclass_lab._torch import distributed, shell
 from subclass_lab._torch.shell import ShellKind
 
 Reader = Callable[[Any], Tensor]
@@ -164,7 +164,7 @@ def _inner_tensor(path: str, instance: Tensor) -> Tensor:
 def read_with(reader: Reader, instance: Tensor) -> Tensor:
     """The value, in memory of its own and outside autograd."""
     with torch.no_grad():
-        value = reader(instance)
+        value = distributed.arrived(reader(instance))
     if type(value) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"the reader returned a {type(value).__name__}, not a plain tensor")
     return value.detach().to_dense().clone().resolve_conj().resolve_neg()

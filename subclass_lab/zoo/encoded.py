@@ -138,8 +138,7 @@ class EncodedTensor(ReducibleMixin, WrapperTensor):
             return windows.setdefault(id(tensor), tensor._window_of(wholes[key]))
 
         dense_args, dense_kwargs = dispatch.tree_map_only(cls, unwrap, (args, kwargs))
-        result = func(*dense_args, **dense_kwargs)
-        distributed.wait_for(func, result)
+        result = distributed.finished(func, func(*dense_args, **dense_kwargs))
         written = dispatch.written_arguments(func, args, kwargs)
         for tensor in written:
             if isinstance(tensor, cls):

@@ -339,3 +339,27 @@ def test_what_only_looks_like_a_header_is_not_parsed_again_and_again(file, monke
     monkeypatch.setattr(tomllib, "loads", lambda text: parsed.append(text) or loads(text))
     assert [entry.subject for entry in document.load(file.path).entries] == ["S", "["]
     assert len(parsed) == 4
+
+
+NEWER = "distributed.z"
+
+
+def test_a_finding_in_a_newer_check_is_unreviewed_and_fails_only_when_strict(file):
+    def judged(**options):
+        run = report({A: "pass", NEWER: "fail wrong", "ops.opinfo[op=z]": "pass"}, **options)
+        compared = comparing.compared(run, document.load(file.path), Catalogue([*IDS, NEWER]))
+        return compared.results[1].change, compared.exit_code
+
+    file.accept({A: "pass"})
+    file.accept({A: "pass"}, [*IDS, NEWER])  # which did not run it
+    assert (judged(), judged(strict=True)) == (("unreviewed", 0), ("unreviewed", 1))
+    file.path.write_text(file.path.read_text().partition("# Generated")[0])
+    assert judged() == ("unreviewed", 0)
+    file.accept({NEWER: "pass"}, [*IDS, NEWER])
+    assert judged() == ("new", 1)
+
+
+def test_a_newer_operator_of_torch_is_a_regression_like_any_other(file):
+    file.accept({UPPER: "pass"})
+    added = "ops.opinfo[op=z]"
+    assert file.changes({added: "fail wrong"}, [*IDS, added]) == {added: "new"}

@@ -30,11 +30,12 @@ from subclass_lab.subject import targets
 
 pytestmark = pytest.mark.slow
 
-CLASSES = [(check, cls) for check, cls in CAUGHT_BY if isinstance(cls, type)]
+# The scripts of checks on several ranks are run by the tests of that area.
+CLASSES = [(c, cls) for c, cls in CAUGHT_BY if isinstance(cls, type) and "distributed." not in c]
 
 
 def test_every_area_is_covered():
-    assert {check.partition(".")[0] for check, _ in CLASSES} == set(AREAS)
+    assert {check.partition(".")[0] for check, _ in CLASSES} == set(AREAS) - {"distributed"}
 
 
 def failure_of(host, script, tmp_path):

@@ -268,7 +268,9 @@ def test_a_proxy_is_read_through_its_handler():
 @pytest.mark.slow
 @pytest.mark.parametrize("cls", [Measured, Labelled, Coded, Dithered])
 def test_every_cell_ends_alone_as_it_does_after_the_others(cls):
-    chosen = cells(skip=["ops.opinfo", "compile", "another-process", "dataloader-worker"])
+    chosen = cells(
+        skip=["ops.opinfo", "compile", "distributed", "another-process", "dataloader-worker"]
+    )
     chosen = [c for c in chosen if c.reducer != "lab" and not c.can_crash_torch]
     shared = hosting(cls)
     for cell in reversed(chosen):

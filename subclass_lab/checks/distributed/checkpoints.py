@@ -33,11 +33,11 @@ def _held(x: Any, value: Any, how: str, mesh: Any) -> Any:
     return DTensor.from_local(shard, mesh, [Shard(0)], shape=value.shape, stride=value.stride())
 
 
-def _allow_the_classes_in(x: Any, path: str) -> None:
+def _allowing_the_classes_in(x: Any, path: str) -> Any:
     """Each piece is loaded with ``weights_only=True``."""
     torch.save(x, path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    torch.serialization.add_safe_globals([pkgutil.resolve_name(name) for name in names])
+    return torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names])
 
 
 def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
@@ -69,14 +69,15 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     state = {"w": _held(y, other, loaded, three)}
     _held(x, due, saved, three)
     with tempfile.TemporaryDirectory() as own:
-        _allow_the_classes_in(x, os.path.join(own, "sample.pt"))
+        allowing = _allowing_the_classes_in(x, os.path.join(own, "sample.pt"))
         folder = [own]
         dist.broadcast_object_list(folder)
         if rank < 2:
             options = {"checkpoint_id": folder[0], "process_group": two.get_group()}
             _unwrapped(checkpoint.save, {"w": _held(x, due, saved, two)}, **options)
         dist.barrier()
-        _unwrapped(checkpoint.load, state, checkpoint_id=folder[0])
+        with allowing:
+            _unwrapped(checkpoint.load, state, checkpoint_id=folder[0])
     got = state["w"].to_local() if loaded == "shards" else state["w"]
     rows = due[-(-len(due) // 3) * rank :][: len(got)] if loaded == "shards" else due
     if len(rows):

@@ -12,12 +12,11 @@ from subclass_lab._causes import Fault
 from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._signals import Repeated, Skip, expect
-from subclass_lab._torch import distributed
-from subclass_lab.oracle.state import lost_metadata
+from subclass_lab._torch import distributed, shell
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import difference, expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
-from subclass_lab.subject.instances import Shape, Subject
+from subclass_lab.subject.instances import Shape, Subject, probing
 from subclass_lab.subject.traits import require_dense_twin, takes_writes, trait
 
 PATIENCE = 20  # for importing torch.distributed
@@ -172,21 +171,19 @@ def _cause_if_apart(subject: Subject, x: Any) -> None:
 def expect_class_kept(subject: Subject, got: Any, what: str) -> None:
     is_kept = isinstance(got, subject.cls)
     expect(is_kept, f"{what} is a {type(got).__name__}", Fault.SHARDS_ARE_PLAIN)
-    for change in lost_metadata(subject, subject.fresh, got)[:1]:
-        expect(False, f"in {what}: {change}", Fault.SHARDS_ARE_PLAIN)
-
-
-@script_form_of(expect_class_kept)
-def _expect_class_kept(subject: Subject, got: Any, what: str) -> None:
-    assert isinstance(got, subject.cls), f"{what} is a {type(got).__name__}"
-    lost = [name for name in attributes_set(subject) if getattr(got, name, None) is None]
-    assert not lost, f"{what} has lost {lost}"
+    lost = [name for name in attributes_of_a_part(subject) if getattr(got, name, None) is None]
+    expect(not (is_kept and lost), f"{what} has lost {lost}", Fault.SHARDS_ARE_PLAIN)
 
 
 @InScripts.SETTLED
-def attributes_set(subject: Subject) -> tuple[str, ...]:
-    held = vars(subject.make()).items()
-    return tuple(name for name, value in held if value is not None and "_capsule" not in name)
+def attributes_of_a_part(subject: Subject) -> tuple[str, ...]:
+    """Those that a chunk keeps. A class may drop the others, such as a name for each row."""
+    with contextlib.suppress(Exception), probing():
+        fresh, part = (shell.attributes_of(x) for x in (subject.make(), subject.make().chunk(2)[0]))
+        return tuple(
+            name for name in fresh if fresh[name] is not None and part.get(name) is not None
+        )
+    return ()
 
 
 @trait

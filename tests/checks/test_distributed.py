@@ -1,0 +1,138 @@
+"""The checks on several ranks: their causes, their scripts, and what they skip."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from broken import CAUGHT_BY
+from broken import distributed as broken
+from lab import TESTS, cells, judged, statuses
+from sound import Grouped, Measured
+from subclass_lab import SubclassInfo, check_subclass
+from subclass_lab._torch.distributed import join
+from subclass_lab.results import findings
+from subclass_lab.runner.cells import Settings
+from subclass_lab.runner.local_executor import LocalExecutor
+from subclass_lab.subject import targets
+from subclass_lab.zoo import QuantizedTensor
+
+pytestmark = pytest.mark.slow
+
+
+def own_findings(subject, *selectors):
+    return findings(r for r in judged(subject, *selectors) if r.status in ("fail", "warn", "error"))
+
+
+@pytest.mark.parametrize(
+    ("cls", "checks", "heading"),
+    [
+        (
+            broken.BroadcastsIntoATemporary,
+            ["collectives-land", "dtensor-distributes"],
+            "what a collective writes is lost",
+        ),
+        (broken.SendsItsShardAsItIs, ["distributed.fsdp-*"], "its all-gather hooks go wrong"),
+        (broken.NewZerosArePlain, ["distributed.fsdp-*"], "its shards lose the class"),
+        (
+            broken.NarrowIsACopy,
+            ["checkpoint-loads", "distributed.fsdp-*=even]", "aliasing.item-assignment"],
+            "a view is a copy, so a write to it is lost",
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_one_mistake_is_one_finding(cls, checks, heading):
+    assert [finding[0].heading for finding in own_findings(cls, *checks)] == [heading]
+
+
+def test_sound_hooks_pass_in_either_signature_where_that_can_work():
+    assert statuses(broken.Hooked, "distributed.fsdp-*") == {"pass"}
+    assert statuses(broken.SendsItsShardAsItIs, "distributed.fsdp-*=even]") == {"pass"}
+
+
+def test_what_torch_says_about_a_hook_is_no_refusal():
+    class ReturnsOnlyTheTensor(broken.Hooked):
+        def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
+            return type(self)(parts[0])
+
+    [finding] = own_findings(ReturnsOnlyTheTensor, "distributed.fsdp-trains[shards=even]")
+    assert finding[0].heading == "its all-gather hooks go wrong"
+
+
+def test_rounding_excuses_no_lost_broadcast_and_no_drift():
+    class Drifts(QuantizedTensor):
+        def _store(self, whole):
+            super()._store(whole * 0.995)
+
+    class Deaf(QuantizedTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            if func.namespace == "c10d":
+                args = ([x.dequantize() for x in args[0]], *args[1:])
+                return func(*args)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    assert statuses(Drifts, "ddp-leaves-frozen-weights") == {"fail"}
+    assert statuses(Deaf, "distributed.collectives-land[collective=broadcast]") == {"fail"}
+
+
+def test_what_a_minimal_subclass_loses_too_is_upstream():
+    assert statuses(Grouped, "distributed.fsdp-keeps-the-class[shards=even]") == {"upstream"}
+
+
+def test_without_torch_distributed_the_area_skips(monkeypatch):
+    monkeypatch.setattr(dist, "is_available", lambda: False)
+    results = judged(type("New", (Measured,), {}), "distributed")
+    reason = "this torch was built without torch.distributed"
+    assert {(r.status, r.message) for r in results} == {("skip", reason)}
+
+
+def in_a_group_of_one():
+    join(0, 1, f"{tempfile.mkdtemp()}/store", torch.device("cpu"))
+
+
+WITH_A_GROUP = SubclassInfo("with a group", from_dense=Measured, setup=in_a_group_of_one)
+
+
+def test_a_setup_may_start_a_group_of_its_own():
+    report = check_subclass(WITH_A_GROUP, only="ddp-syncs-at-the-start")
+    assert [result.status for result in report.results] == ["pass"]
+
+
+@pytest.mark.parametrize(
+    ("check", "cls"),
+    [(check, cls) for check, cls in CAUGHT_BY if check.startswith("distributed.")],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_what_each_rank_runs_fails_until_the_class_is_fixed(check, cls):
+    [cell], executor = cells(check), LocalExecutor(cls, Settings(), targets.locate(cls))
+    executor.open()
+    ranks = executor.for_cell(cell)
+    try:
+        script = ranks.call("rank_script", cell, timeout=60)
+        assert "subclass_lab" not in script
+        assert ranks.call("outcome_of", script, timeout=60).message == "AssertionError"
+        mended = script.replace(f"import {cls.__name__}", f"import Hooked as {cls.__name__}")
+        assert ranks.call("outcome_of", mended, timeout=60).ending == "pass"
+    finally:
+        executor.close()
+
+
+@pytest.mark.parametrize(
+    ("cls", "cell", "words"),
+    [
+        (broken.NarrowIsACopy, "*[route=plain_shards_to_whole]", "AssertionError: what was loaded"),
+        (Grouped, "*.fsdp-keeps-the-class[shards=even]", "AssertionError: the shard is a Tensor"),
+    ],
+)
+def test_a_script_starts_its_own_ranks(cls, cell, words, tmp_path):
+    [result] = check_subclass(cls, only=cell, repro_dir=tmp_path).results
+    assert "import subclass_lab" not in Path(result.repro).read_text()
+    command, env = [sys.executable, result.repro], {"PYTHONPATH": TESTS}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, words in done.stderr) == (1, True)
