@@ -10,6 +10,7 @@ import pytest
 from catalogue_page import as_markdown
 from lab import invoke
 from subclass_lab import Result, SubclassInfo, _config
+from subclass_lab._workflows import WORKFLOWS
 from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
 from subclass_lab.cli import check, fuzz
@@ -49,6 +50,7 @@ def test_links_lead_somewhere(page):
         ("results.md", [field.name for field in dataclasses.fields(Result)]),
         ("running.md", [param.opts[0] for param in check.params[1:]]),
         ("running.md", _config.KEYS),
+        ("readiness.md", WORKFLOWS),
         ("fuzzing.md", [param.opts[0] for param in fuzz.params[1:]]),
     ],
 )

@@ -9,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from subclass_lab._torch.lookup import private
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_work_from = private("torch._C._distributed_c10d._create_work_from_future")
 _SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")
 
 
@@ -41,7 +44,8 @@ def join(rank: int, size: int, store: str, device: torch.device) -> torch.device
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size)
+    meeting = dist.FileStore(store, size)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
     return device
 
 
@@ -69,7 +73,7 @@ def finished(func: Any, result: Any) -> Any:
         if "recv" in func.name():  # a second wait would be for a second message
             done: Any = torch.futures.Future()
             done.set_result([])
-            return torch._C._distributed_c10d._create_work_from_future(done).boxed()
+            return _work_from(done).boxed()
     return result
 
 

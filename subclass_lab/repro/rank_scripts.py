@@ -4,6 +4,8 @@ import functools
 from types import MethodType
 from typing import Any
 
+import torch
+
 from subclass_lab.repro import layout
 from subclass_lab.repro.quoting import Quoter
 from subclass_lab.repro.recording import Recording, Unspellable
@@ -13,7 +15,7 @@ from subclass_lab.subject.instances import Subject
 
 _PLAIN = """
 def plain(shape, variant=0):
-    return values(*shape, seed=1000 + variant).to({device!r}, {dtype})
+    return values(*shape, seed=1000 + variant){conversion}
 """
 _MAKE = """
 def make(shape, variant):
@@ -39,15 +41,21 @@ def script_for(subject: Subject, origin: Origin, call: functools.partial[Any]) -
 
 def _define_factories(recording: Recording, code: SubjectCode, subject: Subject) -> None:
     device, spell_the_rest = subject.device.type, recording.spell_other
-    dense = f"values(*shape, seed=variant).to({device!r}, {subject.recipe.dtype})"
-    if not subject.recipe.dtype.is_floating_point:
-        dense = f"torch.randint(9, shape).to({device!r}, {subject.recipe.dtype})"
+
+    def conversion(dtype: torch.dtype) -> str:
+        return "" if (device, dtype) == ("cpu", torch.float32) else f".to({device!r}, {dtype})"
+
+    is_float = subject.recipe.dtype.is_floating_point
+    dense = "values(*shape, seed=variant)" if is_float else "torch.randint(9, shape)"
+    dense += conversion(subject.recipe.dtype)
     field, argument = ("from_dense", dense) if subject.info.from_dense else ("create_fn", "shape")
     names = {
         Subject.make_variant: recording.define(
             "make", _MAKE.format(factory=f"{code.field(field)}({argument})")
         ),
-        Subject.plain: recording.define("plain", _PLAIN.format(device=device, dtype=subject.dtype)),
+        Subject.plain: recording.define(
+            "plain", _PLAIN.format(conversion=conversion(subject.dtype))
+        ),
     }
 
     def spell(obj: Any) -> str | None:

@@ -42,7 +42,7 @@ def _allowing_the_classes_in(x: Any, path: str) -> Any:
 
 def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
     """Torch gathers the errors of all ranks into one, which is no Exception."""
-    from torch.distributed.checkpoint import CheckpointException
+    from torch.distributed.checkpoint.api import CheckpointException
 
     try:
         function(*args, **options)
@@ -57,7 +57,8 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     Why: it loads by writing into ``narrow`` views, so a view that is a copy loads nothing.
     Fix: let a write through ``narrow`` land, or raise; and let a shard be pickled.
     """
-    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict_loader import load
+    from torch.distributed.checkpoint.state_dict_saver import save
     from torch.distributed.device_mesh import DeviceMesh
 
     steps.require_writes(subject)
@@ -74,10 +75,10 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
         dist.broadcast_object_list(folder)
         if rank < 2:
             options = {"checkpoint_id": folder[0], "process_group": two.get_group()}
-            _unwrapped(checkpoint.save, {"w": _held(x, due, saved, two)}, **options)
+            _unwrapped(save, {"w": _held(x, due, saved, two)}, **options)
         dist.barrier()
         with allowing:
-            _unwrapped(checkpoint.load, state, checkpoint_id=folder[0])
+            _unwrapped(load, state, checkpoint_id=folder[0])
     got = state["w"].to_local() if loaded == "shards" else state["w"]
     rows = due[-(-len(due) // 3) * rank :][: len(got)] if loaded == "shards" else due
     if len(rows):

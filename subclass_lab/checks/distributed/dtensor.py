@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
+from subclass_lab._signals import Violation
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
 
@@ -22,6 +24,15 @@ def _placement(name: str) -> Any:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     return {"rows": Shard(0), "columns": Shard(1), "copies": Replicate(), "terms": Partial()}[name]
+
+
+def _require_a_buffer_of_its_class(subject: Subject, x: Any, dim: int) -> None:
+    """Scattering wrappers into a plain tensor reaches no handler, and may crash or not."""
+    part = x.chunk(2, dim)[0].contiguous()
+    if isinstance(part, subject.cls) and not isinstance(torch.empty_like(part), subject.cls):
+        raise Violation(
+            "empty_like of a part is plain, so each rank's part is", Fault.SHARDS_ARE_PLAIN
+        )
 
 
 _ROUTES = [("rows", "copies"), ("copies", "rows"), ("terms", "copies"), ("rows", "columns")]
@@ -60,6 +71,8 @@ def dtensor_distributes(subject: Subject, placement: str) -> None:
     shape = steps.weight_shape(subject, "even")
     mesh, cause = steps.mesh_of(subject), steps.collective_cause(subject)
     x = subject.make_variant(shape, dist.get_rank())
+    if placement == "rows":
+        _require_a_buffer_of_its_class(subject, x, 0)
     plain, ours = (
         distribute_tensor(t, mesh, [_placement(placement)]) for t in (subject.read(x), x)
     )
@@ -94,6 +107,7 @@ def parallel_linear(subject: Subject, style: str) -> None:
     batch, its_batch = (steps.batch_for(subject, alone, 0).requires_grad_() for _ in range(2))
     due = alone(its_batch)
     steps.loss_of(subject, due, 0).backward()
+    _require_a_buffer_of_its_class(subject, layer.weight.detach(), int(style == "row"))
     plan = ColwiseParallel if style == "column" else RowwiseParallel
     parallelize_module(layer, mesh, plan(input_layouts=Replicate(), output_layouts=Replicate()))
     with torch.no_grad():
