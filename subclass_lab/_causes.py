@@ -85,6 +85,9 @@ class Fault(enum.Enum):
     COLLECTIVE_LOST = "what a collective writes is lost"
     SHARDS_ARE_PLAIN = "its shards lose the class"
     GATHER_HOOKS = "its all-gather hooks go wrong"
+    SHORT_PARTS = "its all-gather parts are short"
+    GATHERED_DTYPE = "its all-gather hooks ignore the dtype"
+    GATHERED_IS_KEPT = "its gathered weight is not freed"
     ENCODES_AGAIN = "its own value is encoded again"
 
 
@@ -98,6 +101,8 @@ PROTOCOLS = {
 }
 
 GATHER_HOOKS = dict.fromkeys(("fsdp_pre_all_gather", "fsdp_post_all_gather"), Fault.GATHER_HOOKS)
+
+OF_THE_HOOKS = (Fault.SHORT_PARTS, Fault.GATHERED_DTYPE, Fault.GATHERED_IS_KEPT)
 
 # What most checks take for granted, and the one check that reports each.
 BASIC_FACTS = {

@@ -18,6 +18,7 @@ class Ledger:
         stop_at: the number of the problem that ends the check, for a script or a debugger.
         program: the line of torch code under way.
         has_compared: whether the check has looked at an instance's values.
+        others_raise_too: for a subject with ranks, whether they all meet the exception at hand.
     """
 
     describe: Callable[[BaseException, str], Outcome]
@@ -27,6 +28,7 @@ class Ledger:
     program: str = ""
     has_compared: bool = False
     on_problem: Callable[[], object] = bool
+    others_raise_too: Callable[[], bool] | None = None
 
     def outcome_of(self, error: BaseException) -> Outcome:
         return self.describe(error, self.program)._replace(number=len(self.problems))

@@ -45,6 +45,10 @@ class Repeated(Skip):
         self.fault = fault
 
 
+class RaisedAlone(BaseException):
+    """Only this rank raised. Were the check to go on, it would meet the others' collectives."""
+
+
 class LabBug(Signal):
     """A check is itself broken."""
 
@@ -98,6 +102,9 @@ class Thrown:
     @classmethod
     @InScripts.LEFT_OUT
     def of(cls, error: BaseException) -> "Thrown":
+        ledger = _ledger.current()
+        if ledger and ledger.others_raise_too and not ledger.others_raise_too():
+            raise RaisedAlone from error
         root = error.__cause__ or error  # the reducer layer adds a path to torch's bare error
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
         operator = dispatch.operator_that_raised(error)

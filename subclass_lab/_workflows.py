@@ -23,7 +23,7 @@ WORKFLOWS: dict[str, tuple[str, ...]] = {
     "compile": ("compile.forward[backend=aot_eager,*", "compile.backward[backend=aot_eager]"),
     "export": ("compile.export",),
     "ddp": ("distributed.ddp-*",),
-    "fsdp2": ("distributed.fsdp-*",),
+    "fsdp2": ("distributed.fsdp-*[shards=*]",),
     "tensor-parallel": ("distributed.parallel-linear", "distributed.dtensor-distributes"),
     "dcp": ("distributed.checkpoint-loads",),
     "safetensors": (),

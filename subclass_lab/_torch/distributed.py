@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import time
 from typing import Any
 
 import torch
@@ -47,6 +48,16 @@ def join(rank: int, size: int, store: str, device: torch.device) -> torch.device
     meeting = dist.FileStore(store, size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
     return device
+
+
+def all_get_to(place: str, seconds: float = 5) -> bool:
+    """Whether every rank calls this soon. It is no collective, so it can wait beside one."""
+    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + seconds
+    arrived = store.add(place, 1)
+    while arrived < dist.get_world_size() and time.monotonic() < deadline:
+        time.sleep(0.001)
+        arrived = store.add(place, 0)
+    return arrived >= dist.get_world_size()
 
 
 def belongs_to_ranks(part: object) -> bool:

@@ -46,7 +46,10 @@ def _skipped(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
 
 def _refused(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
     unsupported = [result for result in results if result.status == "unsupported"]
-    reasons = Counter(r.message.partition(" (")[0][:160] for r in unsupported if not r.refused)
+    bare = [result for result in unsupported if not result.refused]
+    reasons = Counter(
+        r.message.partition(" (")[0][:160] + f", at {r.location}" * bool(r.location) for r in bare
+    )
     shown = reasons.most_common(None if verbose else 1)
     rows = [(f"{count} refused", reason) for reason, count in shown]
     operators = Counter(operator for result in results for operator in result.refused)
@@ -54,7 +57,12 @@ def _refused(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
         blocked = len(unsupported) - reasons.total()
         partly = sum(bool(result.refused) for result in results) - blocked
         names = _listed([f"{name} ({count})" for name, count in operators.most_common()], verbose)
-        rows.append((f"{blocked} refused", f"and {partly} more in part. By cells blocked: {names}"))
+        rows.append(
+            (
+                f"{blocked} refused",
+                f"and {partly} more in part. " * bool(partly) + f"By cells blocked: {names}",
+            )
+        )
     return rows
 
 

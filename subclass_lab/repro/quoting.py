@@ -132,6 +132,13 @@ class _Filler(ast.NodeTransformer):
             return self._statements(node.body)
         return self.generic_visit(node)
 
+    def visit_With(self, node: Any) -> Any:
+        entered = node.items[0].context_expr
+        called = self._outer(entered.func) if isinstance(entered, ast.Call) else None
+        if called and called.held is signals.refusable:
+            return self._statements(node.body)
+        return self.generic_visit(node)
+
     def visit_Raise(self, node: Any) -> ast.AST:
         raised = self._outer(node.exc.func) if isinstance(node.exc, ast.Call) else None
         if raised and raised.held is signals.Violation:

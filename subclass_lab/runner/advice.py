@@ -52,8 +52,8 @@ ADVICE = {
     ),
     Fault.HANGS: Advice(
         "it never returns",
-        "Look at the line above: it loops, or waits for a lock that its own thread holds. If it "
-        "is only slow, raise --timeout, or do the work in the info's `setup`.",
+        "At the line above, or at the last step of the script, it loops or waits: for a lock that "
+        "it holds, or for another rank. If it is only slow, raise --timeout, or use `setup`.",
     ),
     Fault.OWN_DEEPCOPY: Advice(
         "its `__deepcopy__` gives no faithful, independent copy",
@@ -193,7 +193,8 @@ ADVICE = {
         "Run the collective on the memory that holds the value; or wait for it, and then store "
         "what it wrote; or raise.",
         "A `c10d` operator writes its first argument, though its schema does not say so, and "
-        "returns before it has finished.",
+        "returns before it has finished. A `recv` can be waited for only once, so return "
+        "a finished work in its place.",
     ),
     Fault.SHARDS_ARE_PLAIN: Advice(
         "its shards lose the class",
@@ -202,10 +203,17 @@ ADVICE = {
     ),
     Fault.GATHER_HOOKS: Advice(
         "its all-gather hooks go wrong",
-        "Take `(mesh, outer_size, outer_stride, module, mp_policy)` in `fsdp_pre_all_gather`, and "
-        "pad each part to the rows of the first rank. In `fsdp_post_all_gather`, build on the "
-        "gathered tensors; given `out`, fill that.",
+        "Send the shard as it is at each call, an empty one too; with uneven shards, torch wants "
+        "every part in the padded shard's shape. Build the weight from the gathered parts alone, "
+        "with its metadata, and when given `out`, fill that.",
     ),
+    Fault.SHORT_PARTS: Advice(
+        "its all-gather hook sends a short shard",
+        "Take `(mesh, outer_size, outer_stride, module, mp_policy)` in `fsdp_pre_all_gather`, and "
+        "pad each part to the rows of the first rank.",
+    ),
+    Fault.GATHERED_DTYPE: Advice("its all-gather hooks ignore mixed precision"),
+    Fault.GATHERED_IS_KEPT: Advice("the gathered weight is never freed"),
     Fault.ENCODES_AGAIN: Advice(
         "its value moves when DDP writes it back",
         "DDP joins the weights with `view` and `cat`, broadcasts that, and copies it back. Return "

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from subclass_lab._causes import BASIC_FACTS, GATHER_HOOKS, PROTOCOLS, Cause, Fault
+from subclass_lab._causes import BASIC_FACTS, GATHER_HOOKS, OF_THE_HOOKS, PROTOCOLS, Cause, Fault
 from subclass_lab._control_flags import BREAKS_GRAPHS
 from subclass_lab._location import function_of, is_labs, user_frame, user_line, within_its_package
 from subclass_lab._outcomes import Outcome, repeating
@@ -86,6 +86,9 @@ class Judge:
         # A cycle that the lab ties makes sound code recurse, too.
         is_accident = manner == "accident" and not (fault is Fault.RECURSES and cell.reducer)
         if is_accident or problem.ending in _STOPS:
+            return _Judged("fail", problem)
+        # Torch may raise only because an earlier operator has handed it the wrong shape.
+        if cell.ranks and may_refuse and not manner and self._explained(problem) != problem:
             return _Judged("fail", problem)
         if is_declined or (may_refuse and cell.level == "optional" and manner != "forbidden"):
             return _Judged("unsupported", problem)
@@ -174,6 +177,8 @@ class Judge:
             # Torch refuses what the method asks of it, whichever handler passed that on.
             calls = [f for f in stack if f.file.startswith(files) and f.function in methods]
             is_elsewhere, is_inside = is_elsewhere and not calls, is_inside or bool(calls)
+        if cause.fault in OF_THE_HOOKS:
+            return cause, problem._replace(stack=problem.methods[:1])
         if not methods or is_elsewhere or not is_inside or cell.source:
             return cause, problem
         fault = (PROTOCOLS | GATHER_HOOKS).get(methods[0])

@@ -60,7 +60,7 @@ def _of_state(subject: Subject) -> Iterator[str]:
     if metadata and set(metadata) <= set(traits.default_attributes(subject)):
         yield (
             f"its attributes ({_listed(metadata)}) are all None or defaults, so a reset "
-            "may not show; let from_dense set others"
+            "may not show; give an info whose factory sets others"
         )
 
 

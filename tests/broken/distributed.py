@@ -64,19 +64,28 @@ class Hooked(Measured):
 
     def fsdp_pre_all_gather(self, mesh, outer_size, outer_stride, module, mp_policy):
         missing = -(-outer_size[0] // mesh.size()) - len(self.wrapped)
-        return (torch.nn.functional.pad(self.wrapped, (0, 0, 0, missing)),), None
+        padded = torch.nn.functional.pad(self.wrapped, (0, 0, 0, missing))
+        return (padded.to(mp_policy.param_dtype or self.dtype),), None
 
     def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
         return (type(self)(parts[0]), parts) if out is None else None
 
 
-@caught_by("fsdp-gathers-the-weight[shards=uneven]")
+@caught_by("fsdp-gathers-the-weight[shards=uneven]", "fsdp-hooks-cast")
 class SendsItsShardAsItIs(Hooked):
     def fsdp_pre_all_gather(self, mesh):
         return (self.wrapped,), None
 
 
-@caught_by("fsdp-trains[shards=even]")
+@caught_by("fsdp-gathers-the-weight[shards=even]")
+class GathersInAnotherUnit(Hooked):
+    def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
+        if built := super().fsdp_post_all_gather(parts, metadata, dtype, out=out):
+            built[0].unit = "g"
+        return built
+
+
+@caught_by("fsdp-trains[shards=even]", "fsdp-hooks-free-the-weight")
 class KeepsItsFirstGather(Hooked):
     def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
         return (type(self)(parts[0].clone()), ()) if out is None else None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from broken import CAUGHT_BY
 from broken import distributed as broken
+from broken.rewriting import Rewriting
 from lab import TESTS, cells, judged, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
@@ -36,7 +37,11 @@ def own_findings(subject, *selectors):
             ["collectives-land", "dtensor-distributes"],
             "what a collective writes is lost",
         ),
-        (broken.SendsItsShardAsItIs, ["distributed.fsdp-*"], "its all-gather hooks go wrong"),
+        (
+            broken.SendsItsShardAsItIs,
+            ["distributed.fsdp-*[*"],
+            "its all-gather hook sends a short shard",
+        ),
         (broken.NewZerosArePlain, ["distributed.fsdp-*"], "its shards lose the class"),
         (
             broken.NarrowIsACopy,
@@ -62,6 +67,22 @@ def test_what_torch_says_about_a_hook_is_no_refusal():
 
     [finding] = own_findings(ReturnsOnlyTheTensor, "distributed.fsdp-trains[shards=even]")
     assert finding[0].heading == "its all-gather hooks go wrong"
+
+
+def test_nor_is_an_error_of_torchs_inside_a_hook():
+    class TakesAMaximum(broken.Hooked):
+        def fsdp_pre_all_gather(self, mesh, size, stride, module, policy):
+            return super().fsdp_pre_all_gather(mesh, size, stride, module, policy)[0], self.max()
+
+    assert statuses(TakesAMaximum, "distributed.fsdp-trains[shards=empty]") == {"fail"}
+
+
+def test_nor_is_an_error_that_follows_from_a_wrong_split():
+    class SplitsRows(Rewriting):
+        rewrites = {"split": lambda func, x, size, dim=0: func(x, len(x) // 2)}
+
+    [finding] = own_findings(SplitsRows, "distributed.parallel-linear[style=row]")
+    assert finding[0].operator == "aten.split.Tensor"
 
 
 def test_rounding_excuses_no_lost_broadcast_and_no_drift():

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from broken.rewriting import Rewriting
 from sound import Measured
 from subclass_lab import SubclassInfo, check_subclass, fuzz_subclass
 from subclass_lab.authoring import check, expect
@@ -109,6 +110,26 @@ def test_a_distributed_class_runs_every_cell_on_its_ranks():
     assert [result.status for result in results] == ["pass"] * 5 + ["skip"]
     assert "ranks of its own" in results[-1].message
     assert "ranks of its own" in fuzz_subclass(SHARDED, seconds=1).results[0].message
+
+
+class DividesOnRank0(Rewriting):
+    rewrites = {"div": lambda func, *args, **kwargs: func(*args, **kwargs) + rank_0_only()}
+
+
+def rank_0_only():
+    if dist.get_rank():
+        raise RuntimeError("not here")
+    dist.barrier()
+    return 0
+
+
+LOPSIDED = SubclassInfo("lopsided", from_dense=DividesOnRank0, ranks=2)
+
+
+def test_a_check_does_not_go_on_past_an_exception_of_one_rank():
+    [result] = check_subclass(LOPSIDED, only="ops.operators[dtype=float32]").results
+    assert result.message.startswith("on rank 1 of 2: RuntimeError: not here")
+    assert result.message.endswith("the other ranks went on")
 
 
 @pytest.mark.parametrize(("ranks", "nearest"), [(0, 1), (99, 16), (2.2, 2), ("two", 2)])

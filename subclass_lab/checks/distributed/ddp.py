@@ -24,9 +24,10 @@ def ddp_syncs_at_the_start(subject: Subject) -> None:
     shape = steps.weight_shape(subject, None)
     x = subject.make_variant(shape, dist.get_rank())
     layer = steps.linear_layer(subject, x, subject.trains)
+    cause = steps.collective_cause(subject)
     DistributedDataParallel(layer)
     steps.expect_same(
-        subject, layer.weight, subject.make_variant(shape, 0), "the weight, against rank 0's"
+        subject, layer.weight, subject.make_variant(shape, 0), "the weight, against rank 0's", cause
     )
 
 
@@ -61,9 +62,9 @@ def ddp_keeps_replicas_equal(subject: Subject) -> None:
     steps.step_alone(subject, alone)
     steps.step_alone(subject, alone)
     model, batch = DistributedDataParallel(layer), steps.batch_for(subject, layer, dist.get_rank())
-    cause = steps.cause_if_apart(subject, layer.weight)
+    lost, apart = steps.collective_cause(subject), steps.cause_if_apart(subject, layer.weight)
     steps.step_together(subject, model, model(batch))
     steps.step_together(subject, model, model(batch))
-    steps.expect_same(subject, layer.weight, alone.weight, "the weight, against one process")
-    steps.expect_same(subject, layer.bias, alone.bias, "the bias, against one process")
-    steps.expect_equal_replicas(subject, layer.weight, "the weight after two steps", cause)
+    steps.expect_same(subject, layer.weight, alone.weight, "the weight, against one process", lost)
+    steps.expect_same(subject, layer.bias, alone.bias, "the bias, against one process", lost)
+    steps.expect_equal_replicas(subject, layer.weight, "the weight after two steps", lost or apart)

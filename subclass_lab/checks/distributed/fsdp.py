@@ -5,10 +5,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
 
-from subclass_lab._causes import GATHER_HOOKS
+from subclass_lab._causes import GATHER_HOOKS, Fault
 from subclass_lab._check import check
-from subclass_lab._signals import Thrown, Violation, expect, expect_none
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import (
+    Skip,
+    Thrown,
+    Violation,
+    expect,
+    expect_none,
+    is_raised_by_a_statement,
+    refusable,
+)
 from subclass_lab.checks.distributed import steps
 from subclass_lab.checks.distributed.steps import PATIENCE, RANKS, SHARDS
 from subclass_lab.subject.instances import Subject
@@ -24,12 +35,32 @@ _OPTIONS: Any = {"params": (SHARDS,), "level": "optional", "patience": PATIENCE,
 _HOOKS = tuple(GATHER_HOOKS)
 
 
-def _sharded(subject: Subject, shape: tuple[int, ...], trains: bool) -> Any:
-    from torch.distributed.fsdp import fully_shard
+def _sharded(subject: Subject, shape: tuple[int, ...], trains: bool, dtype: Any = None) -> Any:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     layer = steps.linear_layer(subject, subject.make_variant(shape, 0), trains)
-    fully_shard(layer, mesh=steps.mesh_of(subject), reshard_after_forward=True)
+    mesh, policy = steps.mesh_of(subject), MixedPrecisionPolicy(dtype)
+    fully_shard(layer, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     return layer
+
+
+def _weights_seen(layer: Any) -> list[Any]:
+    """Each forward pass adds the weight that it is given."""
+    seen: list[Any] = []
+    layer.register_forward_pre_hook(lambda module, _: seen.append(module.weight))
+    return seen
+
+
+@InScripts.SETTLED
+def _labels(subject: Subject) -> dict[str, str]:
+    held = vars(subject.make())
+    return {n: held[n] for n in steps.attributes_of_a_part(subject) if type(held[n]) is str}
+
+
+@InScripts.SETTLED
+def _require_hooks(subject: Subject) -> None:
+    if not hasattr(subject.cls, _HOOKS[0]):
+        raise Skip("it has no all-gather hooks")
 
 
 def _shard_of(layer: Any) -> Any:
@@ -53,7 +84,9 @@ def _require_equal_parts(layer: Any) -> None:
         sent: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(sent, [tuple(part.shape) for part in parts])
         if sent != sent[:1] * len(sent):
-            raise Violation(f"by rank, fsdp_pre_all_gather sends parts of the shapes {sent}")
+            raise Violation(
+                f"by rank, fsdp_pre_all_gather sends parts of the shapes {sent}", Fault.SHORT_PARTS
+            )
 
 
 def _forward(subject: Subject, layer: Any, batch: Any) -> Any:
@@ -62,15 +95,18 @@ def _forward(subject: Subject, layer: Any, batch: Any) -> Any:
             _require_equal_parts(layer)
         return layer(batch)
     except Exception as error:
-        expect_none(_about_the_hooks(subject, error), "FSDP2 cannot use what its hooks return")
+        expect_none(_about_the_hooks(subject, error), "gathering through its hooks raises")
         raise
 
 
 def _about_the_hooks(subject: Subject, error: Exception) -> Thrown | None:
-    """Hooks promise FSDP2 support, so torch's complaint about them is no refusal."""
+    """Hooks promise FSDP2 support, so torch's error in or about them is no refusal."""
     thrown = Thrown.of(error)
-    is_torchs = thrown.stack[0].file.endswith("_fsdp_param.py") and not thrown.is_deliberate
-    return thrown if is_torchs and any(hasattr(subject.cls, name) for name in _HOOKS) else None
+    is_inside = any(frame.function in _HOOKS for frame in thrown.stack)
+    is_torchs = is_inside and not is_raised_by_a_statement(error)
+    is_torchs |= thrown.stack[0].file.endswith("_fsdp_param.py")
+    has_hooks = any(hasattr(subject.cls, name) for name in _HOOKS)
+    return thrown if has_hooks and is_torchs and not thrown.is_deliberate else None
 
 
 @check(relies_on=_SHARDING, **_OPTIONS)
@@ -102,11 +138,50 @@ def fsdp_gathers_the_weight(subject: Subject, shards: str) -> None:
     alone = steps.linear_layer(subject, subject.make_variant(shape, 0), False)
     batch = steps.batch_for(subject, alone, dist.get_rank())
     due, layer = alone(batch), _sharded(subject, shape, False)
+    seen, cause = _weights_seen(layer), steps.collective_cause(subject)
     for number in (1, 2):
         steps.expect_same(
-            subject, _forward(subject, layer, batch), due, f"the output of call {number}"
+            subject, _forward(subject, layer, batch), due, f"the output of call {number}", cause
         )
         expect(isinstance(layer.weight, DTensor), f"after call {number}, the weight is not sharded")
+    for name, label in _labels(subject).items():
+        got = getattr(seen[0], name, None) if type(seen[0]) is subject.cls else label
+        expect(got == label, f"the gathered weight has {name}={got!r}, not {label!r}")
+
+
+@check(level="advisory", patience=PATIENCE, ranks=2, methods=_HOOKS)
+def fsdp_hooks_cast(subject: Subject) -> None:
+    """Under mixed precision, the all-gather hooks give a weight of the policy's ``param_dtype``.
+
+    Why: FSDP2 casts the inputs, and leaves the cast of such a weight to its hooks.
+    Fix: cast to ``mp_policy.param_dtype`` in ``fsdp_pre_all_gather``, or to ``param_dtype`` after.
+    """
+    _require_hooks(subject)
+    dtype = torch.float32 if subject.dtype is torch.bfloat16 else torch.bfloat16
+    layer = _sharded(subject, steps.weight_shape(subject, "even"), False, dtype)
+    with refusable():
+        layer.unshard()
+    got = layer.weight.dtype
+    expect(got is dtype, f"with param_dtype={dtype}, the weight is {got}", Fault.GATHERED_DTYPE)
+
+
+@check(level="advisory", patience=PATIENCE, ranks=2, methods=_HOOKS[1:])
+def fsdp_hooks_free_the_weight(subject: Subject) -> None:
+    """Resharding frees the memory of the weight that the all-gather hooks built.
+
+    Why: otherwise every rank holds the whole model, and sharding saves nothing.
+    Fix: return each tensor that ``fsdp_post_all_gather`` makes as the second part of its result.
+    """
+    _require_hooks(subject)
+    layer = _sharded(subject, steps.weight_shape(subject, "even"), False)
+    with refusable():
+        layer.unshard()
+        weight = layer.weight
+        layer.reshard()
+    parts = [part for part in (weight, *vars(weight).values()) if type(part) in (Tensor, Parameter)]
+    large = [part for part in parts if 2 * part.numel() >= weight.numel()]
+    held = sum(part.untyped_storage().nbytes() for part in large)
+    expect(not held, f"after resharding, it still holds {held} bytes", Fault.GATHERED_IS_KEPT)
 
 
 @check(relies_on=_SHARDING + _TRAINING, methods=_HOOKS, **_OPTIONS)
@@ -122,9 +197,9 @@ def fsdp_trains(subject: Subject, shards: str) -> None:
     steps.step_alone(subject, alone)
     due = alone(batches[0])
     steps.loss_of(subject, due, rank).backward()
-    layer = _sharded(subject, shape, subject.trains)
+    layer, cause = _sharded(subject, shape, subject.trains), steps.collective_cause(subject)
     steps.step_together(subject, layer, _forward(subject, layer, batches[1].detach()))
     output = _forward(subject, layer, batches[1])
     steps.loss_of(subject, output, rank).backward()
-    steps.expect_same(subject, output, due, "the output after a step, against one process")
-    steps.expect_same(subject, batches[1].grad, batches[0].grad, "the gradient of its input")
+    steps.expect_same(subject, output, due, "the output after a step, against one process", cause)
+    steps.expect_same(subject, batches[1].grad, batches[0].grad, "the gradient of its input", cause)

@@ -110,7 +110,8 @@ class Diagnosis:
 
     def explained_by(self, programs: Sequence[str], problem: Outcome) -> Outcome:
         """For a cell on several ranks: an operator that it needs, and that is wrong on one too."""
-        if problem.ending != "wrong" or problem.cause or why_no_dense_twin(self.subject):
+        is_open = not problem.cause if problem.ending == "wrong" else not problem.manner
+        if not is_open or why_no_dense_twin(self.subject):
             return problem
         for program, level in itertools.product(
             programs, dispatch.handler_levels(self.subject.cls)

@@ -15,6 +15,7 @@ from subclass_lab._process import Died, RemoteError, TimedOut
 from subclass_lab._signals import (
     LabBug,
     Raised,
+    RaisedAlone,
     Refused,
     Repeated,
     Skip,
@@ -42,6 +43,9 @@ class Describer:
     is_own_check: bool
 
     def __call__(self, error: BaseException, program: str) -> Outcome:
+        if isinstance(error, RaisedAlone) and error.__cause__:
+            alone = self(error.__cause__, program)
+            return alone._replace(message=f"{alone.message}; the other ranks went on")
         if isinstance(error, Repeated):
             return repeating(error.fault)
         if isinstance(error, Skip | snapshot.TooLarge):

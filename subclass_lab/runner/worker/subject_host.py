@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,7 @@ class SubjectHost:
     def __init__(self, source: Source, settings: Settings, address: Address | None = None) -> None:
         self._source, self._settings = source, settings
         self._address = source if isinstance(source, Address) else address
+        self._attempts = itertools.count()
         self._given: Given
         self._subject: Subject
 
@@ -120,6 +122,11 @@ class SubjectHost:
     ) -> Outcome:
         ledger, call = self._ledger_for(cell, stop_at), self._call_of(cell)
         ledger.on_problem = on_problem
+        if self._subject.info.ranks:
+            attempt, exceptions = next(self._attempts), itertools.count()
+            ledger.others_raise_too = lambda: distributed.all_get_to(
+                f"{attempt}/{next(exceptions)}"
+            )
         try:
             with self._restoring(), _ledger.writing_to(ledger), context:
                 try:
