@@ -28,7 +28,7 @@ def test_the_catalogue_is_current():
 
 def test_the_readme_quotes_a_check_as_it_is():
     readme = (ROOT / "README.md").read_text()
-    name, rule = re.search(r"^FAIL .*: ([\w.-]+).*\n  rule +(.*)", readme, re.M).groups()
+    rule, name = re.search(r"^  rule +(.*?)$.*?--only '([\w.-]+)", readme, re.M | re.S).groups()
     assert CHECKS[name].rule == rule
 
 

@@ -1,5 +1,6 @@
 """Joining a process group, and the private side of ``torch.distributed``."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -35,6 +36,14 @@ def preload() -> None:
 
 def is_in_a_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def meeting_nobody() -> contextlib.AbstractContextManager[Any]:
+    """A group that is started inside is one of its own, which takes no port or file."""
+    from unittest import mock  # slow to import
+
+    alone = [(dist.HashStore(), 0, 1)]  # type: ignore[attr-defined]
+    return mock.patch.object(dist.distributed_c10d, "rendezvous", lambda *_, **__: iter(alone))
 
 
 def join(rank: int, size: int, store: str, device: torch.device) -> torch.device:

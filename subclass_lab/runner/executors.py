@@ -73,6 +73,7 @@ class Executor(abc.ABC):
         self.settings = settings
         self.profile: Profile | None = None
         self._groups: dict[int, Executor] = {}  # by their number of ranks
+        self._why_no_ranks = ""
 
     @abc.abstractmethod
     def open(self) -> Profile:
@@ -83,7 +84,18 @@ class Executor(abc.ABC):
             is_its_own = cell.source is not None and cell.ranks == profile.ranks
             if cell.ranks > profile.most_ranks[0] and not is_its_own:
                 return Outcome("skip", profile.most_ranks[1])
+            if not profile.ranks:
+                return self._run_on_ranks(cell, with_mixin)
         return self.for_cell(cell)._run(cell, with_mixin)
+
+    def _run_on_ranks(self, cell: Cell, with_mixin: bool) -> Outcome:
+        """A subject that works alone may have a setup that cannot run twice at once."""
+        if not self._why_no_ranks:
+            try:
+                return self.for_cell(cell)._run(cell, with_mixin)
+            except LabError as error:
+                self._why_no_ranks = f"it cannot be started on several ranks: {error}"
+        return Outcome("skip", self._why_no_ranks)
 
     @abc.abstractmethod
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome: ...

@@ -1,12 +1,12 @@
 """The checks on several ranks: their causes, their scripts, and what they skip."""
 
+import os
+import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from broken import CAUGHT_BY
@@ -15,7 +15,7 @@ from broken.rewriting import Rewriting
 from lab import TESTS, cells, judged, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._torch.distributed import join
+from subclass_lab._torch.distributed import LOOPBACK
 from subclass_lab.results import findings
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
@@ -114,15 +114,26 @@ def test_without_torch_distributed_the_area_skips(monkeypatch):
 
 
 def in_a_group_of_one():
-    join(0, 1, f"{tempfile.mkdtemp()}/store", torch.device("cpu"))
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    dist.init_process_group("gloo", os.environ["MEETING_PLACE"], rank=0, world_size=1)
 
 
 WITH_A_GROUP = SubclassInfo("with a group", from_dense=Measured, setup=in_a_group_of_one)
+ONLY_ONCE = SubclassInfo("once", from_dense=Measured, setup=lambda: os.mkdir(os.environ["LOCK"]))
 
 
-def test_a_setup_may_start_a_group_of_its_own():
+def test_a_setup_may_start_a_group_of_its_own_on_a_fixed_port(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MEETING_PLACE", f"tcp://127.0.0.1:{free.getsockname()[1]}")
     report = check_subclass(WITH_A_GROUP, only="ddp-syncs-at-the-start")
     assert [result.status for result in report.results] == ["pass"]
+
+
+def test_a_setup_that_cannot_run_twice_costs_only_these_cells(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCK", str(tmp_path / "lock"))
+    report = check_subclass(ONLY_ONCE, only="copy.clone-equal,distributed.ddp-*", jobs=1)
+    assert [result.status for result in report.results] == ["pass"] * 4 + ["skip"] * 3
+    assert "cannot be started on several ranks" in report.results[-1].message
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ class SubjectHost:
     def set_up_as_rank(self, rank: int, size: int, store: str) -> None:
         """A distributed subject's setup needs the group. Any other's may start one of its own."""
         if not self.ranks():
-            self.set_up()
+            with distributed.meeting_nobody():  # each rank runs it, beside the subject's worker
+                self.set_up()
         device = distributed.join(rank, size, store, torch.device(self._settings.device))
         self._settings = dataclasses.replace(self._settings, device=str(device))
         if self.ranks():
