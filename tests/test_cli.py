@@ -60,9 +60,9 @@ FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__
   seen   in the copy: x.tags[0] is missing; it was 'raw'
   path   .tags[0]
   at     broken/serialization.py:15: return {**vars(self), "tags": []}
-  fix    Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only what cannot be
-         pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of
-         `__dict__`, never the live instance.
+  fix    Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every
+         attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only
+         plain classes and functions, and edit a copy of `__dict__`, never the live instance.
   cells  4, in serialization.weights-only (4)
   rerun  subclass-lab check broken.serialization:ForgetsTags --only 'serialization.weights-only[as_param=False,reducer=torch]'""",
     )

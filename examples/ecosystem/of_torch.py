@@ -1,11 +1,7 @@
 """The subclasses that ship with torch."""
 
-import functools
-
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.masked import masked_tensor
 from torch.testing._internal import common_subclass
 from torch.testing._internal.two_tensor import TwoTensor
@@ -40,30 +36,6 @@ JAGGED = SubclassInfo(
     ignore=["_size", "_strides", "_metadata_cache"],
 )
 
-
-@functools.cache
-def mesh_of(device_type):
-    return init_device_mesh("cpu" if device_type == "meta" else device_type, (2,))
-
-
-def placed(placement, dense):
-    mesh = mesh_of(dense.device.type)
-    if not placement.is_partial():
-        return distribute_tensor(dense, mesh, [placement], src_data_rank=None)
-    is_inexact = dense.is_floating_point() or dense.is_complex()
-    term = dense / 2 if is_inexact else dense * (mesh.get_rank() == 0)
-    return DTensor.from_local(term, mesh, [placement])
-
-
-DISTRIBUTED = [
-    SubclassInfo(
-        f"DTensor, {type(placement).__name__}",
-        from_dense=functools.partial(placed, placement),
-        ranks=2,
-        ignore=["_spec.mesh", "_spec._hash"],
-    )
-    for placement in (Shard(0), Replicate(), Partial())
-]
 
 MODE = FakeTensorMode()  # operands must share one
 FAKE = SubclassInfo("FakeTensor", from_dense=MODE.from_tensor, ignore=["fake_mode"])

@@ -15,12 +15,13 @@ ROOT = HERE.parent.parent
 OUTPUT = ROOT / "build" / "ecosystem"
 PAGE = ROOT / "docs" / "ecosystem.md"
 LIBRARIES = {
-    "torch": "of_torch",
-    "torchao": "of_torchao",
-    "optimum-quanto": "of_quanto",
-    "monai": "of_monai",
-    "torch_geometric": "of_geometric",
-    "torchvision": "of_torchvision",
+    "of_torch": "torch",
+    "of_dtensor": "torch",
+    "of_torchao": "torchao",
+    "of_quanto": "optimum-quanto",
+    "of_monai": "monai",
+    "of_geometric": "torch_geometric",
+    "of_torchvision": "torchvision",
 }
 STATUSES = ("pass", "fail", "upstream", "unsupported", "skip")
 
@@ -48,7 +49,7 @@ def main():
     OUTPUT.mkdir(parents=True, exist_ok=True)
     header = ["library", "class", *STATUSES, "findings", "areas that fail"]
     rows = [header, ["---"] * len(header)]
-    for library, module in LIBRARIES.items():
+    for module, library in LIBRARIES.items():
         results = results_of(module)
         for subject in dict.fromkeys(result["subject"] for result in results):
             rows.append(row(library, subject, [r for r in results if r["subject"] == subject]))

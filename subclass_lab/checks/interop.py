@@ -206,7 +206,7 @@ def random_uses_the_generator(subject: Subject, operator: str) -> None:
     """With ``generator=``, a random operator draws from that generator alone.
 
     Why: data augmentation and tensor parallelism keep their streams apart with it.
-    Fix: pass keyword arguments on.
+    Fix: pass keyword arguments on, and store what an in-place operator draws.
     """
     program = operator.format("generator=g")
 

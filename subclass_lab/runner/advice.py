@@ -68,7 +68,8 @@ ADVICE = {
     ),
     Fault.OWN_PICKLING: Advice(
         "it does not come through its own {methods} whole",
-        "Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only "
+        "Carry the data as the very tensors, with no clone, cast or stored device, and "
+        "`requires_grad` and every attribute unchanged. Leave out only "
         "what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes "
         "and functions, and edit a copy of `__dict__`, never the live instance.",
     ),
@@ -242,6 +243,8 @@ def for_cause(
     heading, fix, wrapper_fix = (text.format(**words) for text in advice)
     if not fix or (cell.source and cell.fix):
         return heading or None, of_check(cell, has_dispatch)
+    if cause.fault is Fault.OWN_METHOD and cause.about in cell.methods:
+        return heading, of_check(cell, has_dispatch)  # which is about this very method
     return heading, _joined(fix, wrapper_fix * has_dispatch)
 
 

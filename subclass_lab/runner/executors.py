@@ -167,7 +167,7 @@ class WorkerExecutor(Executor):
         self._class_files: tuple[str, ...] = ()
         self._startup_seconds = 0.0
         self._stalls = _Stalls()
-        self._cancelled = False
+        self._cancelled = self._has_run = False
 
     def spare(self) -> Executor:
         return self._on(self._ranks)
@@ -229,10 +229,14 @@ class WorkerExecutor(Executor):
         if stalls.seconds_lost[cell.area] > allowed:
             return Outcome("skip", f"not run: crashes and hangs took {allowed:g} s in this area")
         start, known_sites = time.monotonic(), set(stalls.sites)
+        is_in_a_used_group = isinstance(self._worker, Group) and self._has_run
+        self._has_run = True
         try:
             # In a long cell, stack samples can match a known hang by chance, so it gets its time.
             return self.call("run", cell, with_mixin, timeout=limit, is_long=bool(cell.patience))
         except (Died, TimedOut) as stop:
+            if is_in_a_used_group:  # an earlier cell may have left a collective half done
+                return self._run(cell, with_mixin)
             is_known = stop.stack and self._site(stop.stack) in known_sites
             stalls.hangs[cell.area] += isinstance(stop, TimedOut) and not is_known
             stalls.seconds_lost[cell.area] += time.monotonic() - start + self._startup_seconds

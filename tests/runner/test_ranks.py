@@ -70,6 +70,18 @@ def test_one_rank_ends_the_group_and_costs_one_cell():
     assert workers() <= before
 
 
+@check(area="ranks", ranks=2, params={"turn": ["first", "second"]})
+def leaves_a_mess(subject, turn):
+    """The second would crash in the group of the first."""
+    if turn == "second" and "MESS" in os.environ:
+        crashes()
+    os.environ["MESS"] = turn
+
+
+def test_a_cell_is_not_blamed_for_what_an_earlier_one_left_in_the_group():
+    assert check_subclass(Measured, only="leaves-a-mess", checks=leaves_a_mess, jobs=1).ok
+
+
 def test_one_group_serves_many_cells():
     report = check_subclass(Measured, only="tells-its-process", checks=tells_its_process, jobs=1)
     assert len({result.message for result in report.results}) == 1

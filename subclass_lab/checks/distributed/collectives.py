@@ -46,11 +46,12 @@ def _scatter(x: Any, y: Any, p: Any) -> None:
 
 
 def _send_and_recv(x: Any, y: Any, p: Any) -> None:
-    rank = dist.get_rank()
+    # A group of its own, since a message that nobody waits for would block later cells.
+    rank, group = dist.get_rank(), dist.new_group()
     if rank == 1:
-        dist.send(y, dst=0)
+        dist.send(y, dst=0, group=group)
     else:
-        dist.recv(x, src=1)
+        dist.recv(x, src=1, group=group)
 
 
 _IN_PLACE = [_broadcast, _all_reduce, _all_gather, _all_gather_into_tensor]

@@ -10,7 +10,7 @@ from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
 
 _SYNCING = ("x.detach().view(-1)", "torch.cat([x.view(-1), y.view(-1)])", "x.detach().copy_(p)")
-_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)")
+_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)", "p.add_(x, alpha=-0.5)")
 
 
 @check(level="optional", patience=steps.PATIENCE, ranks=2, relies_on=_SYNCING)

@@ -30,7 +30,7 @@ _SHARDING = (
     "x.view(-1)",
     "p.copy_(x)",
 )
-_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)")
+_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)", "p.add_(x, alpha=-0.5)")
 _OPTIONS: Any = {"params": (SHARDS,), "level": "optional", "patience": PATIENCE, "ranks": RANKS}
 _HOOKS = tuple(GATHER_HOOKS)
 
