@@ -25,9 +25,9 @@ class Outcome(NamedTuple):
     """One problem, with the cell's later ones in ``others``; or else how the cell ended.
 
     Attributes:
-        manner: of an exception. "declined" says that the operation is not implemented, "accident"
-            is one that the class's code ran into, "forbidden" one that the check rules out, and
-            "unclaimed" one that the check's own code ran into.
+        manner: of an exception. "declined" says that the operation is not implemented, "stated" is
+            any other that the class raises itself, "accident" one that its code ran into,
+            "forbidden" one that the check rules out, and "unclaimed" one that the check ran into.
         number: its position among the cell's problems.
         refused: the operators that the class refused on the way.
         methods: the class's own copy, pickle and other protocol methods that had run by then.
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     path: str | None = None
     stack: Stack = ()
     operator: str | None = None
-    manner: Literal["declined", "accident", "forbidden", "unclaimed"] | None = None
+    manner: Literal["declined", "stated", "accident", "forbidden", "unclaimed"] | None = None
     symptom: Symptom = Symptom()
     number: int = 0
     others: tuple["Outcome", ...] = ()

@@ -89,6 +89,7 @@ class Thrown:
         gist: the type and text of its cause, without numbers or modules; equal when it recurs.
         operator: the ATen operator or torch function that a handler was called for.
         is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
+        is_stated: a ``raise`` or an ``assert`` raised it, and no kernel.
         missing: the attribute that an instance turned out to lack.
     """
 
@@ -97,6 +98,7 @@ class Thrown:
     stack: Stack = field(default=(), compare=False)
     operator: str | None = field(default=None, compare=False)
     is_slip: bool = field(default=False, compare=False)
+    is_stated: bool = field(default=False, compare=False)
     missing: str | None = field(default=None, compare=False)
 
     @classmethod
@@ -109,7 +111,12 @@ class Thrown:
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
         operator = dispatch.operator_that_raised(error)
         lacks = isinstance(error, AttributeError) and _is_of_a_subclass(error.obj)
-        details = stack_of(error), operator, _slips(error, operator)
+        details = (
+            stack_of(error),
+            operator,
+            _slips(error, operator),
+            is_raised_by_a_statement(error),
+        )
         return cls(
             summarize(error), gist[:120], *details, getattr(error, "name", None) if lacks else None
         )

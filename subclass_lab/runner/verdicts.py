@@ -171,6 +171,7 @@ class Judge:
         is_elsewhere = frame and frame.file.startswith(files) and frame.function not in methods
         is_inside = cause.fault in _OF_ROUND_TRIPS or cause.fault is Fault.ACCIDENT
         stack = problem.stack
+        is_elsewhere = is_elsewhere and not (cell.ranks and problem.manner == "forbidden")
         if methods and stack and cause.fault is Fault.OPERATION_DROPS:
             frame = is_elsewhere = None
         if stack and not stack[0].file.startswith(files) and cause.fault is not Fault.ACCIDENT:

@@ -85,6 +85,21 @@ def test_nor_is_an_error_that_follows_from_a_wrong_split():
     assert finding[0].operator == "aten.split.Tensor"
 
 
+def test_an_error_inside_a_checkpoint_keeps_its_line_and_its_operator():
+    def refuse(func, *args):
+        raise NotImplementedError
+
+    cell = "distributed.checkpoint-loads[route=plain_shards_to_whole]"
+    hows = refuse, lambda func, x, *args: x.scales
+    results = [
+        next(judged(type("X", (Rewriting,), {"rewrites": {"slice": h}}), cell)) for h in hows
+    ]
+    assert [(r.status, r.operator) for r in results] == [
+        ("unsupported", "aten.slice.Tensor"),
+        ("fail", "aten.slice.Tensor"),
+    ]
+
+
 def test_rounding_excuses_no_lost_broadcast_and_no_drift():
     class Drifts(QuantizedTensor):
         def _store(self, whole):

@@ -46,8 +46,17 @@ def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
 
     try:
         function(*args, **options)
-    except CheckpointException as error:
-        raise error.failures[min(error.failures)][0] from None
+    except CheckpointException as gathered:
+        failures = gathered.failures
+    else:
+        return
+    try:  # alone, for an error that still has its traceback
+        function(*args, checkpoint_id=options["checkpoint_id"], no_dist=True)
+    except CheckpointException as own:
+        failures = own.failures
+    except TypeError:  # an older torch cannot
+        pass
+    raise failures[min(failures)][0]
 
 
 @check(params=(ROUTE,), level="optional", patience=steps.PATIENCE, ranks=3, relies_on=_LOADING)
@@ -70,7 +79,9 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     state = {"w": _held(y, other, loaded, three)}
     _held(x, due, saved, three)
     with tempfile.TemporaryDirectory() as own:
-        allowing = _allowing_the_classes_in(x, os.path.join(own, "sample.pt"))
+        allowing = _allowing_the_classes_in(
+            due if "plain" in saved else x, os.path.join(own, "sample.pt")
+        )
         folder = [own]
         dist.broadcast_object_list(folder)
         if rank < 2:

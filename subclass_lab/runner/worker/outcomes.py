@@ -105,6 +105,8 @@ class Describer:
             manner = "unclaimed"
         elif stack and stack[0].function == "__deepcopy__" and clone_loses_the_type(self.subject):
             cause = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)  # torch copies a wrapper with clone
+        elif thrown.is_stated and stack[0].file.startswith(self.class_files):
+            manner = "stated"
         is_foreign = stack and not in_lab and not stack[0].file.startswith(self.class_files)
         place = (stack[0].file, stack[0].function) if is_foreign else ()
         # Of a half-built instance, each class misses another attribute first.
