@@ -1,11 +1,13 @@
 """Workers that answer each call together, as the ranks of a process group."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from subclass_lab._process import Died, TimedOut, Worker
 
+_WAITING_IN = ("distributed_c10d.py", "_ops.py")  # where a rank sits in a collective
 _SAMPLE_SECONDS = 0.02
 _SAMPLES_ASLEEP = 8  # after which a rank is taken to be waiting for one that has given up
 _STACK_SECONDS = 1.0  # for the ranks of a call that is out of time to say where they are
@@ -75,7 +77,7 @@ class Group:
             error = errors[rank]
             files = [frame.file for frame in getattr(error, "stack", ())]
             in_class = any(file.startswith(self._class_files()) for file in files)
-            is_waiting = bool(files) and "distributed" in files[0]
+            is_waiting = bool(files) and os.path.basename(files[0]) in _WAITING_IN
             return (
                 not isinstance(error, Died),
                 not isinstance(error, TimedOut),

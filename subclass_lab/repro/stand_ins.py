@@ -50,6 +50,7 @@ class StandIns:
             **{
                 helper: functools.partial(treated[how], helper)
                 for helper, how in TREATMENTS.items()
+                if how in treated
             },
             Recipe.dense: lambda r: code.values(r.held.shape, r.held.dtype, r.held.seed),
             Recipe.build: lambda recipe, dense=Value(None): code.build(recipe.held, dense),  # noqa: B008
