@@ -58,7 +58,7 @@ def test_the_whole_cycle(project):
     write_class(project, clone=LOSES_UNIT, detach="result.tags = []")
     status, said = lab(*gate)
     assert status == 1
-    assert "NEW FAIL Mine, silently wrong: an operation drops x.tags" in said
+    assert "NEW FAIL Mine, silently wrong: its override of `detach` goes wrong" in said
     assert "copy.clone-equal" not in said
 
     write_class(project)
@@ -111,7 +111,7 @@ def test_diff(project):
     invoke("check", "mine.py", "--only", CELLS, "--json", "new.json")
     done = invoke("diff", "old.json", "new.json")
     assert done.exit_code == 1
-    assert "NEW FAIL Mine, silently wrong: an operation drops x.tags" in done.output
+    assert "NEW FAIL Mine, silently wrong: its override of `detach` goes wrong" in done.output
     assert done.output.endswith("Of 4 cells: 2 new, 2 fixed.\n")
     assert invoke("diff", "new.json", "new.json").exit_code == 0
 
@@ -180,13 +180,16 @@ def test_a_run_that_cannot_be_done_leaves_the_baseline(project):
 
 
 def test_a_known_class_whose_constructor_breaks_is_not_left_out(project):
+    # A base of another class may be abstract, so a module's run would pass over it.
     source = (project / "mine.py").read_text() + "\nclass Other(Measured):\n    pass\n"
+    source += "class Child(Other):\n    __init__ = Measured.__init__\n"
     command = "check", "mine.py", "--only", CELLS
     (project / "mine.py").write_text(source)
     invoke(*command, "--baseline", "b.toml", "--update-baseline", "--json", "old.json")
-    (project / "mine.py").write_text(source + "    __init__ = None\n")
+    (project / "mine.py").write_text(source + "Other.__init__ = None\n")
     done = invoke(*command, "--baseline", "b.toml")
     assert (done.exit_code, "cannot check Other" in done.output) == (2, True)
     invoke(*command, "--json", "new.json")
     done = invoke("diff", "old.json", "new.json")
-    assert (done.exit_code, "LOST Other" in done.output) == (1, True)
+    assert "LOST Other" in done.output
+    assert done.exit_code == 1

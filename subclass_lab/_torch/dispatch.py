@@ -73,12 +73,6 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
 
 
-def flattened_and_rebuilt(x: Any) -> Any:
-    names, context = x.__tensor_flatten__()
-    parts = {name: getattr(x, name) for name in names}
-    return type(x).__tensor_unflatten__(parts, context, x.shape, x.stride())
-
-
 def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a composite operator as its parts, or return NotImplemented if it is not one.
 

@@ -21,6 +21,7 @@ from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import FORM, Form
 from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.subject.workloads import workload
 
 Function = Callable[[Any, Tensor], Any]
@@ -58,7 +59,7 @@ def flatten_round_trip(subject: Subject, form: Form) -> None:
     expect_derived(
         subject,
         _traceable(subject, form(subject)),
-        dispatch.flattened_and_rebuilt,
+        flattened_and_rebuilt,
         "the rebuilt tensor",
         Fault.FLATTENING,
     )

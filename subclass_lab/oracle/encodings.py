@@ -74,7 +74,7 @@ def lean_of(values: Tensor, due: Tensor) -> float:
     values, due = _finite_parts(values, due)
     errors, signs = (values - due)[values != 0], due.sign()[values != 0]
     typical = float(errors.square().mean().sqrt().nan_to_num(0))
-    return max(abs(float(e.mean())) for e in (errors, errors * signs)) / typical if typical else 0.0
+    return max(abs(float(e.mean())) for e in (errors, errors * signs)) / (typical + 1e-300)
 
 
 def _own_encoding(subject: Subject, due: Tensor) -> Tensor | None:

@@ -195,7 +195,7 @@ def volatile_paths(subject: Subject) -> frozenset[str]:
     return changed_by_reading(subject) | set_by_each_operation(subject)
 
 
-@InScripts.COPIED
+@InScripts.LEFT_OUT
 def default_attributes(subject: Subject) -> list[str]:
     """Those that hold None, nothing, or what the class or its constructor has as a default."""
     with probing():

@@ -77,3 +77,9 @@ _NAMES = ("pickle", "save", "forking", "copy", "deepcopy")
 TRANSPORT = Param("transport", {name: Transport(name) for name in _NAMES})
 WIRE = TRANSPORT.only("pickle", "save", "forking")
 COPIES = TRANSPORT.only("copy", "deepcopy")
+
+
+def flattened_and_rebuilt(x: Any) -> Any:
+    names, context = x.__tensor_flatten__()
+    parts = {name: getattr(x, name) for name in names}
+    return type(x).__tensor_unflatten__(parts, context, x.shape, x.stride())

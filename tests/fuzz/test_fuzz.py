@@ -132,10 +132,11 @@ def test_a_class_with_no_dense_twin_is_not_passed():
 
 
 class RefusesAll(Measured):
+    data = property()
+
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        is_query = getattr(func, "__name__", "") in ("__get__", "stride", "is_contiguous")
-        if not is_query or func == torch.Tensor.data.__get__:
+        if getattr(func, "__name__", "") not in ("__get__", "stride", "is_contiguous"):
             raise NotImplementedError(func)
         return dispatch.disabled_torch_function(func, types, args, kwargs or {})
 

@@ -14,7 +14,7 @@ from subclass_lab._outcomes import Outcome, Symptom
 from subclass_lab.results import explain, findings
 from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Family, Profile, Settings
-from subclass_lab.runner.executors import LocalExecutor
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.verdicts import Judge
 
 POLICY = (("dispatch_sizes_strides_policy", "sizes"),)
@@ -30,7 +30,7 @@ rule: A pickled instance comes back with its type, value, geometry, attributes a
 seen: in the copy: x.tags[0] is missing; it was 'raw'
 path: .tags[0]
 at: tests/broken/serialization.py:15: return {**vars(self), "tags": []}
-fix: Carry the data as tensors, `requires_grad`, and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance.
+fix: Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance.
 rerun: subclass-lab check tests/broken/serialization.py:ForgetsTags --only 'serialization.pickle-round-trip[as_param=False,protocol=0,reducer=torch]'""",
     )
 

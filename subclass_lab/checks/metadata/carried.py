@@ -23,7 +23,7 @@ from subclass_lab.oracle.state import (
 from subclass_lab.subject import traits
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.transports import STOCK, TRANSPORT
+from subclass_lab.subject.transports import STOCK, TRANSPORT, flattened_and_rebuilt
 
 _KIN = {
     "pointwise": """
@@ -194,7 +194,7 @@ _CARRIERS: dict[str, Callable[[Any], Any]] = {
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),
     "to": lambda x: x.to(x.device, copy=True),
-    "flatten": dispatch.flattened_and_rebuilt,
+    "flatten": flattened_and_rebuilt,
 }
 
 
@@ -205,7 +205,7 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
     Why: rebuilding with ``cls(data)`` looks right in every test that uses the default.
     Fix: pass each attribute to the constructor wherever you build a new instance.
     """
-    x, flattens = subject.make(), through is dispatch.flattened_and_rebuilt
+    x, flattens = subject.make(), through is flattened_and_rebuilt
     if flattens and not dispatch.is_traceable_wrapper_subclass(x):
         raise Skip("it has no __tensor_flatten__")
     _edit_labels(subject, x)
