@@ -91,6 +91,6 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
         with allowing:
             _unwrapped(load, state, checkpoint_id=folder[0])
     got = state["w"].to_local() if loaded == "shards" else state["w"]
-    rows = due[-(-len(due) // 3) * rank :][: len(got)] if loaded == "shards" else due
-    if len(rows):
+    rows = steps.own_rows(due) if loaded == "shards" else due
+    if len(rows) or len(got):
         steps.expect_same(subject, got, rows, "what was loaded")

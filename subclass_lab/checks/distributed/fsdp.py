@@ -68,11 +68,6 @@ def _shard_of(layer: Any) -> Any:
         return layer.weight.to_local()
 
 
-def _own_rows(whole: Any) -> Any:
-    share = -(-len(whole) // dist.get_world_size())
-    return whole[share * dist.get_rank() :][:share]
-
-
 def _require_equal_parts(layer: Any) -> None:
     """Torch notices a short part on the short rank at best, and the others then wait or crash."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -120,7 +115,7 @@ def fsdp_keeps_the_class(subject: Subject, shards: str) -> None:
     shape = steps.weight_shape(subject, shards)
     shard = _shard_of(_sharded(subject, shape, subject.trains))
     steps.expect_class_kept(subject, shard, "the shard")
-    due = _own_rows(subject.read(subject.make_variant(shape, 0)))
+    due = steps.own_rows(subject.read(subject.make_variant(shape, 0)))
     if len(due):
         steps.expect_same(subject, shard, due, "the shard")
 

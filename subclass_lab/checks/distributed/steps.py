@@ -210,3 +210,8 @@ def collective_cause(subject: Subject) -> Fault | None:
 @script_form_of(collective_cause)
 def _collective_cause(subject: Subject) -> None:
     return None
+
+
+def own_rows(whole: Any) -> Any:
+    share = -(-len(whole) // dist.get_world_size())
+    return whole[share * dist.get_rank() :][:share]
