@@ -43,6 +43,7 @@ class Fault(enum.Enum):
     RAISES = "raises"
     ACCIDENT = "raises by accident"
     LACKS_OPERATOR = "refuses"
+    NOT_RUN = "not run"  # for want of time or of ranks; no fault of this cell
     RECURSES = "recurses without end"
     CRASHES = "crashes"
     HANGS = "hangs"
@@ -83,6 +84,7 @@ class Fault(enum.Enum):
     DTYPE_NOT_CONVERTED = "the dtype is not converted"
     DATA_SETTER = "the data setter goes wrong"
     COLLECTIVE_LOST = "what a collective writes is lost"
+    RANKS_APART = "its ranks read different values"
     SHARDS_ARE_PLAIN = "its shards lose the class"
     GATHER_HOOKS = "its all-gather hooks go wrong"
     SHORT_PARTS = "its all-gather parts are short"

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from subclass_lab._outcomes import Outcome
 
@@ -19,6 +20,7 @@ class Ledger:
         program: the line of torch code under way.
         has_compared: whether the check has looked at an instance's values.
         others_raise_too: for a subject with ranks, whether they all meet the exception at hand.
+        read_apart: the first value that they read differently: rank 0's, the others', the program.
     """
 
     describe: Callable[[BaseException, str], Outcome]
@@ -29,6 +31,7 @@ class Ledger:
     has_compared: bool = False
     on_problem: Callable[[], object] = bool
     others_raise_too: Callable[[], bool] | None = None
+    read_apart: tuple[Any, list[Any], str] | None = None
 
     def outcome_of(self, error: BaseException) -> Outcome:
         return self.describe(error, self.program)._replace(number=len(self.problems))

@@ -77,6 +77,11 @@ def stopped(stop: Died | TimedOut, process: str | None = None) -> Outcome:
     return Outcome("timeout", message, Cause(Fault.HANGS), stack=stop.stack)
 
 
+def not_run(reason: str) -> Outcome:
+    """For a cell that applies to its subject, and so leaves its workflows untried."""
+    return Outcome("skip", reason, Cause(Fault.NOT_RUN))
+
+
 def repeating(fault: Fault) -> Outcome:
     """For a cell that would only show a broken basic fact again."""
     return Outcome("skip", f"{fault.value}; see {BASIC_FACTS[fault]}", Cause(fault))

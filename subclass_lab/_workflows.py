@@ -30,6 +30,9 @@ WORKFLOWS: dict[str, tuple[str, ...]] = {
     "transformers": (),
     "lora": (),
 }
+# These compare with the same class in one process, so they are wrong wherever that is.
+_A_STEP = ("autograd.gradients[*family=matmul]", "parameter.optimizer-moves-the-value[*=sgd]")
+RESTS_ON = {"ddp": _A_STEP, "fsdp2": _A_STEP, "tensor-parallel": _A_STEP[:1]}
 # A workflow is not shown to work by its other cells alone.
 DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
 

@@ -167,6 +167,8 @@ def unmet(report: Report) -> list[tuple[str, str]]:
 
 
 def readiness_text(state: Mapping[str, Any]) -> str:
+    if state["status"] == "works" and "reason" in state:
+        return "works (where it applies)"
     needs = state["needs"] if state["status"] == "blocked" else []
     return state["status"] + f" (needs {', '.join(needs)})" * bool(needs)
 

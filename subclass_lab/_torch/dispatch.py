@@ -1,9 +1,10 @@
 """What a ``__torch_dispatch__`` handler needs."""
 
+import contextlib
 import functools
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
+    _disable_current_modes,
     is_traceable_wrapper_subclass,
     return_and_correct_aliasing,
 )
@@ -57,6 +59,13 @@ def answer_query(func: Any, tensor: Tensor, *args: Any) -> Any:
     if name == "is_contiguous":
         return tensor.is_contiguous(memory_format=args[0] if args else torch.contiguous_format)
     return getattr(tensor, name)(*args) if hasattr(Tensor, name) else func(tensor, *args)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For the lab's own work, which no mode is to see."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -69,6 +69,17 @@ def all_get_to(place: str, seconds: float = 5) -> bool:
     return arrived >= dist.get_world_size()
 
 
+def on_each_rank(value: Any, digest: int) -> list[Any]:
+    """Every rank's value, or only this one's if their digests are equal, which is cheaper."""
+    extremes = torch.tensor([digest, -digest], device="cpu")
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    if not extremes.sum():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def belongs_to_ranks(part: object) -> bool:
     """Whether it is a mesh or a process group."""
     mesh = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", ())
@@ -79,8 +90,7 @@ def functional(name: str, tensor: Tensor, *args: Any) -> Tensor:
     """A collective that returns its result, as DTensor and compiled code use them."""
     from torch.distributed import _functional_collectives
 
-    result = getattr(_functional_collectives, name)(tensor, *args, dist.group.WORLD)
-    return result.wait() if hasattr(result, "wait") else result
+    return arrived(getattr(_functional_collectives, name)(tensor, *args, dist.group.WORLD))
 
 
 def finished(func: Any, result: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from subclass_lab import results as model
+from subclass_lab._causes import BASIC_FACTS
 from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
@@ -157,7 +158,8 @@ def conclusion(report: Report) -> str:
     if report.ok:
         ending = f"Nothing differs from {report.baseline}" if report.baseline else "Nothing failed"
         # Only where the check that reports the fault was left out of the run.
-        unseen: set[str] = {r.cause for r in report.results if r.status == "skip" and r.cause}
+        causes = {r.cause for r in report.results if r.status == "skip"}
+        unseen = {home for home in BASIC_FACTS.values() if home in causes}
         unseen -= {result.id.partition("[")[0] for result in report.results}
         hint = f", but cells were skipped for a fault that {' and '.join(sorted(unseen))} reports"
         count = sum(result.change == "unreviewed" for result in report.results)

@@ -197,6 +197,11 @@ ADVICE = {
         "returns before it has finished. A `recv` can be waited for only once, so return "
         "a finished work in its place.",
     ),
+    Fault.RANKS_APART: Advice(
+        "its ranks read different values",
+        "Make a write on every rank that holds the element, and reduce a result before it leaves "
+        "the class as a number or a plain tensor.",
+    ),
     Fault.SHARDS_ARE_PLAIN: Advice(
         "its shards lose the class",
         "Keep the type and the metadata in `chunk`, `narrow`, `view`, `clone`, `new_zeros` and "

@@ -11,7 +11,7 @@ from typing import Any
 from subclass_lab import _process
 from subclass_lab._group import Group
 from subclass_lab._location import at_user_line, user_frame
-from subclass_lab._outcomes import Outcome, stopped
+from subclass_lab._outcomes import Outcome, not_run, stopped
 from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
 from subclass_lab.fuzz.program import Program
 from subclass_lab.results import LabError
@@ -83,7 +83,7 @@ class Executor(abc.ABC):
         if cell.ranks and (profile := self.profile or self.open()):
             is_its_own = cell.source is not None and cell.ranks == profile.ranks
             if cell.ranks > profile.most_ranks[0] and not is_its_own:
-                return Outcome("skip", profile.most_ranks[1])
+                return not_run(profile.most_ranks[1])
             if not profile.ranks:
                 return self._run_on_ranks(cell, with_mixin)
         return self.for_cell(cell)._run(cell, with_mixin)
@@ -95,7 +95,7 @@ class Executor(abc.ABC):
                 return self.for_cell(cell)._run(cell, with_mixin)
             except LabError as error:
                 self._why_no_ranks = f"it cannot be started on several ranks: {error}"
-        return Outcome("skip", self._why_no_ranks)
+        return not_run(self._why_no_ranks)
 
     @abc.abstractmethod
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome: ...
@@ -224,10 +224,10 @@ class WorkerExecutor(Executor):
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
         stalls, limit = self._stalls, cell.time_limit(self.settings)
         if stalls.hangs[cell.area] >= _HANGS_PER_AREA:
-            return Outcome("skip", f"not run: {_HANGS_PER_AREA} cells of this area timed out")
+            return not_run(f"not run: {_HANGS_PER_AREA} cells of this area timed out")
         allowed = max(_LEAST_SECONDS_LOST, _HANGS_PER_AREA * limit)
         if stalls.seconds_lost[cell.area] > allowed:
-            return Outcome("skip", f"not run: crashes and hangs took {allowed:g} s in this area")
+            return not_run(f"not run: crashes and hangs took {allowed:g} s in this area")
         start, known_sites = time.monotonic(), set(stalls.sites)
         is_in_a_used_group = isinstance(self._worker, Group) and self._has_run
         self._has_run = True

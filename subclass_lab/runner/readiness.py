@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from subclass_lab._workflows import DECISIVE, WORKFLOWS
+from subclass_lab._causes import BASIC_FACTS, Fault
+from subclass_lab._workflows import DECISIVE, RESTS_ON, WORKFLOWS
 from subclass_lab.results import Result, matches
 
 
@@ -26,17 +27,19 @@ def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str
 def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str, Any]:
     cells = [ran[i] for i in ids if i in ran]
     refused = [cell for cell in cells if _is_refusal(cell)]
+    skipped = [cell for cell in cells if cell.status == "skip"]
+    not_run = [cell for cell in skipped if cell.cause == Fault.NOT_RUN.value]
+    wrong = [cell for cell in cells if cell.status == "fail" and cell not in refused]
     # A cell that only repeats a broken basic fact is skipped, but the fault is there.
-    wrong = [
-        c
-        for c in cells
-        if c not in refused and (c.status == "fail" or (c.status == "skip" and c.cause))
-    ]
+    wrong += [cell for cell in skipped if cell.cause in BASIC_FACTS.values()]
+    if len(skipped) < len(cells):
+        silent = [cell for cell in ran.values() if (cell.status, cell.kind) == ("fail", "wrong")]
+        wrong += [c for c in silent if any(matches(glob, c.id) for glob in RESTS_ON.get(name, ()))]
     for status, found in (
         ("wrong", wrong),
         ("blocked", refused),
         ("upstream", [cell for cell in cells if cell.status == "upstream"]),
-        ("untried", [cell for cell in cells if cell.status == "error"]),
+        ("untried", [cell for cell in cells if cell.status == "error"] + not_run),
     ):
         if found:
             needs = sorted({cell.operator for cell in refused if cell.operator})
@@ -52,6 +55,9 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
         reason = f"this run left out {len(ids) - len(cells)} of its {len(ids)} cells"
     elif not any(cell.status in ("pass", "warn") for cell in decisive):
         reason = decisive[0].message
+    elif skipped:
+        reason = f"{len(skipped)} of its {len(ids)} cells do not apply: {skipped[0].message}"
+        return {"status": "works", "needs": [], "reason": reason}
     else:
         return {"status": "works", "needs": []}
     return {"status": "untried", "needs": [], "reason": reason}

@@ -123,7 +123,7 @@ def _stopping(executor: Executor, drafts: list[str], limit: float, kind: str | N
     """The first of the scripts that stops a worker in this way."""
     for draft in dict.fromkeys(drafts):
         try:
-            executor.call("execute", draft, timeout=limit)
+            executor.call("outcome_of", draft, timeout=limit)
         except (Died, TimedOut) as stop:
             if stopped(stop).ending == kind:
                 return _with_deadline(draft, limit) if kind == "timeout" else draft

@@ -17,6 +17,7 @@ from subclass_lab.runner.cells import Cell, Profile
 from subclass_lab.runner.executors import Executor
 
 _STOPS = ("crash", "timeout")
+_WHY_SKIPPED = BASIC_FACTS | {Fault.NOT_RUN: Fault.NOT_RUN.value}
 _MOST_EXPLAINED = 3  # of a cell's problems, in search of one that repeats no basic fact
 # What a protocol method of the class's own accounts for, if one ran.
 _OF_ROUND_TRIPS = {
@@ -142,8 +143,8 @@ class Judge:
     def _result(self, status: Status, problem: Outcome, witness: Witness | None) -> Result:
         cell, profile = self.cell, self.profile
         if status in ("pass", "skip", "error"):
-            home = problem.cause and BASIC_FACTS.get(problem.cause.fault)
-            return result_of(profile, cell.id, status, problem, cause=home)
+            why = problem.cause and _WHY_SKIPPED.get(problem.cause.fault)
+            return result_of(profile, cell.id, status, problem, cause=why)
         if witness:  # as the control meets it, which is the same for every subject
             cause = _cause(cell, witness.outcome)
             fix: str | None

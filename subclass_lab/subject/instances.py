@@ -18,6 +18,7 @@ from subclass_lab._torch import dispatch, shell
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
 from subclass_lab.subject import inference
+from subclass_lab.subject.agreement import as_on_rank_0
 
 Shape = tuple[int, ...]
 VARIANT_SEED = 7919
@@ -244,6 +245,10 @@ class Subject:
 
     def read(self, tensor: Tensor) -> Tensor:
         """The value of an instance, or of any tensor that an operation returned."""
+        value = self._read_here(tensor)
+        return as_on_rank_0(value) if self.info.ranks and not value.is_meta else value
+
+    def _read_here(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, self.cls) and self.cls is not Tensor:
             if not self.has_values:
                 raise Skip("it holds no values")
@@ -258,6 +263,8 @@ class Subject:
     def read_all(self, result: Any) -> Any:
         if isinstance(result, Tensor):
             return self.read(result)
+        if self.info.ranks:
+            result = dispatch.tree_map_only((int, float), as_on_rank_0, result)
         return dispatch.tree_map_only(Tensor, self.read, result)
 
     def observe(self, instance: Tensor, with_use: bool = True) -> dict[str, Any]:

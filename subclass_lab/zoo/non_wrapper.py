@@ -1,10 +1,12 @@
 """A subclass with real storage and a ``__torch_function__``."""
 
+import warnings
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, shell
+from subclass_lab._torch import dispatch, distributed, shell
 from subclass_lab.reducers import ReducibleMixin
 
 
@@ -19,6 +21,10 @@ class NonWrapperTensor(ReducibleMixin, Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.chunk and distributed.is_in_a_group():  # as FSDP2 and DTensor make shards
+            warnings.warn(
+                f"inside a DTensor, a {cls.__name__} becomes a plain tensor", stacklevel=2
+            )
         result = super().__torch_function__(func, types, args, kwargs)
         for tensor in dispatch.tree_leaves(result):
             if isinstance(tensor, cls):

@@ -144,6 +144,26 @@ def test_a_check_does_not_go_on_past_an_exception_of_one_rank():
     assert result.message.endswith("the other ranks went on")
 
 
+def off_on_rank(rank):
+    def sine(func, x, **out):
+        return func(x, **out) if out else func(x) + (dist.get_rank() == rank)
+
+    class Apart(Rewriting):
+        rewrites = {"sin": sine}
+
+    def read(x):
+        dist.barrier()  # as a real one's reader does
+        return x.to_dense()
+
+    return SubclassInfo("apart", from_dense=Apart, to_dense=read, ranks=2)
+
+
+@pytest.mark.parametrize(("rank", "words"), [(0, "aten.sin"), (1, "rank 1 reads another value")])
+def test_a_value_that_differs_between_ranks_is_wrong_and_no_hang(rank, words):
+    [result] = check_subclass(off_on_rank(rank), only="ops.opinfo[op=sin]").results
+    assert (result.status, result.kind, words in result.message) == ("fail", "wrong", True)
+
+
 @pytest.mark.parametrize(("ranks", "nearest"), [(0, 1), (99, 16), (2.2, 2), ("two", 2)])
 def test_a_bad_number_of_ranks_names_the_nearest(ranks, nearest):
     with pytest.raises(ValueError, match=f"did you mean {nearest}"):

@@ -4,7 +4,7 @@ import pytest
 
 from lab import cells, invoke
 from subclass_lab import Report, Result
-from subclass_lab._workflows import WORKFLOWS
+from subclass_lab._workflows import RESTS_ON, WORKFLOWS
 from subclass_lab.reports import html, junit, markdown
 from subclass_lab.results import matches
 from subclass_lab.runner.readiness import readiness_of
@@ -24,6 +24,7 @@ def results(*verdicts):
         (("pass", {}), "works"),
         (("skip", {}), "works"),
         (("skip", {"cause": "aliasing.in-place-lands"}), "wrong"),
+        (("skip", {"cause": "not run"}), "untried"),
         (("fail", {"kind": "wrong", "known": "accepted"}), "wrong"),
         (("fail", SPLIT | {"refused": ()}), "wrong"),
         (("fail", SPLIT), "blocked"),
@@ -48,9 +49,21 @@ def test_it_does_not_work_without_evidence():
     assert readiness_of(frozen, ids)["S"]["training"]["status"] == "untried"
 
 
+def test_it_says_which_cells_did_not_apply():
+    some = results(("pass", {}), ("skip", {"message": "it takes one shape"}))
+    state = readiness_of(some, IDS)["S"]["fsdp2"]
+    assert state["reason"] == "1 of its 2 cells do not apply: it takes one shape"
+
+
+def test_training_on_ranks_is_no_better_than_on_one():
+    step = Result("S", "parameter.optimizer-moves-the-value[optimizer=sgd]", "a", "fail", "wrong")
+    ran = (*results(("pass", {}), ("pass", {})), step)
+    assert readiness_of(ran, IDS)["S"]["fsdp2"]["status"] == "wrong"
+
+
 def test_every_glob_of_a_workflow_names_cells():
     ids = [cell.id for cell in cells(skip=["ops.opinfo"])]
-    globs = [glob for globs in WORKFLOWS.values() for glob in globs]
+    globs = [glob for globs in (*WORKFLOWS.values(), *RESTS_ON.values()) for glob in globs]
     assert [glob for glob in globs if not any(matches(glob, i) for i in ids)] == []
 
 

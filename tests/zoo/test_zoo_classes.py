@@ -163,3 +163,9 @@ def test_stored_zoo_classes_keep_loading(file):
         given = torch.arange(1.0, 5.0) if "diag" in info.name else torch.arange(6.0).reshape(2, 3)
         assert type(loaded[info.name]) is cls
         assert loaded[info.name].tolist() == info.from_dense(given).tolist()
+
+
+def test_the_non_wrapper_warns_that_sharding_loses_its_class(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    with pytest.warns(UserWarning, match="becomes a plain tensor"):
+        torch.chunk(zoo.NonWrapperTensor(torch.ones(4)), 2)

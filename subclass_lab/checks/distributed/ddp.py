@@ -10,7 +10,6 @@ from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
 
 _SYNCING = ("x.detach().view(-1)", "torch.cat([x.view(-1), y.view(-1)])", "x.detach().copy_(p)")
-_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)", "p.add_(x, alpha=-0.5)")
 
 
 @check(level="optional", patience=steps.PATIENCE, ranks=2, relies_on=_SYNCING)
@@ -47,7 +46,7 @@ def ddp_leaves_frozen_weights(subject: Subject) -> None:
         steps.expect_exactly(subject, layer.weight, value, "a frozen weight", Fault.ENCODES_AGAIN)
 
 
-@check(level="optional", patience=steps.PATIENCE, ranks=2, relies_on=_SYNCING + _TRAINING)
+@check(level="optional", patience=steps.PATIENCE, ranks=2, relies_on=_SYNCING + steps.TRAINING)
 def ddp_keeps_replicas_equal(subject: Subject) -> None:
     """Steps under DDP leave the replicas equal, and where one process with all batches gets to.
 

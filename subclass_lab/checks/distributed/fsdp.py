@@ -17,7 +17,6 @@ from subclass_lab._signals import (
     Violation,
     expect,
     expect_none,
-    is_raised_by_a_statement,
     refusable,
 )
 from subclass_lab.checks.distributed import steps
@@ -30,7 +29,6 @@ _SHARDING = (
     "x.view(-1)",
     "p.copy_(x)",
 )
-_TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)", "p.add_(x, alpha=-0.5)")
 _OPTIONS: Any = {"params": (SHARDS,), "level": "optional", "patience": PATIENCE, "ranks": RANKS}
 _HOOKS = tuple(GATHER_HOOKS)
 
@@ -98,7 +96,7 @@ def _about_the_hooks(subject: Subject, error: Exception) -> Thrown | None:
     """Hooks promise FSDP2 support, so torch's error in or about them is no refusal."""
     thrown = Thrown.of(error)
     is_inside = any(frame.function in _HOOKS for frame in thrown.stack)
-    is_torchs = is_inside and not is_raised_by_a_statement(error)
+    is_torchs = is_inside and not thrown.is_stated
     is_torchs |= thrown.stack[0].file.endswith("_fsdp_param.py")
     has_hooks = any(hasattr(subject.cls, name) for name in _HOOKS)
     return thrown if has_hooks and is_torchs and not thrown.is_deliberate else None
@@ -120,7 +118,7 @@ def fsdp_keeps_the_class(subject: Subject, shards: str) -> None:
         steps.expect_same(subject, shard, due, "the shard")
 
 
-@check(relies_on=_SHARDING + _TRAINING[:1], methods=_HOOKS, **_OPTIONS)
+@check(relies_on=_SHARDING + steps.TRAINING[:1], methods=_HOOKS, **_OPTIONS)
 def fsdp_gathers_the_weight(subject: Subject, shards: str) -> None:
     """Each forward pass of a frozen, sharded layer has the whole weight, and reshards it after.
 
@@ -179,7 +177,7 @@ def fsdp_hooks_free_the_weight(subject: Subject) -> None:
     expect(not held, f"after resharding, it still holds {held} bytes", Fault.GATHERED_IS_KEPT)
 
 
-@check(relies_on=_SHARDING + _TRAINING, methods=_HOOKS, **_OPTIONS)
+@check(relies_on=_SHARDING + steps.TRAINING, methods=_HOOKS, **_OPTIONS)
 def fsdp_trains(subject: Subject, shards: str) -> None:
     """Steps under FSDP2 give the weights and the gradients that one process gets.
 

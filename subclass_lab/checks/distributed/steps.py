@@ -22,6 +22,7 @@ from subclass_lab.subject.traits import require_dense_twin, takes_writes, trait
 PATIENCE = 20  # for importing torch.distributed
 SHARDS = Param.of("shards", "even", "uneven", "empty")
 RANKS = {"even": 2, "uneven": 3, "empty": 3}
+TRAINING = ("F.linear(p, x)", "x.add_(p, alpha=-0.5)", "p.add_(x, alpha=-0.5)")
 _ENCODINGS = 3  # by the sender, by the receiver, and in joining the parts
 
 

@@ -24,7 +24,7 @@ from subclass_lab._signals import (
     stack_of,
 )
 from subclass_lab._torch import lookup
-from subclass_lab.oracle.values import Mismatch
+from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.runner.worker.overrides import passes_through
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import clone_loses_the_type
@@ -113,6 +113,16 @@ class Describer:
         symptom = Symptom(place, None, thrown.exception, re.sub("attribute '.*", "", gist))
         cause = cause or Cause(Fault.RAISES, gist)
         return Outcome("raised", message, cause, None, stack, thrown.operator, manner, symptom)
+
+
+def of_ranks_apart(first: Any, others: list[Any], program: str) -> Outcome | None:
+    """For a cell that held on rank 0's values. The other ranks may differ by rounding."""
+    for rank, other in enumerate(others, 1):
+        if problem := mismatch(other, first):
+            message = f"rank {rank} reads another value than rank 0: {problem}"
+            message += f" (in {program})" * bool(program)
+            return Outcome("wrong", message, Cause(Fault.RANKS_APART))
+    return None
 
 
 def _in_the_check(error: BaseException, cls: type) -> Outcome | None:

@@ -26,7 +26,7 @@ from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Setting
 from subclass_lab.runner.worker import info_source
 from subclass_lab.runner.worker.catalogue import check_for
 from subclass_lab.runner.worker.diagnosis import Diagnosis
-from subclass_lab.runner.worker.outcomes import Describer
+from subclass_lab.runner.worker.outcomes import Describer, of_ranks_apart
 from subclass_lab.runner.worker.profiling import flags_for_compiling, profile_of
 from subclass_lab.subject import targets
 from subclass_lab.subject.address import Address
@@ -147,6 +147,8 @@ class SubjectHost:
                 )
             elif self._subject.is_blank and ledger.has_compared:
                 ending = Outcome("skip", _BLANK)
+        if ledger.read_apart and not (ending.failed or ledger.problems):
+            ending = of_ranks_apart(*ledger.read_apart) or ending
         return ledger.summary(ending, self._class_files)
 
     def _ledger_for(self, cell: Cell, stop_at: int | None) -> Ledger:
@@ -192,11 +194,6 @@ class SubjectHost:
         own = None if cell.source is None else check_for(cell).function
         options = self._settings.unusual()
         return drafting.rerun_script(self._scripter().origin, cell.id, own, options)
-
-    def execute(self, script: str) -> None:
-        """To see whether a draft stops the process."""
-        with contextlib.suppress(Exception), self.clean_slate():
-            exec(compile(script, "<script>", "exec"), new_namespace())
 
     def _scripter(self) -> drafting.Scripter:
         return drafting.Scripter(self._subject, self._address, self._given, self.clean_slate)
