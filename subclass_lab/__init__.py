@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from subclass_lab._api import check_subclass, fuzz_subclass
+    from subclass_lab._torch.simulated import simulated_device
     from subclass_lab.info import SubclassInfo
     from subclass_lab.pytest_plugin import parametrize_with_checks, parametrize_with_fuzzing
     from subclass_lab.results import Report, Result
@@ -19,11 +20,13 @@ __all__ = [
     "parametrize_with_checks",
     "parametrize_with_fuzzing",
     "register",
+    "simulated_device",
 ]
 
 # Loaded on first use: `--help` and the pytest plugin must not pay for importing torch.
 _HOMES = {"Report": "results", "Result": "results", "SubclassInfo": "info", "register": "zoo"}
 _HOMES |= {"check_subclass": "_api", "fuzz_subclass": "_api"}
+_HOMES |= {"simulated_device": "_torch.simulated"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """The areas of checks and their limits, for code that must not import torch."""
 
+import sys
+
 # In the order of running and of reports.
 AREAS = (
     "serialization",
@@ -14,18 +16,23 @@ AREAS = (
     "interop",
     "compile",
     "ops",
+    "devices",
     "distributed",
 )
 SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list
 
 # For a baseline with no [catalogue], which tells what else was added after it was written.
 AFTER_THE_FIRST_RELEASE = (
+    "devices.*",
     "distributed.*",
     "ops.writes-round-without-bias",
     "compile.*backend=eager*",
     "metadata.edited-state-survives[through=flatten]",
 )
+SIMULATED = "sim"  # the name of the second device that the lab simulates on the CPU
 MOST_RANKS = 16
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", SIMULATED: f"cpu:gloo,{SIMULATED}:gloo"}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def problem_with_ranks(ranks: object) -> str | None:

@@ -83,6 +83,10 @@ class Fault(enum.Enum):
     LEAK = "a leak"
     DTYPE_NOT_CONVERTED = "the dtype is not converted"
     DATA_SETTER = "the data setter goes wrong"
+    LEFT_BEHIND = "a move leaves part of it behind"
+    MOVE_CHANGES = "a move changes it"
+    MIXES_DEVICES = "mixes devices"
+    MISPLACES = "puts a tensor on the wrong device"
     COLLECTIVE_LOST = "what a collective writes is lost"
     RANKS_APART = "its ranks read different values"
     SHARDS_ARE_PLAIN = "its shards lose the class"
@@ -131,4 +135,5 @@ class Cause(NamedTuple):
 
 
 VALUE_LOST = Cause(Fault.ROUND_TRIP_LOSES, "the value")
+DEVICE_LOST = Cause(Fault.ROUND_TRIP_LOSES, Aspect.DEVICE)
 WRONG_WRITES = Cause(Fault.WRONG_FALLBACK, "writes")

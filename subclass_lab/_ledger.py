@@ -31,6 +31,7 @@ class Ledger:
     has_compared: bool = False
     on_problem: Callable[[], object] = bool
     others_raise_too: Callable[[], bool] | None = None
+    skipped: Outcome | None = None
     read_apart: tuple[Any, list[Any], str] | None = None
 
     def outcome_of(self, error: BaseException) -> Outcome:
@@ -38,6 +39,9 @@ class Ledger:
 
     def keeps(self, problem: Outcome) -> bool:
         """False if the check is to end here."""
+        if problem.ending == "skip":  # torch or the simulated device lacks what one line needs
+            self.skipped = problem
+            return True
         if len(self.problems) in (self.stop_at, _MOST_PROBLEMS):
             return False
         self.on_problem()
@@ -46,6 +50,8 @@ class Ledger:
 
     def summary(self, ending: Outcome, class_files: tuple[str, ...]) -> Outcome:
         """The cell's first problem with its others, or else how it ended."""
+        if self.skipped and ending.ending == "pass":
+            ending = self.skipped
         # After a wrong result, the check's own steps may trip over it.
         in_class = any(frame.file.startswith(class_files) for frame in ending.stack)
         is_own = ending.ending != "raised" or (

@@ -6,6 +6,7 @@ killing it kills whatever it started, and it can say where it crashed or hangs.
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -93,7 +94,7 @@ class Worker:
             target=_serve, args=(theirs, self._stacks, dict(os.environ), factory, args), daemon=True
         )
         about_threads = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
-        with _start_lock, about_threads if forked else _main_hidden(context):
+        with _start_lock, about_threads if forked else _apart_from_the_users():
             self._process.start()
         theirs.close()
 
@@ -258,16 +259,32 @@ class _PickledCall:
 
 
 @contextlib.contextmanager
-def _main_hidden(context: Any) -> Iterator[None]:
-    """Keep multiprocessing from running the user's script again in the child."""
-    if START_METHOD == "forkserver":
-        context.set_forkserver_preload(PRELOAD)
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
+def _apart_from_the_users() -> Iterator[None]:
+    """Keep their script from running again in the child, and their fork server as they set it."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        if START_METHOD == "forkserver":
+            from multiprocessing import forkserver
+
+            _own_fork_server().set_forkserver_preload(PRELOAD)
+            name = "connect_to_new_process"
+            undo.callback(setattr, forkserver, name, getattr(forkserver, name))
+            setattr(forkserver, name, getattr(_own_fork_server(), name))
         yield
-    finally:
-        sys.modules["__main__"] = main
+
+
+@functools.cache
+def _own_fork_server() -> Any:
+    from multiprocessing import forkserver
+
+    return forkserver.ForkServer()
+
+
+def stop_forking() -> None:
+    """For a fork server that has touched an accelerator after all."""
+    global START_METHOD
+    START_METHOD = "spawn"
 
 
 def _serve(

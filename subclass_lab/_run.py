@@ -51,6 +51,10 @@ class Run:
 
     def check(self, plan: Plan, on_progress: Callable[[int], object] = bool) -> Report:
         """After Ctrl-C, the report holds the cells that had finished."""
+        if self.in_process and self.settings.is_simulated:  # the debugger needs it here
+            from subclass_lab._torch.simulated import simulated_device
+
+            simulated_device()
         scheduler = Scheduler(self.settings, not self.in_process, on_progress)
         cells: list[Job] = [*map(CellJob, plan.cells), NotesJob()]
         scheduler.run(dict.fromkeys(plan.targets, cells), self.workers)

@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from subclass_lab import _ledger
+from subclass_lab._areas import SIMULATED
 from subclass_lab._causes import Cause, Fault
 from subclass_lab._location import at_user_line
 from subclass_lab._process import Frame, Stack
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
+from subclass_lab._torch.simulated.holes import hole_behind
 from subclass_lab.snapshot import TooLarge
 
 # What code runs into, as opposed to what it raises on purpose. Torch's kernels raise RuntimeError.
@@ -91,6 +94,7 @@ class Thrown:
         is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
         is_stated: a ``raise`` or an ``assert`` raised it, and no kernel.
         missing: the attribute that an instance turned out to lack.
+        hole: what the simulated device lacks, if that is why.
     """
 
     summary: str
@@ -100,6 +104,7 @@ class Thrown:
     is_slip: bool = field(default=False, compare=False)
     is_stated: bool = field(default=False, compare=False)
     missing: str | None = field(default=None, compare=False)
+    hole: str | None = field(default=None, compare=False)
 
     @classmethod
     @InScripts.LEFT_OUT
@@ -117,9 +122,8 @@ class Thrown:
             _slips(error, operator),
             is_raised_by_a_statement(error),
         )
-        return cls(
-            summarize(error), gist[:120], *details, getattr(error, "name", None) if lacks else None
-        )
+        missing, hole = getattr(error, "name", None) if lacks else None, hole_behind(error)
+        return cls(summarize(error), gist[:120], *details, missing, hole and str(hole))
 
     @property
     def exception(self) -> str:
@@ -189,7 +193,8 @@ def _slips(error: BaseException, operator: str | None) -> bool:
         return traceback_entries(error)[-1].tb_frame.f_code.co_name == "__getattr__"
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     names_the_operator = isinstance(key, str) and key.replace("::", ".") in (operator or "")
-    return not (callable(key) or names_the_operator)
+    names_a_device = isinstance(key, torch.device) or (isinstance(key, str) and key == SIMULATED)
+    return not (callable(key) or names_the_operator or names_a_device)
 
 
 def described(error: BaseException) -> str:
@@ -236,6 +241,8 @@ def pass_over(thrown: Thrown, program: str | None = None, error: Exception | Non
         return
     raised = Raised(thrown, program)
     outcome = ledger.outcome_of(raised)
+    if outcome.ending == "skip":
+        return
     if outcome.manner != "accident":
         ledger.refused.update(filter(None, [thrown.operator or program]))
     elif not ledger.keeps(outcome):

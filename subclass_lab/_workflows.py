@@ -13,7 +13,13 @@ WORKFLOWS: dict[str, tuple[str, ...]] = {
         "module.checkpoint-loads-from-a-file-too",
     ),
     "dataloader": ("serialization.dataloader-worker[*reducer=torch]",),
-    "offload": (),
+    "offload": (
+        "devices.move-takes-everything",
+        "devices.module-moves[*future=default]",
+        "devices.there-and-back",
+        "devices.copy-across-lands",
+        "devices.computes-after-a-move",
+    ),
     "training": (
         "parameter.optimizer-moves-the-value",
         "autograd.gradients",

@@ -93,6 +93,16 @@ class _Session:
             terminalreporter.write_line(self._last_word)
 
 
+@pytest.fixture
+def sim_device() -> Any:
+    """A second device, simulated on the CPU. It stays for the rest of this pytest process."""
+    from subclass_lab._torch import simulated
+
+    if reason := simulated.why_impossible():
+        pytest.skip(reason)
+    return simulated.simulated_device()
+
+
 @functools.cache
 def _without_plugin() -> _Session:
     return _Session(None)

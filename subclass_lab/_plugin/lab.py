@@ -15,11 +15,10 @@ from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import LabError, Report, Result, findings, plural
 from subclass_lab.runner.cells import Cell, Settings
 from subclass_lab.runner.jobs import CellJob
-from subclass_lab.runner.plan import Target
+from subclass_lab.runner.plan import Target, environment_of
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.runner.selection import Selection, select
 from subclass_lab.runner.worker.catalogue import all_cells
-from subclass_lab.runner.worker.planner import Planner
 
 
 class Lab:
@@ -73,7 +72,7 @@ class Lab:
 
     @functools.cached_property
     def _environment(self) -> dict[str, str]:
-        return Planner().environment(self.settings.device)
+        return environment_of(self.settings.device)
 
     def finish(self, records: Sequence[dict[str, Any]], is_complete: bool) -> tuple[str, bool]:
         """What only the whole session can tell: a line to print, and whether all is well."""

@@ -7,6 +7,9 @@
 ``modes``     global and thread-local state
 ``compiler``  the private side of ``torch.compile``
 ``distributed``  process groups, and collectives
+``accelerators``  real devices, and forks that can still use them
+``simulated``  a second device on the CPU
+``randomness``  the default generator of each device
 ``opinfo``    torch's operator database
 ``lookup``    what happens when one of these has gone
 """

@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from subclass_lab._areas import BACKENDS, LOOPBACK, SIMULATED
 from subclass_lab._torch.lookup import private
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _work_from = private("torch._C._distributed_c10d._create_work_from_future")
 _SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")
 
 
-def most_ranks(device: torch.device) -> tuple[float, str]:
+def most_ranks(device: str) -> tuple[float, str]:
     """How many ranks can run on this kind of device, and why no more can."""
     if not dist.is_available():
         return 0, "this torch was built without torch.distributed"
-    if device.type == "cpu":
+    if device in ("cpu", SIMULATED):
         return (float("inf"), "") if dist.is_gloo_available() else (0, "this torch has no gloo")
-    if device.type == "cuda" and dist.is_nccl_available():
+    if device == "cuda" and dist.is_nccl_available():
         return torch.cuda.device_count(), "it needs a GPU for each rank"
-    return 0, f"this torch has no backend for ranks on {device.type}"
+    return 0, f"this torch has no backend for ranks on {device}"
 
 
 def preload() -> None:
@@ -40,6 +40,8 @@ def is_in_a_group() -> bool:
 
 def meeting_nobody() -> contextlib.AbstractContextManager[Any]:
     """A group that is started inside is one of its own, which takes no port or file."""
+    if not dist.is_available():
+        return contextlib.nullcontext()
     from unittest import mock  # slow to import
 
     alone = [(dist.HashStore(), 0, 1)]  # type: ignore[attr-defined]
@@ -53,9 +55,8 @@ def join(rank: int, size: int, store: str, device: torch.device) -> torch.device
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     meeting = dist.FileStore(store, size)  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+    dist.init_process_group(BACKENDS[device.type], store=meeting, rank=rank, world_size=size)
     return device
 
 

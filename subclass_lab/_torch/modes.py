@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from subclass_lab._torch import files
+from subclass_lab._torch import files, randomness
 
 
 def function_modes() -> list[Any]:
@@ -41,7 +41,7 @@ def restoring_global_state() -> Iterator[None]:
     overwrites = future.get_overwrite_module_params_on_conversion()
     swaps = future.get_swap_module_params_on_conversion()
     try:
-        with torch.random.fork_rng(devices=[]), files.wrapper_locations(None):
+        with randomness.restoring(), files.wrapper_locations(None):
             yield
     finally:
         while torch._C._len_torch_dispatch_stack() > dispatch_modes:

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from subclass_lab._areas import SIMULATED
+from subclass_lab._torch import accelerators, randomness
+
 HOME = "torch.testing._internal.common_methods_invocations"
 
 
@@ -16,9 +19,10 @@ def operators() -> dict[str, Any]:
     """Every OpInfo by name. Raises ImportError if this torch ships without them."""
     # The import reads the command line, seeds the generator and freezes torch.backends.
     arguments, sys.argv = sys.argv, sys.argv[:1]
+    accelerators.keep_quiet_about_the_runtime()
     unfrozen = not torch.backends.flags_frozen()
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(action="ignore"), randomness.restoring():
             op_db = importlib.import_module(HOME).op_db
     finally:
         sys.argv = arguments
@@ -28,6 +32,11 @@ def operators() -> dict[str, Any]:
 
 def gives_unwritten_memory(op: Any) -> bool:
     return getattr(op, "has_nondeterministic_output", "empty" in op.name)  # older torch has no flag
+
+
+def dtypes_of(op: Any, device: torch.device) -> set[torch.dtype]:
+    """The simulated device runs the CPU's kernels."""
+    return op.supported_dtypes("cpu" if device.type == SIMULATED else device.type)
 
 
 def samples(op: Any, device: torch.device, dtype: torch.dtype) -> Any:

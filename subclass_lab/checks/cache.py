@@ -16,6 +16,7 @@ from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import dispatch, shell
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.oracle.state import expect_preserved
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import difference, expect_agreement
@@ -23,7 +24,7 @@ from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject import writes
 from subclass_lab.subject.forms import fresh_then_copied
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import WRITE, WRITES, overwrite
 

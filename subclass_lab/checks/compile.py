@@ -15,12 +15,13 @@ from subclass_lab._check import Param, check
 from subclass_lab._script_forms import script_form_of
 from subclass_lab._signals import Refused, Skip, Thrown, expect, expect_none, refusal
 from subclass_lab._torch import compiler, dispatch, shell
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.oracle.state import expect_derived, expect_metadata_kept
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import FORM, Form
-from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.subject.workloads import workload
 

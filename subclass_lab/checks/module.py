@@ -21,19 +21,12 @@ from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import detach_fault, lost_write_cause, require_dense_twin
 from subclass_lab.subject.transports import AS_PARAM
-from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite
+from subclass_lab.subject.writes import FUTURE, NOT_WRITABLE, holder, overwrite, set_future
 
-FUTURE = Param.of("future", "default", "overwrite", "swap")
 VIA = Param.of("via", "data", *FUTURE.values)
 MODE = Param.of("mode", "copy", "assign", "swap")
 SOURCE = Param.of("source", "instance", "plain", "file")
 DTYPE = Param("dtype", {"float64": torch.float64, "bfloat16": torch.bfloat16})
-
-
-def _set_future(flag: str) -> None:
-    """The flags are put back after the cell, with the rest of the global state."""
-    torch.__future__.set_overwrite_module_params_on_conversion(flag == "overwrite")
-    torch.__future__.set_swap_module_params_on_conversion(flag == "swap")
 
 
 def _weight(module: nn.Module) -> Any:
@@ -73,7 +66,7 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
         entry = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)["w"]
     module = holder(w=x)
     kept = unchanged(subject, entry, "the checkpoint")
-    _set_future(mode)
+    set_future(mode)
     with contextlib.nullcontext() if mode == "assign" else kept:
         module.load_state_dict({"w": entry}, assign=mode == "assign")
     loaded = _weight(module)
@@ -214,7 +207,7 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     if trains:
         x.grad = subject.plain()
     del x  # swapping refuses a tensor that is referred to from elsewhere
-    _set_future(future)
+    set_future(future)
     module.to(dtype)
     x = _weight(module)
     cause = Fault.DTYPE_NOT_CONVERTED
@@ -244,7 +237,7 @@ def conversion_keeps_hooks(subject: Subject, future: str) -> None:
     fired: list[Tensor] = []
     identity = id(_weight(module))
     _weight(module).register_hook(fired.append)
-    _set_future(future)
+    set_future(future)
     with refusable():
         module.double()
         _weight(module).sum().backward()
@@ -261,11 +254,15 @@ def meta_then_to_empty(subject: Subject, future: str) -> None:
     Wrappers: handle ``device`` in ``_to_copy`` and ``empty_like``, for every inner tensor.
     """
     module = holder(w=subject.make(as_param=True))
-    _set_future(future)
+    set_future(future)
     module.to("meta")
-    expect(_weight(module).is_meta, f"after to('meta') it reports {_weight(module).device}")
+    expect(
+        _weight(module).is_meta,
+        f"after to('meta') it reports {_weight(module).device}",
+        Fault.LEFT_BEHIND,
+    )
     module.to_empty(device=subject.device)
-    _set_future("default")
+    set_future("default")
     x, donor = _weight(module), subject.make_other()
     got, wanted = (f"{t.dtype} {tuple(t.shape)} on {t.device}" for t in (x, donor))
     expect(got == wanted, f"after to_empty: expected {wanted}, got {got}")
@@ -349,7 +346,7 @@ def data_assignment(subject: Subject, pair: Any, via: str) -> None:
         if via == "data":
             _weight(module).data = source
         else:
-            _set_future(via)
+            set_future(via)
             modules.convert_tensors(module, lambda _: source)
     except Exception:
         what = "the assignment raised, yet changed the tensor"

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from subclass_lab import _process, snapshot
-from subclass_lab._causes import VALUE_LOST, Fault
+from subclass_lab._causes import DEVICE_LOST, VALUE_LOST, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Raised, Skip, Thrown, Violation, expect, refusable
@@ -154,14 +154,16 @@ def map_location(
         return reducer.load(io.BytesIO(checkpoint), location(source, target), weights_only=False)
 
     on_cpu = load("cpu")
-    expect(on_cpu.device.type == "cpu", f"mapped to cpu, it reports {on_cpu.device}")
-    expect_close(subject.read(on_cpu), subject.read(original), "the loaded value", VALUE_LOST)
+    expect(on_cpu.device.type == "cpu", f"mapped to cpu, it reports {on_cpu.device}", DEVICE_LOST)
+    expect_close(subject.read(on_cpu), subject.read(original).cpu(), "the loaded value", VALUE_LOST)
     with refusable():  # the one other device that every machine has
         on_meta = load("meta")
-    expect(on_meta.device.type == "meta", f"mapped to meta, it reports {on_meta.device}")
+    expect(
+        on_meta.device.type == "meta", f"mapped to meta, it reports {on_meta.device}", DEVICE_LOST
+    )
     left = snapshot.tensors_with_memory(on_meta, subject.info.ignore)
     if left.keys() == snapshot.tensors_with_memory(on_cpu, subject.info.ignore).keys():
-        expect_on_meta(left)
+        expect_on_meta(left, DEVICE_LOST)
 
 
 def _receive(importer: Any, transport: Transport, reducer: str, packed: bytes) -> Any:

@@ -15,7 +15,7 @@ from subclass_lab import _ledger, snapshot
 from subclass_lab._causes import Aspect, Fault
 from subclass_lab._process import Frame
 from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import dispatch
+from subclass_lab._torch import dispatch, randomness
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Disagreement, Operand, disagreements, twin_of
 from subclass_lab.subject.inference import identical
@@ -185,8 +185,8 @@ def _reference(
     plain = dispatch.tree_map_only(Tensor, lambda t: operands[str(id(t))].twin, (args, kwargs))
     if any(isinstance(leaf, torch.Generator) for leaf in dispatch.tree_leaves(plain)):
         return None
-    with torch.random.fork_rng(devices=[]):
-        state = torch.get_rng_state()
+    with randomness.restoring():
+        state = randomness.state()
         expected = func(*plain[0], **plain[1])
-        is_random = not torch.equal(state, torch.get_rng_state())
+        is_random = state != randomness.state()
     return None if is_random else (operands, expected)

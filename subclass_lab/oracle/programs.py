@@ -33,11 +33,12 @@ from subclass_lab._signals import (
     refusal,
 )
 from subclass_lab._torch import dispatch
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.oracle.following import Rerun, beyond_rounding
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements, twin_of
 from subclass_lab.subject.forms import Make, maker
-from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.writes import holder
 
@@ -80,7 +81,15 @@ def plain_operands(subject: Subject, like: Tensor, program: str) -> dict[str, Te
     columns = shape[-1] if shape else 1
     shapes = {"p": shape, "m": (columns, 3), "v": (columns,)}
     used = _compiled(program)[1]
-    return {name: subject.plain(shapes[name], 0, like.dtype) for name in shapes if name in used}
+    return {
+        name: _beside(like, subject.plain(shapes[name], 0, like.dtype))
+        for name in shapes
+        if name in used
+    }
+
+
+def _beside(like: Tensor, plain: Tensor) -> Tensor:
+    return plain if like.device.type in (plain.device.type, "meta") else plain.to(like.device)
 
 
 def operands(subject: Subject, program: str, make: Make | None = None) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _report(subject: Subject, changes: list[Difference], what: str, fault: Fault
 @InScripts.LEFT_OUT
 def cause_of_change(fault: Fault, change: Difference) -> Cause:
     """All that differs inside one attribute has one cause."""
-    if fault in (Fault.FLATTENING, Fault.NO_PARAMETER):
+    if fault in (Fault.FLATTENING, Fault.NO_PARAMETER, Fault.MOVE_CHANGES):
         return Cause(fault)
     return (
         Cause(fault, "", attribute_of(change.path)) if change.path else Cause(fault, change.aspect)
@@ -164,10 +164,10 @@ def geometry_mismatch(tensor: Tensor, required: bool = False) -> Mismatch | None
     return Mismatch(Aspect.STRIDE, text, path)
 
 
-def expect_on_meta(parts: dict[str, Tensor]) -> None:
+def expect_on_meta(parts: dict[str, Tensor], cause: Cause | Fault) -> None:
     for path, part in parts.items():
         if not part.is_meta:
-            raise Violation(f"it reports meta, but x{path} is on {part.device}", None, path)
+            raise Violation(f"it reports meta, but x{path} is on {part.device}", cause, path)
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
         return Mismatch(Aspect.SHAPE, shapes)
     if actual.dtype != expected.dtype:
         return Mismatch(Aspect.DTYPE, f"expected {expected.dtype}, got {actual.dtype}")
-    if actual.is_meta != expected.is_meta:
+    if actual.device.type != expected.device.type:
         devices = f"expected a tensor on {expected.device}, got one on {actual.device}"
         return Mismatch(Aspect.DEVICE, devices)
     if expected.is_meta or torch.equal(actual := actual.cpu(), expected := expected.cpu()):

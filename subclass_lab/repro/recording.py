@@ -11,10 +11,9 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from subclass_lab._signals import Thrown
-from subclass_lab._torch import shell
+from subclass_lab._torch import randomness
 from subclass_lab.repro import naming
 from subclass_lab.repro.script import Block, Role, Script, ScriptStep
 from subclass_lab.repro.sources import Function, Value, is_ours, new_namespace
@@ -124,7 +123,7 @@ class Recording:
         self.script.steps.append(step)
         if self._before_step:
             self._before_step(self)
-        position, state = len(self.script.steps) - 1, _generator_state()
+        position, state = len(self.script.steps) - 1, randomness.state()
         try:
             held = action()
         except BaseException as error:
@@ -133,7 +132,7 @@ class Recording:
             self.endings.append(Ending(Thrown.of(error), position, last))
             raise
         # A faulty class may not draw where a correct one would.
-        step.draws = state != _generator_state() or any(word in code for word in _RANDOM_WORDS)
+        step.draws = state != randomness.state() or any(word in code for word in _RANDOM_WORDS)
         if role != "optional":
             return Value(held)
         value = self.variable(held)
@@ -220,8 +219,3 @@ def _entries(held: Any) -> list[tuple[Any, Any]]:
     if issubclass(type(held), dict):
         return [(key, member) for key, member in held.items() if type(key) in (str, int)]
     return list(enumerate(held)) if issubclass(type(held), list | tuple) else []
-
-
-def _generator_state() -> bytes:
-    state: Tensor = torch.default_generator.get_state()
-    return bytes(shell.storage_bytes(shell.storage_of(state)))

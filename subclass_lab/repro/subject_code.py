@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import opinfo, shell
+from subclass_lab._torch import opinfo, shell, simulated
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Value, home_of, is_copied_class
@@ -60,6 +60,11 @@ class SubjectCode:
             recording.namespace[recording.spell(Value(subject.cls))] = subject.cls
         recording.define("values", _RANDOM_VALUES)
         recording.define("read", self._reader())
+        if simulated.is_registered():
+            recording.define("simulated_device", "from subclass_lab import simulated_device")
+            recording.add("simulated_device()", role="action")
+        if torch.cuda.is_initialized():
+            recording.add("setattr(torch.backends.cudnn, 'allow_tf32', False)", role="action")
         if subject.info.setup:
             recording.add(f"{self.field('setup')}()", role="action")
 

@@ -189,6 +189,25 @@ ADVICE = {
     ),
     Fault.DTYPE_NOT_CONVERTED: Advice("`Module.to(dtype)` leaves it half converted"),
     Fault.DATA_SETTER: Advice("`x.data = y` keeps the old contents"),
+    Fault.LEFT_BEHIND: Advice(
+        "a move to another device leaves part of it behind",
+        "Move every tensor that it holds, in `to`, `cpu`, `cuda` and `type_as` alike.",
+        "All of them arrive as `aten._to_copy`: pass its `device` on to each inner tensor.",
+    ),
+    Fault.MOVE_CHANGES: Advice(
+        "a move to another device changes it",
+        "Move the stored tensors as they are. Do not decode, encode or cast on the way.",
+    ),
+    Fault.MIXES_DEVICES: Advice(
+        "it mixes tensors of two devices",
+        "Make each tensor and generator on the device of the data, with `new_zeros` or "
+        "`device=`, and keep none across a move. The source of `copy_` may be on any device.",
+    ),
+    Fault.MISPLACES: Advice(
+        "it puts a tensor on the wrong device",
+        "Put every part of a result on the device of the operands, or on the `device=` that "
+        "the call names.",
+    ),
     Fault.COLLECTIVE_LOST: Advice(
         "what a collective writes is lost",
         "Run the collective on the memory that holds the value; or wait for it, and then store "

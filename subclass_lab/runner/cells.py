@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from subclass_lab._areas import SIMULATED
 from subclass_lab._check import Check
 from subclass_lab.results import matches
 from subclass_lab.subject.address import Address
@@ -17,6 +18,15 @@ class Settings:
     timeout: float = 60.0
     thorough: bool = False
     is_configured: bool = False  # by pyproject.toml, which a rerun must not apply again
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.device.partition(":")[0] == SIMULATED
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the device is a real accelerator."""
+        return self.device.partition(":")[0] not in ("cpu", SIMULATED)
 
     def unusual(self) -> dict[str, Any]:
         """The options that a rerun must repeat."""

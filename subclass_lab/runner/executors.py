@@ -68,12 +68,13 @@ class Executor(abc.ABC):
     name = ""
     is_isolated = False
     _ranks: int | None = None
+    _is_beside = False  # another one, which the subject's other cells run in
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.profile: Profile | None = None
-        self._groups: dict[int, Executor] = {}  # by their number of ranks
-        self._why_no_ranks = ""
+        self._groups: dict[int | None, Executor] = {}  # by their number of ranks
+        self._why_no_group: dict[int | None, str] = {}
 
     @abc.abstractmethod
     def open(self) -> Profile:
@@ -84,32 +85,36 @@ class Executor(abc.ABC):
             is_its_own = cell.source is not None and cell.ranks == profile.ranks
             if cell.ranks > profile.most_ranks[0] and not is_its_own:
                 return not_run(profile.most_ranks[1])
-            if not profile.ranks:
-                return self._run_on_ranks(cell, with_mixin)
-        return self.for_cell(cell)._run(cell, with_mixin)
-
-    def _run_on_ranks(self, cell: Cell, with_mixin: bool) -> Outcome:
-        """A subject that works alone may have a setup that cannot run twice at once."""
-        if not self._why_no_ranks:
+        if (self.profile or self.open()).ranks or not self._is_for_a_group(cell):
+            return self.for_cell(cell)._run(cell, with_mixin)
+        # A subject that works alone may have a setup that cannot run twice at once.
+        if cell.ranks not in self._why_no_group:
             try:
                 return self.for_cell(cell)._run(cell, with_mixin)
             except LabError as error:
-                self._why_no_ranks = f"it cannot be started on several ranks: {error}"
-        return not_run(self._why_no_ranks)
+                where = "on several ranks" if cell.ranks else "in a second worker"
+                self._why_no_group[cell.ranks] = f"it cannot be started {where}: {error}"
+        return not_run(self._why_no_group[cell.ranks])
+
+    def _is_for_a_group(self, cell: Cell) -> bool:
+        """The simulated device cannot be taken away again, so its cells get a worker apart."""
+        simulates = cell.area == "devices" and self.settings.device == "cpu" and not cell.is_local
+        return bool(cell.ranks or simulates) and not (self._ranks or self._is_beside)
 
     @abc.abstractmethod
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome: ...
 
     def for_cell(self, cell: Cell) -> "Executor":
-        """This one, or one on the ranks that the cell asks for. That serves later cells too."""
-        if not cell.ranks or self._ranks:
+        """This one, or the one that the cell needs. That serves later cells too."""
+        if not self._is_for_a_group(cell):
             return self
         if cell.ranks not in self._groups:
             self._groups[cell.ranks] = self._on(cell.ranks)
+            self._groups[cell.ranks]._is_beside = True
         return self._groups[cell.ranks]
 
     @abc.abstractmethod
-    def _on(self, ranks: int) -> "Executor": ...
+    def _on(self, ranks: int | None) -> "Executor": ...
 
     @abc.abstractmethod
     def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
@@ -173,7 +178,7 @@ class WorkerExecutor(Executor):
         return self._on(self._ranks)
 
     def _on(self, ranks: int | None) -> Executor:
-        other = WorkerExecutor(self._source, self.settings, ranks)
+        other = WorkerExecutor(self._source, self.settings, ranks, self._address, self._is_forked)
         other._stalls, other._cancelled = self._stalls, self._cancelled
         return other
 
@@ -203,7 +208,7 @@ class WorkerExecutor(Executor):
             self._ranks = ranks
             return self.start()
         else:
-            setup_call(worker, doing, "set_up", timeout=None)
+            setup_call(worker, doing, "set_up", self._is_beside, timeout=None)
         return worker
 
     def open(self) -> Profile:
@@ -254,8 +259,14 @@ class WorkerExecutor(Executor):
         options["helper_allowance"] = 3 * self._startup_seconds + 5
         try:
             if isinstance(self._worker, Group):
-                return self._on_each_rank(self._worker, method, args, timeout=timeout, **options)
-            return self._worker.call(method, *args, timeout=timeout, **options)
+                reply = self._on_each_rank(self._worker, method, args, timeout=timeout, **options)
+            else:
+                reply = self._worker.call(method, *args, timeout=timeout, **options)
+            self._require_a_sound_device(timeout)
+            return reply
+        except RemoteError:
+            self._require_a_sound_device(timeout)  # putting the generators back fails, too
+            raise
         except (Died, TimedOut) as stop:
             self._end()
             if self._cancelled:
@@ -263,6 +274,12 @@ class WorkerExecutor(Executor):
             if isinstance(stop, TimedOut) and stop.stack:
                 self._stalls.sites.add(self._site(stop.stack))
             raise
+
+    def _require_a_sound_device(self, timeout: float) -> None:
+        worker = self.settings.device != "cpu" and self._worker
+        if worker and worker.call("is_poisoned", timeout=timeout):
+            self._end()
+            raise Died("hit a device-side assert", ())
 
     def _on_each_rank(self, group: Group, method: str, args: Any, **options: Any) -> Any:
         """The group goes on only if all of its ranks got equally far."""

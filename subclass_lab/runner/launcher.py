@@ -1,6 +1,6 @@
 """The lines with which a script starts its own ranks."""
 
-import sys
+from subclass_lab._areas import BACKENDS, LOOPBACK, SIMULATED
 
 _HEAD = """\
 import os
@@ -26,7 +26,10 @@ _JOINING = """\
 rank, store = int(os.environ["RANK"]), torch.distributed.FileStore(os.environ["STORE"], {count})
 torch.distributed.init_process_group({backend!r}, store=store, rank=rank, world_size={count})
 """
-_OWN_GPU = 'torch.cuda.set_device(int(os.environ["RANK"]))\n'
+_OPENING = {
+    "cuda": 'torch.cuda.set_device(int(os.environ["RANK"]))\n',
+    SIMULATED: "simulated_device()\n",
+}
 _LEAVING = "torch.distributed.barrier()\ntorch.distributed.destroy_process_group()\n"
 
 
@@ -35,7 +38,7 @@ def on_ranks(script: str, count: int, device: str) -> str:
     definitions, _, steps = script.rpartition("\n\n\n")
     if "\nimport torch\n" not in f"\n{definitions}\n":
         definitions = f"import torch\n{definitions}"
-    is_cuda = device.startswith("cuda")
-    head = _HEAD.format(count=count, loopback="lo0" if sys.platform == "darwin" else "lo")
-    joining = _JOINING.format(count=count, backend="cpu:gloo,cuda:nccl" if is_cuda else "gloo")
-    return f"{head}{definitions}\n\n\n{_OWN_GPU * is_cuda}{joining}{steps}{_LEAVING}"
+    kind = device.partition(":")[0]
+    head = _HEAD.format(count=count, loopback=LOOPBACK)
+    joining = _OPENING.get(kind, "") + _JOINING.format(count=count, backend=BACKENDS[kind])
+    return f"{head}{definitions}\n\n\n{joining}{steps.replace(_OPENING[SIMULATED], '')}{_LEAVING}"

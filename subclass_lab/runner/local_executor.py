@@ -22,11 +22,11 @@ class LocalExecutor(Executor):
         super().__init__(settings)
         self.host = SubjectHost(source, settings, address)
         self._source, self._address = source, address
-        self._whole: Executor | None = None  # for a subject that has ranks of its own
+        self._whole: Executor | None = None  # for a subject that cannot run here at all
 
     def open(self) -> Profile:
         self.name = self.host.load()
-        if ranks := self.host.ranks():
+        if (ranks := self.host.ranks()) or self._needs_the_simulated_device():
             self._whole = self._on(ranks)
             self.profile = self._whole.open()
         else:
@@ -34,24 +34,32 @@ class LocalExecutor(Executor):
             self.profile = self.host.build()
         return self.profile
 
-    def _on(self, ranks: int) -> Executor:
-        """Forks need no address, and no second import of torch."""
-        from subclass_lab._torch import distributed
+    def _needs_the_simulated_device(self) -> bool:
+        from subclass_lab._torch import simulated
 
-        # Threads and devices do not survive a fork.
-        if _process.CAN_FORK and self.settings.device == "cpu" and not distributed.is_in_a_group():
-            distributed.preload()
-            return WorkerExecutor(self._source, self.settings, ranks, self._address, is_forked=True)
+        return self.settings.is_simulated and not simulated.is_registered()
+
+    def _on(self, ranks: int | None) -> Executor:
+        """Forks need no address, and no second import of torch."""
+        from subclass_lab._torch import accelerators, distributed
+
         source = self._source if isinstance(self._source, Family) else self._address
+        # Threads and devices do not survive a fork.
+        can_fork = _process.CAN_FORK and not (self.settings.is_real or distributed.is_in_a_group())
+        is_in_doubt = accelerators.in_use() or accelerators.may_be_present()
+        if can_fork and not (is_in_doubt and source):
+            if ranks:
+                distributed.preload()
+            return WorkerExecutor(self._source, self.settings, ranks, self._address, is_forked=True)
         if source is None:
-            raise LabError("it has no import address, and this process cannot be forked for ranks")
+            raise LabError("it has no import address, and this process cannot be forked")
         return WorkerExecutor(source, self.settings, ranks)
 
     def for_cell(self, cell: Cell) -> Executor:
         if isinstance(cell.source, Check) and id(cell.source) not in FOR_FORKS:
             FOR_FORKS[id(cell.source)] = cell.source
             self.close()  # earlier forks lack it
-        return self._whole or super().for_cell(cell)
+        return self._whole.for_cell(cell) if self._whole else super().for_cell(cell)
 
     def close(self) -> None:
         super().close()
@@ -59,7 +67,7 @@ class LocalExecutor(Executor):
             self._whole.close()
 
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
-        if not cell.can_crash_torch or self.settings.device != "cpu":
+        if not cell.can_crash_torch or self.settings.is_real:
             return self.host.run(cell, with_mixin)
         if not _process.CAN_FORK:
             return Outcome("skip", "it can crash the process, and this platform cannot fork")

@@ -6,16 +6,17 @@ import itertools
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from subclass_lab import _process
 from subclass_lab._process import Worker
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import worker as in_child
 from subclass_lab.runner.cells import Cell, Profile, Settings
 from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for, setup_call
-from subclass_lab.runner.selection import Selection
+from subclass_lab.runner.selection import Selection, select
 from subclass_lab.runner.verdicts import Verdict
 from subclass_lab.subject.address import Address
 
@@ -62,10 +63,7 @@ class Plan(NamedTuple):
 
 def plan_for_names(names: Sequence[str], selection: Selection | None, settings: Settings) -> Plan:
     """The user's code is imported in a child. With no selection, there are no cells."""
-    if selection:
-        preload_for(selection.only, selection.skip)
-    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
-        ask = functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
+    with _planner(selection) as ask:
         cells, every_id = ask("loading the checks", "cells", selection) if selection else ([], [])
         environment = ask(f"trying the device {settings.device}", "environment", settings.device)
         addresses = ask(f"importing {', '.join(names)}", "resolve", names)
@@ -73,12 +71,45 @@ def plan_for_names(names: Sequence[str], selection: Selection | None, settings: 
 
 
 def plan_for_objects(found: list[Target], selection: Selection | None, settings: Settings) -> Plan:
+    """Listing the operators or trying a device here would spoil the caller's own forks."""
+    from subclass_lab.runner.worker import catalogue
+
+    if settings.device == "cpu" and not any(target.address for target in found):
+        cells = catalogue.all_cells(selection) if selection else []  # they will run here too
+        environment = environment_of(settings.device)
+    else:
+        with _planner(selection) as ask:
+            built_in = selection and selection._replace(checks=())
+            cells = ask("loading the checks", "all_cells", built_in) if built_in else []
+            environment = ask(
+                f"trying the device {settings.device}", "environment", settings.device
+            )
+        cells += catalogue.own_cells(selection.checks) if selection else []
+    chosen = select(cells, selection.only, selection.skip) if selection else []
+    return Plan(environment, chosen, [cell.id for cell in cells], found)
+
+
+def environment_of(device: str) -> dict[str, str]:
     from subclass_lab.runner.worker.planner import Planner
 
+    if device == "cpu":
+        return Planner().environment(device)
+    with _planner(None) as ask:
+        return ask(f"trying the device {device}", "environment", device)
+
+
+@contextlib.contextmanager
+def _planner(selection: Selection | None) -> Iterator[Callable[..., Any]]:
     if selection:
         preload_for(selection.only, selection.skip)
-    cells, every_id = Planner.cells(selection) if selection else ([], [])
-    return Plan(Planner().environment(settings.device), cells, every_id, found)
+    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
+        ask = functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
+        if not ask("starting", "is_a_bad_fork"):
+            yield ask
+            return
+    _process.stop_forking()
+    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
+        yield functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
 
 
 def targets_in(subjects: Any) -> list[Target]:

@@ -80,8 +80,9 @@ class ScriptJob(NamedTuple):
 def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> str | None:
     """A plain torch script that has been seen to fail as the cell does."""
     limit = cell.time_limit(executor.settings)
+    executor = executor.for_cell(cell)
     if cell.ranks:
-        return None if cell.source else _of_ranks(executor.for_cell(cell), cell, kind)
+        return None if cell.source else _of_ranks(executor, cell, kind)
     if not executor.is_isolated and (kind in _STOPS or cell.can_crash_torch):
         return None
     with contextlib.suppress(Died, TimedOut, RemoteError, LabError):

@@ -137,7 +137,8 @@ class Judge:
         if problem.ending not in _STOPS:
             limit = 10 * self.cell.time_limit(self.executor.settings)  # it is traced, several times
             with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
-                return self.executor.call("explained", self.cell, problem, timeout=limit)
+                alone = self.executor if self.cell.ranks else self.executor.for_cell(self.cell)
+                return alone.call("explained", self.cell, problem, timeout=limit)
         return problem
 
     def _result(self, status: Status, problem: Outcome, witness: Witness | None) -> Result:
@@ -228,7 +229,7 @@ def _cause(cell: Cell, problem: Outcome, class_files: tuple[str, ...] = ()) -> C
     """What raises, crashes or hangs in one function has one cause."""
     cause, stack = problem.cause or Cause(Fault.CHECK, cell.check), problem.stack
     own = [frame for frame in stack if frame.file.startswith(class_files)]
-    if cause.fault is Fault.ACCIDENT and own:
+    if cause.fault in (Fault.ACCIDENT, Fault.MIXES_DEVICES) and own:
         return cause._replace(where=function_of(own[0]))
     if cause.fault is Fault.ACCIDENT:
         return Cause(Fault.RAISES, problem.symptom.gist)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from subclass_lab import _ledger
 from subclass_lab._causes import Fault
-from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Repeated, Skip, refusable, summarize
-from subclass_lab._torch import dispatch, shell
+from subclass_lab._torch import dispatch, randomness, shell
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
 from subclass_lab.subject import inference
@@ -31,23 +32,11 @@ def seed_everything(seed: int) -> None:
     seed_torch(seed % 2**63)
 
 
-def seed_torch(seed: int) -> None:
-    """``torch.manual_seed`` formats the stack for each kind of device that is not in use."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-
-
-@script_form_of(seed_torch)
-def _manual_seed(seed: int) -> None:
-    torch.manual_seed(seed)
-
-
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """For what the lab asks on the side. The cell under way neither shapes it nor notices it."""
-    with torch.random.fork_rng(devices=[]), _ledger.writing_to(None):
-        torch.default_generator.manual_seed(0)
+    with randomness.restoring(), _ledger.writing_to(None):
+        seed_torch(0)
         with torch.inference_mode(False), torch.enable_grad():
             yield
 
@@ -74,7 +63,7 @@ class Recipe(NamedTuple):
     def call_factory(self, dense: Tensor | None) -> Any:
         if dense is not None and self.info.from_dense:
             return self.info.from_dense(dense)
-        with torch.random.fork_rng(devices=[]):
+        with randomness.restoring():
             seed_everything(self.seed)  # for a factory that draws its own values
             if self.info.from_dense:
                 return self.info.from_dense(self.dense())

@@ -14,7 +14,7 @@ _PATHS_NAMED = 4
 
 def switched_off(subject: Subject) -> list[str]:
     found: list[str] = []
-    for notes in (_of_values, _of_tolerance, _of_behaviour, _of_state):
+    for notes in (_of_values, _of_tolerance, _of_the_device, _of_behaviour, _of_state):
         with contextlib.suppress(Exception):  # the cells report what it raises
             found.extend(notes(subject))
     return found
@@ -37,6 +37,11 @@ def _of_tolerance(subject: Subject) -> Iterator[str]:
         yield f"declared tolerance: rtol={info.rtol or 0:g}, atol={info.atol or 0:g}"
     elif subject.has_values and (error := subject.rounding_error(subject.dtype)) > 1e-6:
         yield f"lossy: what it encodes may be off by one step, {2 * error:.1%} of the largest value"
+
+
+def _of_the_device(subject: Subject) -> Iterator[str]:
+    if subject.device.type == "cuda":
+        yield "TF32 is turned off, so that float32 results can be compared"
 
 
 def _of_behaviour(subject: Subject) -> Iterator[str]:

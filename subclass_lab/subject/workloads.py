@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab._signals import Refused, Signal, Skip
-from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 
 Forward = Callable[[Any, Tensor], Any]

@@ -29,6 +29,15 @@ def holder(**tensors: Tensor) -> torch.nn.Module:
     return module
 
 
+FUTURE = Param.of("future", "default", "overwrite", "swap")
+
+
+def set_future(flag: str) -> None:
+    """How a module converts its tensors. It is put back after the cell."""
+    torch.__future__.set_overwrite_module_params_on_conversion(flag == "overwrite")
+    torch.__future__.set_swap_module_params_on_conversion(flag == "swap")
+
+
 def _set_item(x: Any, other: Any) -> None:
     x[0] = 0
 

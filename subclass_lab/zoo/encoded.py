@@ -177,4 +177,9 @@ def _convert(
     return tensor.rebuilt(parts)
 
 
-EncodedTensor.handled_ops = {aten.clone.default: _convert, aten._to_copy.default: _convert}
+EncodedTensor.handled_ops = {
+    aten.clone.default: _convert,
+    aten._to_copy.default: _convert,
+    aten._pin_memory.default: lambda x, *_: x.rebuilt([part.pin_memory() for part in x.parts]),
+    aten.is_pinned.default: lambda x, *_: all(part.is_pinned() for part in x.parts),
+}

@@ -15,7 +15,7 @@ from broken.rewriting import Rewriting
 from lab import TESTS, cells, judged, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._torch.distributed import LOOPBACK
+from subclass_lab._areas import LOOPBACK
 from subclass_lab.results import findings
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor

@@ -81,11 +81,11 @@ def moves_between_devices(subject: Subject) -> None:
     """
     x = subject.make()
     moved = x.to("meta")
-    expect(moved.is_meta, f"after to('meta') it reports {moved.device}")
+    expect(moved.is_meta, f"after to('meta') it reports {moved.device}", Fault.LEFT_BEHIND)
     had = snapshot.tensors_with_memory(x, subject.info.ignore).keys()
     left = snapshot.tensors_with_memory(moved, subject.info.ignore)
     if left.keys() == had:
-        expect_on_meta(left)
+        expect_on_meta(left, Fault.LEFT_BEHIND)
 
 
 @check(level="optional")

@@ -1,5 +1,6 @@
 """One OpInfo against the dense result."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Refused, Signal, Skip, expect_none, refusal
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
+from subclass_lab._torch.randomness import seed_torch
+from subclass_lab._torch.simulated.holes import hole_behind
 from subclass_lab.checks.ops import trials
 from subclass_lab.checks.ops.trials import Trial, copy_of, instance_like, replaced
 from subclass_lab.oracle.following import Rerun, beyond_rounding
@@ -21,7 +24,7 @@ from subclass_lab.oracle.tolerance import Computation, magnitude, sensitivity
 from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.inference import is_inexact
-from subclass_lab.subject.instances import Subject, seed_torch
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin, stands_for_another_tensor
 
 
@@ -61,8 +64,8 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
             is_tuple = isinstance(outputs, tuple)
             out = tuple(map(torch.ones_like, outputs)) if is_tuple else torch.ones_like(outputs)
             arguments = *arguments[:2], {**arguments[2], "out": out}
-    except Exception:
-        return Skip("a plain tensor refuses its samples too")
+    except Exception as error:
+        return Skip(_why_not_plain(error))
     positions = trial.positions_in(arguments)
     try:
         ours = _instances(subject, trial, arguments)
@@ -140,19 +143,37 @@ def _reference(
     plain = [copy_of(tensor) for tensor in inputs]
     again = [copy_of(t, trial.strided and index in positions) for index, t in enumerate(inputs)]
     try:
+        _try_on_the_cpu(op, trial.form, arguments, inputs)
         expected = _call(op, trial.form, replaced(arguments, plain))
         # Under a mode, composite operators take the paths that they take for a subclass.
         with dispatch.Recorder() as recorder:
             repeated = _call(op, trial.form, replaced(arguments, again))
         results = [dispatch.tree_map_only(Tensor, Tensor.to_dense, r) for r in (repeated, expected)]
         differs = mismatch([results[0], again], [results[1], plain])
-    except Exception:
-        raise Skip("a plain tensor refuses its samples too") from None
+    except Exception as error:
+        raise Skip(_why_not_plain(error)) from None
     if any(torch.Tag.nondeterministic_seeded in step.tags for step in recorder.operators):
         raise Skip("it is random")
     if differs:
         raise Skip("its result is not reproducible on plain tensors")
     return expected, plain, recorder.operators
+
+
+@InScripts.LEFT_OUT
+def _try_on_the_cpu(op: Any, form: str, arguments: Any, inputs: list[Tensor]) -> None:
+    """Decoded values may lie outside its domain. The CPU raises then, where a GPU would assert."""
+    if all(tensor.is_cpu for tensor in inputs):
+        return
+    first, args, kwargs = replaced(arguments, [copy_of(tensor).cpu() for tensor in inputs])
+    kwargs = kwargs | {"device": "cpu"} if kwargs.get("device") else kwargs
+    if op.supports_dtype(inputs[0].dtype, "cpu"):
+        with contextlib.suppress(NotImplementedError):
+            _call(op, form, (first, args, kwargs))
+
+
+@InScripts.LEFT_OUT
+def _why_not_plain(error: Exception) -> str:
+    return str(hole_behind(error) or "a plain tensor refuses its samples too")
 
 
 @InScripts.LEFT_OUT

@@ -67,7 +67,7 @@ class Trial(NamedTuple):
 @InScripts.LEFT_OUT
 def trials(subject: Subject, op: Any) -> Iterator[Trial]:
     chooser = random.Random(f"{subject.recipe.seed} {op.name} {op.variant_test_name}")
-    supported = sorted(op.supported_dtypes(subject.device.type), key=str)
+    supported = sorted(opinfo.dtypes_of(op, subject.device), key=str)
     wanted = supported if subject.thorough else [getattr(torch, name) for name in _OTHER_DTYPES]
     others = [dtype for dtype in wanted if dtype in supported and dtype is not subject.dtype]
     dtypes = [subject.dtype] * (subject.dtype in supported)
@@ -107,7 +107,7 @@ def fitted_trials(subject: Subject, op: Any) -> Iterator[Trial]:
 
     That is how a quantized weight meets ``linear`` or ``embedding``.
     """
-    if subject.dtype not in op.supported_dtypes(subject.device.type):
+    if subject.dtype not in opinfo.dtypes_of(op, subject.device):
         return
     tried: Counter[int] = Counter()
     for arguments in _samples(subject, op, subject.dtype):

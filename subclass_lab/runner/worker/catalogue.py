@@ -1,6 +1,8 @@
 """The cells that there are."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 from subclass_lab import _own_checks
 from subclass_lab._check import Check
@@ -28,9 +30,12 @@ def all_cells(selection: Selection) -> list[Cell]:
         named = any(f"{param.name}=" in s for param in check.params for s in (*only, *skip))
         is_listed = named or not check.is_lazy or is_chosen(whole, only, skip)
         cells += _cells_of(check.id) if is_listed else [whole]
-    for check, address in _own_checks.load(sources):
-        cells += [_cell(check, labels, address or check) for labels in check.cells()]
-    return cells
+    return cells + own_cells(sources)
+
+
+def own_cells(sources: Sequence[Any]) -> list[Cell]:
+    loaded = _own_checks.load(sources)
+    return [_cell(c, labels, address or c) for c, address in loaded for labels in c.cells()]
 
 
 def chosen_cells(selection: Selection) -> tuple[list[Cell], list[str]]:

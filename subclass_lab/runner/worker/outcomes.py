@@ -24,6 +24,7 @@ from subclass_lab._signals import (
     stack_of,
 )
 from subclass_lab._torch import lookup
+from subclass_lab._torch.accelerators import is_about_mixed_devices
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.runner.worker.overrides import passes_through
 from subclass_lab.subject.instances import Subject
@@ -67,9 +68,11 @@ class Describer:
 
     def _of_violation(self, error: Violation, program: str) -> Outcome:
         evidence: Any = error.evidence
-        if isinstance(evidence, Thrown) and not error.cause:
-            outcome = self._of_thrown(evidence, error.message)
-            is_accident = outcome.manner == "accident"
+        thrown = evidence if isinstance(evidence, Thrown) else getattr(evidence, "thrown", None)
+        is_of_a_device = thrown and (thrown.hole or is_about_mixed_devices(thrown.summary))
+        if thrown and (is_of_a_device or (thrown is evidence and not error.cause)):
+            outcome = self._of_thrown(thrown, error.message)
+            is_accident = outcome.manner == "accident" or not outcome.failed
             return outcome if is_accident else outcome._replace(manner="forbidden", cause=None)
         aspect, cause = getattr(evidence, "aspect", None), error.cause
         if aspect is Aspect.PRECISION:
@@ -88,6 +91,8 @@ class Describer:
         stack = thrown.stack
         if stack and lookup.is_gone(thrown.summary, stack[0].file):
             return Outcome("skip", f"this torch lacks a private API that it needs: {message}")
+        if thrown.hole:
+            return Outcome("skip", thrown.hole)
         # Without the class's name, torch's error is one cause for every subject.
         gist = thrown.gist.replace(self.subject.cls.__name__, "the class")
         in_class = any(frame.file.startswith(self.class_files) for frame in stack)
@@ -97,6 +102,8 @@ class Describer:
         if thrown.is_deliberate:
             manner = "declined"
             cause = Cause(Fault.LACKS_OPERATOR, thrown.operator) if thrown.operator else None
+        elif is_about_mixed_devices(thrown.summary) and not _is_stated_in(thrown, self.class_files):
+            manner, cause = "accident", Cause(Fault.MIXES_DEVICES)
         elif thrown.is_slip and in_class:
             manner, cause = "accident", cause or Cause(Fault.ACCIDENT)
             if thrown.missing and self.subject.fresh.has(path := f".{thrown.missing}"):
@@ -105,7 +112,7 @@ class Describer:
             manner = "unclaimed"
         elif stack and stack[0].function == "__deepcopy__" and clone_loses_the_type(self.subject):
             cause = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)  # torch copies a wrapper with clone
-        elif thrown.is_stated and stack[0].file.startswith(self.class_files):
+        elif _is_stated_in(thrown, self.class_files):
             manner = "stated"
         is_foreign = stack and not in_lab and not stack[0].file.startswith(self.class_files)
         place = (stack[0].file, stack[0].function) if is_foreign else ()
@@ -113,6 +120,10 @@ class Describer:
         symptom = Symptom(place, None, thrown.exception, re.sub("attribute '.*", "", gist))
         cause = cause or Cause(Fault.RAISES, gist)
         return Outcome("raised", message, cause, None, stack, thrown.operator, manner, symptom)
+
+
+def _is_stated_in(thrown: Thrown, files: tuple[str, ...]) -> bool:
+    return thrown.is_stated and thrown.stack[0].file.startswith(files)
 
 
 def of_ranks_apart(first: Any, others: list[Any], program: str) -> Outcome | None:

@@ -1,8 +1,6 @@
 """Imported by the fork server when checks will run on several ranks."""
 
-import contextlib
-
 from subclass_lab._torch import distributed
+from subclass_lab.runner.worker.preloading import ahead_of_the_workers
 
-with contextlib.suppress(Exception):  # the cells say why
-    distributed.preload()
+ahead_of_the_workers(distributed.preload)

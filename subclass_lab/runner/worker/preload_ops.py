@@ -1,8 +1,6 @@
 """Imported by the fork server when the OpInfo sweep will run."""
 
-import contextlib
-
 from subclass_lab._torch import opinfo
+from subclass_lab.runner.worker.preloading import ahead_of_the_workers
 
-with contextlib.suppress(Exception):  # the sweep says why
-    opinfo.operators()
+ahead_of_the_workers(opinfo.operators)

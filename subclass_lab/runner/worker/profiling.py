@@ -46,7 +46,7 @@ def _most_ranks(subject: Subject) -> tuple[float, str]:
     with contextlib.suppress(snapshot.TooLarge):
         if subject.info.ranks or any(map(distributed.belongs_to_ranks, parts)):
             return 0, "it is itself distributed, and has ranks of its own"
-    return distributed.most_ranks(subject.device)
+    return distributed.most_ranks(subject.device.type)
 
 
 def _family(subject: Subject) -> Family:

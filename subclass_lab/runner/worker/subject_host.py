@@ -16,7 +16,7 @@ from subclass_lab._ledger import Ledger
 from subclass_lab._outcomes import Outcome
 from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import Skip, Violation
-from subclass_lab._torch import distributed, modes
+from subclass_lab._torch import accelerators, distributed, modes, simulated
 from subclass_lab.info import SubclassInfo
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.repro import drafting, rank_scripts
@@ -24,6 +24,7 @@ from subclass_lab.repro.sources import new_namespace
 from subclass_lab.results import LabError
 from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Settings
 from subclass_lab.runner.worker import info_source
+from subclass_lab.runner.worker.as_if_cuda import without_what_cuda_would_mend
 from subclass_lab.runner.worker.catalogue import check_for
 from subclass_lab.runner.worker.diagnosis import Diagnosis
 from subclass_lab.runner.worker.outcomes import Describer, of_ranks_apart
@@ -56,13 +57,18 @@ class SubjectHost:
             self._given = _import(self._source)
         return name_of(self._given)
 
-    def set_up(self) -> None:
-        run_setup(self._given)
+    def set_up(self, is_beside: bool = False) -> None:
+        """With ``is_beside``, it has run in another worker, whose group may have taken a port."""
+        accelerators.opened(self._settings.device)
+        with distributed.meeting_nobody() if is_beside else contextlib.nullcontext():
+            run_setup(self._given)
+
+    is_poisoned = staticmethod(accelerators.is_poisoned)
 
     def ranks(self) -> int | None:
         """Those that the subject itself needs."""
         if ranks := self._given.ranks if isinstance(self._given, SubclassInfo) else None:
-            most, why_not = distributed.most_ranks(torch.device(self._settings.device))
+            most, why_not = distributed.most_ranks(self._settings.device.partition(":")[0])
             if ranks > most:
                 raise LabError(f"cannot check {name_of(self._given)} on {ranks} ranks: {why_not}")
         return ranks
@@ -70,9 +76,8 @@ class SubjectHost:
     def set_up_as_rank(self, rank: int, size: int, store: str) -> None:
         """A distributed subject's setup needs the group. Any other's may start one of its own."""
         if not self.ranks():
-            with distributed.meeting_nobody():  # each rank runs it, beside the subject's worker
-                self.set_up()
-        device = distributed.join(rank, size, store, torch.device(self._settings.device))
+            self.set_up(is_beside=True)
+        device = distributed.join(rank, size, store, accelerators.opened(self._settings.device))
         self._settings = dataclasses.replace(self._settings, device=str(device))
         if self.ranks():
             self.set_up()
@@ -102,6 +107,9 @@ class SubjectHost:
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
         outcome = self._attempt(cell, _mixed_in(subject.cls, with_mixin))
+        if outcome.failed and simulated.is_registered() and not (cell.ranks or with_mixin):
+            again = functools.partial(self._attempt, cell)
+            outcome = without_what_cuda_would_mend(outcome, self._class_files, again)
         if with_mixin or not outcome.failed or isinstance(self._source, Family):
             return outcome
         first, *others = self._diagnosis.with_methods(cell, outcome.problems)
@@ -240,6 +248,7 @@ class SubjectHost:
             modes.restoring_global_state(),
             modes.filling_empty_tensors(),
             modes.without_blinding_switches(),
+            accelerators.without_tf32(),
             warnings.catch_warnings(action="ignore"),
         ):
             torch.set_grad_enabled(True)
@@ -260,6 +269,7 @@ def _import(source: Source) -> Given:
 def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:
     torch.set_num_threads(1)
     given = _import(source)
+    accelerators.opened(settings.device)
     run_setup(given)
     return lambda: build_subject(given, settings.device, settings.seed)
 

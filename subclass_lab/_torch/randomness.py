@@ -1,0 +1,39 @@
+"""The default generators of the CPU and of each accelerator in use, treated as one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from subclass_lab._script_forms import script_form_of
+from subclass_lab._torch import accelerators, shell
+
+
+def seed_torch(seed: int) -> None:
+    """``torch.manual_seed`` formats the stack for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    for module in accelerators.in_use():
+        module.manual_seed(seed)
+
+
+@script_form_of(seed_torch)
+def _manual_seed(seed: int) -> None:
+    torch.manual_seed(seed)
+
+
+def state() -> list[bytes]:
+    """Equal before and after whatever draws nothing."""
+    states = (module.get_rng_state() for module in (torch, *accelerators.in_use()))
+    return [bytes(shell.storage_bytes(shell.storage_of(one))) for one in states]
+
+
+@contextlib.contextmanager
+def restoring() -> Iterator[None]:
+    kept = [(module, module.get_rng_state()) for module in (torch, *accelerators.in_use())]
+    try:
+        yield
+    finally:
+        for module, one in kept:
+            module.set_rng_state(one)

@@ -1,0 +1,29 @@
+"""What the simulated device cannot do. A cell that needs it is skipped, and nobody is blamed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+
+class NotSimulated(NotImplementedError):
+    def __str__(self) -> str:
+        return f"the simulated device has no {self.args[0]}"
+
+
+def lacking(what: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotSimulated(what)
+
+    return refuse
+
+
+def hole_behind(error: BaseException | None) -> NotSimulated | None:
+    """Torch and the class may have raised errors of their own about it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, NotSimulated):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None

@@ -1,0 +1,124 @@
+"""Where an instance and its parts are."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab._causes import Cause, Fault
+from subclass_lab._check import Param
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Skip, Violation, refusable
+from subclass_lab._torch import simulated
+from subclass_lab.subject.instances import VARIANT_SEED, Subject, probing
+from subclass_lab.subject.traits import trait
+
+CPU = torch.device("cpu")
+DIRECTION = Param.of("direction", "out", "back")
+
+
+@InScripts.LEFT_OUT
+def second_device(subject: Subject, needs_values: bool = True) -> torch.device:
+    """Where none can be simulated, ``meta`` still shows whether every part moves."""
+    if subject.info.ranks:
+        raise Skip("its ranks decide which device it is on")
+    if not subject.has_values:
+        raise Skip("it holds no values")
+    if subject.device.type != "cpu":
+        return CPU
+    if not (reason := simulated.why_impossible()):
+        return simulated.simulated_device()
+    if needs_values:
+        raise Skip(reason)
+    return torch.device("meta")
+
+
+def built_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
+    """By its own factory, from an input on that device."""
+    recipe = subject.recipe._replace(seed=subject.recipe.seed + VARIANT_SEED * variant)
+    if not subject.info.from_dense:
+        raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+    return recipe.build(recipe.dense().to(device))
+
+
+@trait
+def kept_on_the_cpu(subject: Subject) -> frozenset[str]:
+    """Parts that its factory leaves there, and that its value does without, such as an affine."""
+    with contextlib.suppress(Exception):
+        there = second_device(subject, needs_values=False)
+        x = subject.make() if there == CPU else built_on(subject, there)
+        if not (x.is_meta or subject.read(x).is_cpu):
+            parts = snapshot.tensors_with_memory(x).items()
+            return frozenset(path for path, part in parts if part.is_cpu)
+        return frozenset(snapshot.tensors_with_memory(x)) - {""} if x.is_meta else frozenset()
+    return frozenset()
+
+
+@InScripts.LEFT_OUT
+def _exempt(subject: Subject) -> frozenset[str]:
+    return kept_on_the_cpu(subject)
+
+
+def expect_on(
+    subject: Subject, x: Tensor, device: torch.device, what: str, cause: Cause | Fault
+) -> None:
+    """It ends the check, since an instance that is on two devices cannot be read."""
+    if x.device.type != device.type:
+        raise Violation(f"{what} reports {x.device}, not {device}", cause)
+    exempt = _exempt(subject)
+    for path, part in snapshot.tensors_with_memory(x, subject.info.ignore).items():
+        is_exempt = path in exempt and part.is_cpu
+        if not is_exempt and part.device.type != device.type:
+            raise Violation(
+                f"{what} reports {device}, but its {path} is on {part.device}", cause, path
+            )
+
+
+@InScripts.LEFT_OUT
+def _is_wholly_on(subject: Subject, x: Tensor, device: torch.device) -> bool:
+    with contextlib.suppress(Violation), probing():
+        expect_on(subject, x, device, "", Fault.LEFT_BEHIND)
+        return True
+    return False
+
+
+def moved(subject: Subject, x: Tensor, device: torch.device) -> Any:
+    """For a check that takes the move for granted."""
+    with refusable():
+        result = x.to(device)
+    if not _is_wholly_on(subject, result, device):
+        raise Skip("a move leaves part of it behind; see devices.move-takes-everything")
+    return result
+
+
+def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
+    """An instance there, by whichever way works."""
+    if device.type == subject.device.type:
+        return subject.make(variant=variant)
+    if _builds_there(subject):
+        return built_on(subject, device, variant)
+    x = moved(subject, subject.make(variant=variant), device)
+    if not isinstance(x, subject.cls):
+        raise Skip(f"neither its factory nor a move gives an instance on {device}")
+    return x
+
+
+@InScripts.LEFT_OUT
+def _builds_there(subject: Subject) -> bool:
+    there = second_device(subject)
+    with contextlib.suppress(Exception), probing():
+        x = built_on(subject, there)
+        return type(x) is subject.cls and _is_wholly_on(subject, x, there)
+    return False
+
+
+@InScripts.LEFT_OUT
+def ends(subject: Subject, direction: str, needs_values: bool = True) -> tuple[Any, Any]:
+    """Where a move starts, and where it goes. "out" is away from the CPU."""
+    there = second_device(subject, needs_values or direction == "back")
+    accelerator = subject.device if there == CPU else there
+    return (CPU, accelerator) if direction == "out" else (accelerator, CPU)
