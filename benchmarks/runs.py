@@ -43,6 +43,7 @@ def main(target: str = "subclass_lab.zoo:LoggingTensor") -> None:
     commands = {
         "--help": [COMMAND, "--help"],
         f"check {' '.join(QUICK)}": [COMMAND, "check", target, *QUICK],
+        "check --only devices": [COMMAND, "check", target, "--only", "devices"],
         "check --only distributed": [COMMAND, "check", target, "--only", "distributed"],
         "check --skip distributed": [COMMAND, "check", target, "--skip", "distributed"],
         "check": [COMMAND, "check", target],

@@ -123,7 +123,7 @@ class Thrown:
             is_raised_by_a_statement(error),
         )
         missing, hole = getattr(error, "name", None) if lacks else None, hole_behind(error)
-        return cls(summarize(error), gist[:120], *details, missing, hole and str(hole))
+        return cls(summarize(error), gist[:120], *details, missing, hole)
 
     @property
     def exception(self) -> str:

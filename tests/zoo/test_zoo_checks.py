@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from subclass_lab import check_subclass
+from subclass_lab._torch import simulated
 from subclass_lab.checks import AREAS
-from subclass_lab.zoo import subclass_db
+from subclass_lab.zoo import NonWrapperTensor, QuantizedTensor, subclass_db
 from subclass_lab.zoo.logging_tensor import LoggingTensor
 
 # `make baseline` refreshes it. Another torch has other operators, and other faults of its own.
@@ -25,6 +26,16 @@ PARTS["the rest"] = [area for area in AREAS if area not in PARTS]
 def test_zoo(cls, part):
     report = check_subclass(cls, only=PARTS[part], baseline=BASELINE, jobs=1)
     assert [r for r in report.results if r.change or r.status in ("fail", "warn", "error")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(simulated.why_impossible()), reason="this torch cannot simulate a device")
+@pytest.mark.parametrize("cls", [QuantizedTensor, NonWrapperTensor], ids=lambda cls: cls.__name__)
+def test_on_the_simulated_device(cls):
+    """A tensor that the lab made on the CPU would show as a finding, or as a cell that is lost."""
+    report = check_subclass(cls, skip="ops.opinfo,compile,distributed", device="sim", jobs=1)
+    assert [r for r in report.results if r.status in ("fail", "warn", "error")] == []
+    assert [r for r in report.results if "on the same device" in r.message] == []
 
 
 def test_a_cell_that_stops_passing_is_seen():

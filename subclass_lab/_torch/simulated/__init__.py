@@ -30,7 +30,7 @@ _UNCLAIMED = "privateuseone"
 def why_impossible() -> str | None:
     hooks = backend_registration, "_setup_privateuseone_for_python_backend"
     if not (hasattr(*hooks) and hasattr(torch.library, "get_kernel")):
-        return f"torch {torch.__version__} cannot simulate a device; that takes 2.10 or later"
+        return f"torch {torch.__version__} cannot simulate a device; torch 2.13 can"
     if not is_registered() and (name := torch._C._get_privateuse1_backend_name()) != _UNCLAIMED:
         return f"the backend {name!r} has taken PrivateUse1, which the simulated device needs"
     return None
@@ -93,6 +93,7 @@ class _DeviceModule:
 
     synchronize = empty_cache = set_device = staticmethod(_nothing)
     is_available = is_initialized = is_bf16_supported = staticmethod(lambda: True)
+    _initialized = True  # or activation checkpointing would not rewind its generator
     _is_in_bad_fork = staticmethod(lambda: False)
     current_device = staticmethod(lambda: 0)
     device_count = staticmethod(lambda: 1)

@@ -14,7 +14,7 @@ from subclass_lab._areas import SIMULATED
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.simulated import kernels, memory
 
-_KEY = DispatchKey.AutocastPrivateUse1
+_KEY: Any = DispatchKey.__members__.get("AutocastPrivateUse1")
 
 
 def install(every: torch.library.Library, library: torch.library.Library) -> None:

@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
+from subclass_lab._areas import SIMULATED
+
+# From C++ code that picks a kernel by itself, past the dispatcher.
+_NO_KERNEL = f"DispatchStub: missing kernel for {SIMULATED}"
+
 
 class NotSimulated(NotImplementedError):
     def __str__(self) -> str:
@@ -18,12 +23,14 @@ def lacking(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def hole_behind(error: BaseException | None) -> NotSimulated | None:
+def hole_behind(error: BaseException | None) -> str | None:
     """Torch and the class may have raised errors of their own about it."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, NotSimulated):
-            return error
+            return str(error)
+        if type(error) is RuntimeError and _NO_KERNEL in str(error):
+            return str(NotSimulated("kernel for one of the operators"))
         seen.add(id(error))
         error = error.__cause__ or error.__context__
     return None

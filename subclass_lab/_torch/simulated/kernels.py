@@ -26,6 +26,9 @@ _DONE = functools.reduce(
 )
 # Their CPU kernels only work out a geometry, on whichever storage they are given.
 _VIEWS = ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+# Their generic kernels call into the backend's C++ side.
+_NEEDING_A_BACKEND = ["copy_", "_to_copy", "convolution", "convolution_backward"]
+_NEEDING_A_BACKEND += ["_conj_physical", "conj_physical_"]
 # A GPU takes CPU tensors in these too.
 _CROSSING = ("copy_", "_to_copy", "_ctc_loss", "_ctc_loss_backward", "is_set_to")
 _OTHER_LAYOUTS = {
@@ -42,7 +45,7 @@ def install(every: torch.library.Library, library: torch.library.Library) -> Non
     generic = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     for op in operators_with("CPU", generic):
         library.impl(op, functools.partial(_on_the_host, op), KEY)
-    for name in ("copy_", "_to_copy", "convolution", "convolution_backward"):
+    for name in _NEEDING_A_BACKEND:
         library.impl(name, functools.partial(_on_the_host, getattr(aten, name).default), KEY)
     for name in _VIEWS:
         view = functools.partial(getattr(aten, name).default.redispatch, memory.CPU_KERNEL)
@@ -200,4 +203,6 @@ class _HostCall:
             return self._given[id(result)][0]
         if result.layout is not torch.strided or result.is_quantized or result.is_nested:
             raise NotSimulated("sparse tensors" if not result.is_quantized else "quantized dtypes")
+        if result._is_zerotensor():  # which has no memory
+            result = torch.zeros(result.shape, dtype=result.dtype, device=_CPU)
         return memory.on_device(self._storage_under(result), result)

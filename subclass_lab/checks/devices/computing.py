@@ -124,7 +124,7 @@ def _expect_right_there(subject: Subject, programs: list[str], make: Make) -> No
             continue
         for tensor in dispatch.tensors_in([result, variables["x"]]):
             what = f"in `{program}`, a {type(tensor).__name__}"
-            expect_on(subject, tensor, tensor.device, what, Fault.MISPLACES)
+            expect_on(subject, tensor, tensor.device, what, places.misplacing(subject))
     if len(refusals) == len(programs):
         raise refusals[0]
     if compared and not why_no_dense_twin(subject):
@@ -178,7 +178,7 @@ def computes_after_a_move(subject: Subject, via: str) -> None:
     Fix: drop or move caches in a move, and key a shared one by device.
     """
     there = places.second_device(subject)
-    places.moved(subject, subject.make(), there)
+    places.require_moves(subject)
     programs = _sound_here(subject, _CACHED)
 
     def used_then_moved(variant: int) -> Any:
@@ -186,7 +186,7 @@ def computes_after_a_move(subject: Subject, via: str) -> None:
         x = subject.parameter(x, False) if via == "module" else x
         for program in programs:
             error_in(program, operands(subject, program, lambda _: x))
-        result = holder(w=x).to(there).w if via == "module" else x.to(there)
+        result: Any = holder(w=x).to(there).w if via == "module" else x.to(there)
         expect_on(subject, result, there, "after the move, it", Fault.LEFT_BEHIND)
         return result
 
@@ -209,7 +209,7 @@ def copy_across_lands(subject: Subject, direction: str, source: str) -> None:
     Fix: copy each part into the memory that the instance has; do not adopt the source's.
     """
     start, there = places.ends(subject, direction)
-    places.moved(subject, made_on(subject, there), start)
+    places.require_moves(subject)
     _sound_here(subject, [source.format(y="y", p="p.clone()")])
     program = source.format(y=f"y.to({str(start)!r})", p=f"p.to({str(start)!r})")
     _expect_right_there(subject, [program], lambda variant: made_on(subject, there, variant))
@@ -230,7 +230,7 @@ def gradients_follow(subject: Subject, leaf: str) -> None:
     Fix: let autograd see the move, and make the tensors of ``backward`` on the gradient's device.
     """
     there = places.second_device(subject)
-    places.moved(subject, subject.make(), there)
+    places.require_moves(subject)
     sound = _sound_here(subject, [line.format(x="x", p="p") for line in _GRADIENTS], True)
     if leaf == "there":
         Twins(subject, lambda variant: made_on(subject, there, variant), True).expect(sound)
@@ -268,7 +268,7 @@ def optimizer_state_follows(subject: Subject, direction: str) -> None:
     """
     start, there = places.ends(subject, direction)
     subject.require_leaf()
-    places.moved(subject, made_on(subject, start), there)
+    places.require_moves(subject)
     with refusable():
         due, _ = _two_steps(subject, subject.device, subject.device)
     weight, state = _two_steps(subject, start, there)

@@ -128,14 +128,14 @@ def there_and_back(subject: Subject, via: str) -> None:
     Fix: move the stored tensors as they are.
     """
     here, there = subject.device, places.second_device(subject)
-    places.moved(subject, subject.make(), there)
     x = subject.make()
     value, state = subject.read(x), subject.snapshot(x)
     module: Any = holder(w=subject.make(as_param=True)) if via == "module" else None
     result = x
     for trip in (1, 2):
-        result = module.to(there).to(here).w if module else result.to(there).to(here)
-        expect_on(subject, result, here, f"after trip {trip}, it", Fault.LEFT_BEHIND)
+        for device in (there, here):
+            result = module.to(device).w if module else result.to(device)
+            expect_on(subject, result, device, f"on trip {trip}, it", Fault.LEFT_BEHIND)
         if problem := mismatch(subject.read(result), value):
             message = f"the value after trip {trip}: {problem}"
             raise Violation(message, Fault.MOVE_CHANGES, evidence=problem)
@@ -177,7 +177,9 @@ def map_location(subject: Subject, direction: str, location: Any, reducer: Reduc
     """
     start, there = places.ends(subject, direction)
     x = made_on(subject, start)
-    loaded = reducer.load(io.BytesIO(reducer.saved(x)), location(start, there), weights_only=False)
+    loaded = reducer.load(
+        io.BytesIO(reducer.saved(x)), location(x.device, there), weights_only=False
+    )
     expect_on(subject, loaded, there, "the loaded tensor", DEVICE_LOST)
     expect_close(subject.read(loaded).cpu(), subject.read(x).cpu(), "the loaded value", VALUE_LOST)
 
@@ -224,7 +226,7 @@ def pins(subject: Subject) -> None:
     expect_close(subject.read(pinned), subject.read(x), "the value of x.pin_memory()")
     expect_metadata_kept(subject, subject.snapshot(x), pinned, "pinning", Fault.OPERATION_DROPS)
     expect(pinned.is_pinned(), "is_pinned() is False after pin_memory()")
-    exempt = places.kept_on_the_cpu(subject)
+    exempt, cause = places.kept_on_the_cpu(subject), places.fault_of_a_move(subject)
     for path, part in snapshot.tensors_with_memory(pinned, subject.info.ignore).items():
         if path not in exempt and not part.is_pinned():
-            raise Violation(f"after pin_memory(), its {path or 'data'} is not pinned", None, path)
+            raise Violation(f"after pin_memory(), its {path or 'data'} is not pinned", cause, path)

@@ -14,6 +14,7 @@ from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, Violation, refusable
 from subclass_lab._torch import simulated
+from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.instances import VARIANT_SEED, Subject, probing
 from subclass_lab.subject.traits import trait
 
@@ -51,10 +52,9 @@ def kept_on_the_cpu(subject: Subject) -> frozenset[str]:
     with contextlib.suppress(Exception):
         there = second_device(subject, needs_values=False)
         x = subject.make() if there == CPU else built_on(subject, there)
-        if not (x.is_meta or subject.read(x).is_cpu):
+        if x.is_meta or not subject.read(x).is_cpu:
             parts = snapshot.tensors_with_memory(x).items()
             return frozenset(path for path, part in parts if part.is_cpu)
-        return frozenset(snapshot.tensors_with_memory(x)) - {""} if x.is_meta else frozenset()
     return frozenset()
 
 
@@ -86,13 +86,33 @@ def _is_wholly_on(subject: Subject, x: Tensor, device: torch.device) -> bool:
     return False
 
 
-def moved(subject: Subject, x: Tensor, device: torch.device) -> Any:
-    """For a check that takes the move for granted."""
+@trait
+def fault_of_a_move(subject: Subject) -> Fault | None:
+    """What is wrong with the plainest one."""
+    with contextlib.suppress(Exception):
+        there, x = second_device(subject), subject.make()
+        result = x.to(there)
+        if not _is_wholly_on(subject, result, there):
+            return Fault.LEFT_BEHIND
+        if mismatch(subject.read(result).cpu(), subject.read(x).cpu()):
+            return Fault.MOVE_CHANGES
+    return None
+
+
+@InScripts.LEFT_OUT
+def require_moves(subject: Subject) -> None:
+    """For a check that takes them for granted."""
+    there = second_device(subject)
+    if fault := fault_of_a_move(subject):
+        raise Skip(f"{fault.value}; see devices.move-takes-everything")
     with refusable():
-        result = x.to(device)
-    if not _is_wholly_on(subject, result, device):
-        raise Skip("a move leaves part of it behind; see devices.move-takes-everything")
-    return result
+        subject.make().to(there)
+
+
+@InScripts.LEFT_OUT
+def misplacing(subject: Subject) -> Fault:
+    """The cause for a part on the wrong device. One that a move forgets, other operators do too."""
+    return Fault.LEFT_BEHIND if fault_of_a_move(subject) is Fault.LEFT_BEHIND else Fault.MISPLACES
 
 
 def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
@@ -101,7 +121,8 @@ def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
         return subject.make(variant=variant)
     if _builds_there(subject):
         return built_on(subject, device, variant)
-    x = moved(subject, subject.make(variant=variant), device)
+    require_moves(subject)
+    x = subject.make(variant=variant).to(device)
     if not isinstance(x, subject.cls):
         raise Skip(f"neither its factory nor a move gives an instance on {device}")
     return x

@@ -173,7 +173,7 @@ def _try_on_the_cpu(op: Any, form: str, arguments: Any, inputs: list[Tensor]) ->
 
 @InScripts.LEFT_OUT
 def _why_not_plain(error: Exception) -> str:
-    return str(hole_behind(error) or "a plain tensor refuses its samples too")
+    return hole_behind(error) or "a plain tensor refuses its samples too"
 
 
 @InScripts.LEFT_OUT

@@ -100,14 +100,21 @@ class Diagnosis:
         ):
             return problem._replace(cause=Cause(Fault.KEYWORDS_DROPPED))
         is_settled = problem.cause and problem.cause.fault in _SETTLED
+        if problem.cause == Cause(Fault.MIXES_DEVICES) and cell.area != "compile":
+            # An earlier operator may have put one of the tensors on the wrong device.
+            return self._blaming_a_call(cell, problem._replace(stack=())) or problem
         if problem.ending != "wrong" or is_settled or cell.area == "compile":
             return problem
         is_about_values = not problem.path or problem.symptom.aspect is Aspect.ELEMENTS
-        if is_about_values and not why_no_dense_twin(self.subject):
+        blamed = self._blaming_a_call(cell, problem) if is_about_values else None
+        return blamed or self._blaming_an_override(cell, problem) or problem
+
+    def _blaming_a_call(self, cell: Cell, problem: Outcome) -> Outcome | None:
+        if not why_no_dense_twin(self.subject):
             for level in dispatch.handler_levels(self.subject.cls):
                 if culprit := self._first_faulty_call(cell, problem, level):
                     return self._blaming(culprit, problem, level)
-        return self._blaming_an_override(cell, problem) or problem
+        return None
 
     def explained_by(self, programs: Sequence[str], problem: Outcome) -> Outcome:
         """For a cell on several ranks: an operator that it needs, and that is wrong on one too."""
