@@ -18,13 +18,34 @@ AREAS = (
     "ops",
     "devices",
     "distributed",
+    "training",
+    "libraries",
 )
+# Their cells may need the simulated device, which cannot be taken out of a process again.
+IN_A_WORKER_APART = ("devices", "libraries")
 SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list
 
 # For a baseline with no [catalogue], which tells what else was added after it was written.
 AFTER_THE_FIRST_RELEASE = (
     "devices.*",
     "distributed.*",
+    "training.*",
+    "libraries.*",
+    "aliasing.own-value-changes-nothing",
+    "aliasing.running-statistics-land",
+    "compile.one-graph-for-many-sizes",
+    "interop.meets-a-sibling",
+    "metadata.constructor-*",
+    "metadata.differing-*",
+    "metadata.rows-keep-their-entries",
+    "metadata.*-stay-instances",
+    "module.weak-references-block-nothing",
+    "ops.*-shapes",
+    "ops.empty-operands",
+    "ops.dimensions-in-any-order",
+    "ops.rows-by-tensor",
+    "ops.views-feed-every-consumer",
+    "ops.overrides-*",
     "ops.writes-round-without-bias",
     "compile.*backend=eager*",
     "metadata.edited-state-survives[through=flatten]",

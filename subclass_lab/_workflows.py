@@ -12,9 +12,10 @@ WORKFLOWS: dict[str, tuple[str, ...]] = {
         "module.load-state-dict[*=copy,*",
         "module.checkpoint-loads-from-a-file-too",
     ),
-    "dataloader": ("serialization.dataloader-worker[*reducer=torch]",),
+    "dataloader": ("serialization.dataloader-worker[*reducer=torch]", "training.batching-*"),
     "offload": (
         "devices.move-takes-everything",
+        "devices.move-with-a-cast",
         "devices.module-moves[*future=default]",
         "devices.there-and-back",
         "devices.copy-across-lands",
@@ -24,21 +25,40 @@ WORKFLOWS: dict[str, tuple[str, ...]] = {
         "parameter.optimizer-moves-the-value",
         "autograd.gradients",
         "autograd.accumulates",
+        "training.loss-falls",
+        "training.learns-at-a-small-rate",
+        "training.clipping[by=norm]",
+        "training.accumulation",
+        "training.resumes",
+        "training.memory-stays-flat",
     ),
-    "amp": ("interop.autocast",),
+    "amp": ("interop.autocast", "training.mixed-precision"),
     "compile": ("compile.forward[backend=aot_eager,*", "compile.backward[backend=aot_eager]"),
     "export": ("compile.export",),
     "ddp": ("distributed.ddp-*",),
     "fsdp2": ("distributed.fsdp-*[shards=*]",),
     "tensor-parallel": ("distributed.parallel-linear", "distributed.dtensor-distributes"),
     "dcp": ("distributed.checkpoint-loads",),
-    "safetensors": (),
-    "transformers": (),
-    "lora": (),
+    "safetensors": ("libraries.safetensors-saves",),
+    "transformers": ("libraries.transformers-*",),
+    "lora": (
+        "libraries.lora-trains",
+        "libraries.lora-merges[safe=False]",
+        "libraries.lora-hot-swaps[instance=base]",
+    ),
 }
-# These compare with the same class in one process, so they are wrong wherever that is.
+# These need a library, so they count only if they ran.
+IF_RUN = {"offload": ("libraries.accelerate-offloads",)}
+# A refusal in these blocks no workflow, but a silently wrong result spoils it. The cells on several
+# ranks compare with the same class in one process, and would not show it.
 _A_STEP = ("autograd.gradients[*family=matmul]", "parameter.optimizer-moves-the-value[*=sgd]")
-RESTS_ON = {"ddp": _A_STEP, "fsdp2": _A_STEP, "tensor-parallel": _A_STEP[:1]}
+RESTS_ON = {
+    "ddp": _A_STEP,
+    "fsdp2": _A_STEP,
+    "tensor-parallel": _A_STEP[:1],
+    "checkpoint": ("devices.map-location[*reducer=torch]",),
+    "offload": ("devices.pins", "devices.empty-like-*", "devices.gradients-follow"),
+}
 # A workflow is not shown to work by its other cells alone.
 DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
 

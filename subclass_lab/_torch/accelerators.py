@@ -23,8 +23,6 @@ def opened(name: str) -> torch.device:
     if name.partition(":")[0] == SIMULATED:
         simulated.simulated_device()
     device = torch.empty(1, device=name).device
-    if name.partition(":")[2] not in ("", str(device.index or 0)):
-        raise RuntimeError(f"there is only {device}")
     _opened.add(device.type)
     return device
 

@@ -274,6 +274,29 @@ def no_needless_recompile(subject: Subject) -> None:
     expect(len(graphs) == first, f"three equal inputs compiled {len(graphs)} graphs")
 
 
+@check(level="optional", patience=PATIENCE)
+def one_graph_for_many_sizes(subject: Subject) -> None:
+    """With ``dynamic=True``, instances with more rows are served by the first graph.
+
+    Why: each new batch size otherwise compiles again, until torch gives up and runs in eager mode.
+    Fix: keep no size as a Python number, in an attribute or in the handler.
+    Wrappers: leave sizes out of the flatten context, and use ``outer_size`` and ``outer_stride``.
+    """
+    function = _supported(subject, _FUNCTIONS[2:])
+    rows, *rest = subject.recipe.shape or (1,)
+    # Torch gives equal sizes one symbol, so the rows differ from every other size.
+    counts = [rows * n for n in range(2, 9) if rows * n not in rest][:3]
+    inputs = [subject.make_shaped((count, *rest)) for count in counts]
+    with _compiling(
+        subject, "aot_eager" if shell.has_dispatch(subject.cls) else "eager"
+    ) as compile_:
+        compiled, graphs = compile_(function, dynamic=True), []
+        for x in inputs:
+            compiled(x, subject.plain((3, *x.shape[1:])))
+            graphs.append(compile_.graphs)
+    expect(graphs[0] == graphs[-1], f"after instances of {counts} rows there were {graphs} graphs")
+
+
 class _Model(torch.nn.Module):
     def __init__(self, weight: Tensor, function: Function) -> None:
         super().__init__()

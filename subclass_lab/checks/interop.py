@@ -68,6 +68,30 @@ def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
         raise Accepted(f"{what} returned without asking it")
 
 
+class _Ordinary(Tensor):
+    pass
+
+
+@check(level="optional")
+def meets_a_sibling(subject: Subject) -> None:
+    """An instance and an ordinary subclass of Tensor work in one call.
+
+    Why: an image is sampled on a grid, or masked, and the two come from different libraries.
+    Fix: in ``__torch_function__``, run the call with subclasses disabled if no other class in
+    ``types`` has a handler of its own.
+    """
+    require_dense_twin(subject)
+    for program in supported(subject, ("x * p", "p + x", "torch.cat([x, p])", "F.linear(p, x)")):
+        variables = operands(subject, program)
+        due = subject.read(run(program, variables))
+        variables["p"] = variables["p"].as_subclass(_Ordinary)
+        what = f"with p of an ordinary subclass, `{program}`"
+        if error := error_in(program, variables):
+            expect_none(error, f"{what} raises")
+        else:
+            expect_agreement(subject, run(program, variables), due, what, None, SEVERAL_STEPS)
+
+
 MODE = Param("mode", {"dispatch": dispatch.Recorder, "function": BaseTorchFunctionMode})
 _COMMON = lines("""
     x * 2

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, expect, refusable
+from subclass_lab._signals import Skip, Thrown, expect, expect_none, refusable
 from subclass_lab._torch import modules, shell
+from subclass_lab.oracle.programs import error_in, operands
 from subclass_lab.oracle.state import expect_derived, expect_metadata_kept, unchanged
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close, expect_follows, mismatch
@@ -353,3 +355,23 @@ def data_assignment(subject: Subject, pair: Any, via: str) -> None:
         expect_agreement(subject, _weight(module), before, what, Fault.DATA_SETTER)
         return
     expect_agreement(subject, _weight(module), wanted, "after the assignment", Fault.DATA_SETTER)
+
+
+@check(params=(FUTURE.only("default", "swap"),), level="optional")
+def weak_references_block_nothing(subject: Subject, future: str) -> None:
+    """No weak reference of the class's own stops ``module.to`` after a forward pass.
+
+    Why: a module swaps such a weight with its conversion, and torch swaps nothing that has one.
+    Fix: keep caches on the instance, or key them by an inner tensor.
+    """
+    _require_floats(subject)
+    module = holder(w=subject.make(as_param=True))
+    for program in ("x * 2", "F.linear(p, x)"):
+        error_in(program, operands(subject, program, lambda _: _weight(module)))
+    set_future(future)
+    try:
+        module.double()
+    except RuntimeError as error:
+        if not weakref.getweakrefcount(_weight(module)):
+            raise
+        expect_none(Thrown.of(error), "it has a weak reference, and module.double() raises")

@@ -8,5 +8,7 @@
 ``programs``     lines of torch code, run on both
 ``operators``    each operator on the way, to find the first that goes wrong
 ``state``        the attributes of two instances
+``combining``    the attributes of a result, against those of operands that differ
+``memory``       the tensors that are alive after a loop, against those before it
 ``round_trips``  an instance and its copy
 """

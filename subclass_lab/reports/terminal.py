@@ -200,6 +200,9 @@ def _show_readiness(console: Console, report: Report) -> None:
         lines = [(status, ", ".join(names)) for status, names in by_status.items() if names]
         told = "; ".join(f"{status}: {names}" for status, names in lines if status != "untried")
         rows += lines if len(report.readiness) == 1 else [(subject, told or "untried")]
+    every = (pair for states in report.readiness.values() for pair in states.items())
+    instead = {name: state["workaround"] for name, state in every if "workaround" in state}
+    rows += [(f"for {name}", way) for name, way in instead.items()]
     console.print(text("\nReadiness", "bold"))
     show(console, labelled(rows))
 

@@ -57,12 +57,9 @@ def _refused(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
         blocked = len(unsupported) - reasons.total()
         partly = sum(bool(result.refused) for result in results) - blocked
         names = _listed([f"{name} ({count})" for name, count in operators.most_common()], verbose)
-        rows.append(
-            (
-                f"{blocked} refused",
-                f"and {partly} more in part. " * bool(partly) + f"By cells blocked: {names}",
-            )
-        )
+        label = f"{blocked} refused" if blocked else f"{partly} in part"
+        more = f"and {partly} more in part. " * bool(partly) if blocked else "refused. "
+        rows.append((label, f"{more}By cells blocked: {names}"))
     return rows
 
 

@@ -76,6 +76,9 @@ class SubjectCode:
             return self._recording.define("build", f"def build(dense):\n    return {body}")
         with contextlib.suppress(Unspellable):
             return self._recording.spell(Value(function))
+        return self._through_the_info(name)
+
+    def _through_the_info(self, name: str) -> str:
         expression = self._given()
         is_info = hasattr(eval(expression, self._recording.namespace), "create_fn")
         return f"{expression}.{name}" if is_info else expression
@@ -168,8 +171,9 @@ class SubjectCode:
             return self._literal(obj).code
         if type(obj) is MethodType and obj.__func__ is Subject.read:
             return "read"
-        if obj is self._subject.info.use and getattr(obj, "__name__", "<").startswith("<"):
-            return f"{self._given()}.use"
+        for field in ("use", "from_dense"):
+            if obj is getattr(self._subject.info, field) and "<" in getattr(obj, "__name__", "<"):
+                return self._through_the_info(field)
         if callable(obj) and home_of(obj).startswith("torch.testing._internal"):
             return self._from_op_db(obj)
         if type(obj).__name__ == "OpOverload":

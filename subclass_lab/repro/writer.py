@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from subclass_lab._signals import Accepted, Raised, Skip, Thrown, Violation, summarize
+from subclass_lab._torch import simulated
 from subclass_lab.repro import layout
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.recording import Ending, Recording, Unfollowable
@@ -52,7 +53,9 @@ def script_for(run: FailingRun, failure: Exception) -> str | None:
         if isinstance(error, Violation) and not exact and cause not in (None, error.cause):
             continue
         for ending in _endings(interpreter, error):
-            if text := _reduced(run, interpreter.recording.script, ending):
+            text = _reduced(run, interpreter.recording.script, ending)
+            # Here a cache may hold a tensor of the other device, which a new process would not.
+            if text and (not simulated.is_registered() or _fails_as_a_file(text, ending)):
                 return text
     return None
 

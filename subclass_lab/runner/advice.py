@@ -188,7 +188,11 @@ ADVICE = {
         "Keep caches on the instance or behind weak references; `lru_cache` on a method is strong.",
     ),
     Fault.DTYPE_NOT_CONVERTED: Advice("`Module.to(dtype)` leaves it half converted"),
-    Fault.DATA_SETTER: Advice("`x.data = y` keeps the old contents"),
+    Fault.DATA_SETTER: Advice(
+        "`x.data = y` keeps the old contents",
+        "Write a `data` setter that takes over every tensor and attribute of the other, or raises. "
+        "`Module.to` converts and moves a weight by assigning to `.data`.",
+    ),
     Fault.LEFT_BEHIND: Advice(
         "a move to another device leaves part of it behind",
         "Move every tensor that it holds, in `to`, `cpu`, `cuda` and `type_as` alike.",
@@ -198,6 +202,11 @@ ADVICE = {
         "a move to another device changes it",
         "Move the stored tensors as they are. Do not decode, encode or cast on the way.",
     ),
+    Fault.MOVES_THE_ORIGINAL: Advice(
+        "a move takes part of the original along",
+        "Give the result new containers for what it holds. Do not move their tensors in place.",
+    ),
+    Fault.NOT_PINNED: Advice("`pin_memory()` leaves its data unpinned"),
     Fault.MIXES_DEVICES: Advice(
         "it mixes tensors of two devices",
         "Make each tensor and generator on the device of the data, with `new_zeros` or "
@@ -240,10 +249,14 @@ ADVICE = {
     Fault.GATHERED_DTYPE: Advice("its all-gather hooks ignore mixed precision"),
     Fault.GATHERED_IS_KEPT: Advice("the gathered weight is never freed"),
     Fault.ENCODES_AGAIN: Advice(
-        "its value moves when DDP writes it back",
-        "DDP joins the weights with `view` and `cat`, broadcasts that, and copies it back. Return "
-        "a plain tensor from `cat`, and let a decoded value encode to the same again.",
+        "its value moves when it is written back",
+        "Let a decoded value encode to the same again, and copy stored tensors as they are. DDP "
+        "joins the weights with `view` and `cat`, broadcasts that and copies it back, so return a "
+        "plain tensor from `cat`.",
     ),
+    Fault.TAKES_ONE_FOR_BOTH: Advice("one operand's metadata is taken for both"),
+    Fault.ROWS_MISLABELLED: Advice("{what} does not follow the rows"),
+    Fault.SMALL_STEPS_LOST: Advice("it does not learn at a small learning rate"),
 }
 
 

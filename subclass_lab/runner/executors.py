@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from subclass_lab import _process
+from subclass_lab._areas import IN_A_WORKER_APART
 from subclass_lab._group import Group
 from subclass_lab._location import at_user_line, user_frame
 from subclass_lab._outcomes import Outcome, not_run, stopped
@@ -97,8 +98,8 @@ class Executor(abc.ABC):
         return not_run(self._why_no_group[cell.ranks])
 
     def _is_for_a_group(self, cell: Cell) -> bool:
-        """The simulated device cannot be taken away again, so its cells get a worker apart."""
-        simulates = cell.area == "devices" and self.settings.device == "cpu" and not cell.is_local
+        is_apart = cell.area in IN_A_WORKER_APART and not cell.is_local
+        simulates = is_apart and self.settings.device == "cpu"
         return bool(cell.ranks or simulates) and not (self._ranks or self._is_beside)
 
     @abc.abstractmethod

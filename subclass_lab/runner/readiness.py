@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from subclass_lab._causes import BASIC_FACTS, Fault
-from subclass_lab._workflows import DECISIVE, RESTS_ON, WORKFLOWS
+from subclass_lab._workflows import DECISIVE, IF_RUN, RESTS_ON, WORKFLOWS
 from subclass_lab.results import Result, matches
 
 
@@ -26,6 +26,9 @@ def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str
 
 def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str, Any]:
     cells = [ran[i] for i in ids if i in ran]
+    left_out = len(ids) - len(cells)
+    extra = (c for c in ran.values() if any(matches(glob, c.id) for glob in IF_RUN.get(name, ())))
+    cells += [cell for cell in extra if cell.status != "skip"]
     refused = [cell for cell in cells if _is_refusal(cell)]
     skipped = [cell for cell in cells if cell.status == "skip"]
     not_run = [cell for cell in skipped if cell.cause == Fault.NOT_RUN.value]
@@ -43,16 +46,16 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
     ):
         if found:
             needs = sorted({cell.operator for cell in refused if cell.operator})
-            return {
+            state = {
                 "status": status,
                 "needs": needs,
                 "reason": f"{found[0].id}: {found[0].message}",
             }
+            is_a_librarys = status == "upstream" and found[0].area == "libraries" and found[0].fix
+            return state | ({"workaround": found[0].fix} if is_a_librarys else {})
     decisive = [cell for cell in cells if matches(DECISIVE.get(name, "*"), cell.id)]
-    if not ids:
-        reason = "this release has no check for it"
-    elif len(cells) < len(ids):
-        reason = f"this run left out {len(ids) - len(cells)} of its {len(ids)} cells"
+    if left_out or not ids:
+        reason = f"this run left out {left_out} of its {len(ids)} cells"
     elif not any(cell.status in ("pass", "warn") for cell in decisive):
         reason = decisive[0].message
     elif skipped:

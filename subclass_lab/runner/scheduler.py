@@ -1,6 +1,7 @@
 """Hands jobs to executors: many at once, or one at a time as a test runner asks for them."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections import deque
@@ -14,6 +15,7 @@ from subclass_lab.runner import executors
 from subclass_lab.runner.blame import Controls
 from subclass_lab.runner.cells import Family, Settings
 from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
+from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import Target
 
@@ -35,12 +37,24 @@ def default_workers() -> int:
     return min(cores or 1, 8)
 
 
+def _batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
+    """The cells of a library stay together, so that one worker imports it."""
+    for is_one, group in itertools.groupby(jobs, _imports_a_library):
+        members = list(group)
+        size = len(members) if is_one else _BATCH
+        yield from (members[start : start + size] for start in range(0, len(members), size))
+
+
+def _imports_a_library(job: Job) -> bool:
+    return isinstance(job, CellJob) and job.cell.area == "libraries"
+
+
 class _Queue:
     """The jobs of one target. A core with no target of its own helps, from the far end."""
 
     def __init__(self, target: Target, jobs: Sequence[Job]) -> None:
         self.target, self.helpers, self.opened = target, 0, threading.Event()
-        self.batches = deque(jobs[start : start + _BATCH] for start in range(0, len(jobs), _BATCH))
+        self.batches = deque(_batches(jobs))
 
     def jobs(self, from_far_end: bool = False) -> Iterator[Job]:
         with contextlib.suppress(IndexError):

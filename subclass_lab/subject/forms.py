@@ -1,12 +1,14 @@
 """Instances beyond the default one."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from subclass_lab._check import Param
+from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, refusable
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.transports import Reducer
@@ -114,3 +116,14 @@ def maker_of(subject: Subject, dtype: torch.dtype) -> Make:
         return instance
 
     return make
+
+
+@InScripts.LEFT_OUT
+def for_a_thousand_values(subject: Subject) -> tuple[tuple[int, ...], int]:
+    """The factory's input and how many instances: a tall one, if the class takes it."""
+    usual, count = subject.recipe.shape, 1 + 1000 // max(1, math.prod(subject.shape))
+    with contextlib.suppress(Skip, IndexError):
+        tall = (usual[0] * count, *usual[1:])
+        if subject.make_shaped(tall).numel() >= 1000:
+            return tall, 1
+    return usual, count

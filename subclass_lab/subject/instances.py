@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from subclass_lab import _ledger
 from subclass_lab._causes import Fault
@@ -147,7 +148,20 @@ class Subject:
             return self.info.autograd
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
             return "none"
-        return "frozen" if self.is_lossy else "leaf"
+        return "frozen" if self.is_lossy and not self._takes_a_step else "leaf"
+
+    @functools.cached_property
+    def _takes_a_step(self) -> bool:
+        """Whether it gets a gradient, and a step by that gradient moves it."""
+        for loss in (lambda x: x * self.plain(), lambda x: F.linear(self.plain(), x)):
+            with contextlib.suppress(Exception), probing():
+                x = self.parameter(self.recipe.build(), True)
+                before = self.read(x)
+                loss(x).sum().backward()
+                with torch.no_grad():
+                    x.add_(x.grad, alpha=-0.5)
+                return not inference.identical(self.read(x), before)
+        return False
 
     @property
     def trains(self) -> bool:

@@ -49,6 +49,8 @@ def _of_behaviour(subject: Subject) -> Iterator[str]:
     if subject.autograd == "frozen":
         remedy = "" if info.autograd else '; if it trains, declare autograd="leaf"'
         yield f"{'' if info.autograd else 'taken for '}frozen, so it is not trained{remedy}"
+    elif subject.is_lossy and subject.trains and not info.autograd:
+        yield 'it takes a gradient step, so it is trained, unless you declare autograd="frozen"'
     elif subject.autograd == "none":
         yield "it takes no part in autograd"
     if not info.views:

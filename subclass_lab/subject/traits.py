@@ -117,6 +117,20 @@ def takes_writes(subject: Subject) -> bool:
     return True
 
 
+@InScripts.SETTLED
+def require_writes(subject: Subject) -> None:
+    if not takes_writes(subject):
+        raise Repeated(Fault.WRITES_ARE_LOST)
+
+
+@InScripts.SETTLED
+def require_a_linear_weight(subject: Subject) -> None:
+    if len(subject.shape) != 2 or not subject.dtype.is_floating_point:
+        raise Skip("it is not a matrix of floats, so it cannot be the weight of a linear layer")
+    if not subject.can_be_a_parameter:
+        raise Repeated(Fault.NO_PARAMETER)
+
+
 @trait
 def drops_keywords(subject: Subject) -> bool:
     """Whether unrelated operators all ignore theirs, which no one handler can explain."""

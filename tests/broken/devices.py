@@ -116,3 +116,30 @@ class PicklesFromTheCpu(Measured):
 @caught_by("pins")
 class PinsNothing(Rewriting):
     rewrites = {"_pin_memory": lambda func, x, *rest: x.clone(), "is_pinned": lambda *_: False}
+
+
+@caught_by("move-with-a-cast[direction=out,spelling=keywords]")
+class MovesAndForgetsTheDtype(Rewriting):
+    rewrites = {
+        "_to_copy": lambda func, x, **kw: func(
+            x, **kw | ({"dtype": None} if is_a_move(x, kw) else {})
+        )
+    }
+
+
+@caught_by("empty-like-takes-a-device[direction=out]")
+class EmptyLikeIgnoresItsDevice(Rewriting):
+    rewrites = {"empty_like": lambda func, x, **kw: func(x, **kw | {"device": x.device})}
+
+
+@caught_by("move-takes-everything[direction=out,spelling=name]")
+class MovesItsStateInPlace(Labelled):
+    def __init__(self, dense):
+        super().__init__(dense)
+        self.state = [dense.abs()]
+
+    def to(self, *args, **kwargs):
+        result = super().to(*args, **kwargs)
+        self.state[0] = self.state[0].to(result.device)
+        result.state = self.state
+        return result

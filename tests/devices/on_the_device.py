@@ -40,6 +40,7 @@ def test_its_tensors_are_plain_and_alias(x):
         "VALUES[torch.tensor([1], device=x.device)]",
         "x.index_select(0, torch.tensor([1]))",
         "x.normal_(generator=torch.Generator())",
+        "x.to('sim:1')",
         "x.numpy()",
         "x.pin_memory()",
     ],
@@ -89,7 +90,7 @@ def test_autocast_leaves_the_cpu_alone(x):
 
 
 def test_pinned_memory(x):
-    pinned = VALUES.pin_memory(), torch.zeros(2, pin_memory=True), VALUES.pin_memory()[1]
+    pinned = VALUES.pin_memory(), torch.zeros(2, pin_memory=True), x.to("cpu", non_blocking=True)[1]
     assert [t.is_pinned() for t in (*pinned, VALUES, pinned[0] + 1, x)] == [True] * 3 + [False] * 3
     assert pinned[0].equal(VALUES)
 

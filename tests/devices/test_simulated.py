@@ -86,6 +86,16 @@ def asks_and_drifts(func, x, **kwargs):
         (lambda func, x, **kwargs: x.cuda(), "unsupported"),
         (lambda func, x, **kwargs: {"cpu": func}[kwargs["device"].type](x), "unsupported"),
         (asks_and_drifts, "fail"),
+        (
+            lambda func, x, **kw: (
+                func(x, **kw) + (torch.ones(6) if kw["device"].type == "cuda" else 0)
+            ),
+            "fail",
+        ),
+        (
+            lambda func, x, **kw: func(x, **kw) if kw["device"].type != "cuda" else torch.cuda.nccl,
+            "pass",
+        ),
     ],
 )
 def test_insisting_on_cuda_is_no_fault_and_excuses_none(move, status):

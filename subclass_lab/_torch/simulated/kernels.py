@@ -114,7 +114,9 @@ def _on_the_host(op: Any, *args: Any, **kwargs: Any) -> Any:
         with generators.drawing_from_the_default() if is_random else contextlib.nullcontext():
             result = op(*host_args, **host_kwargs)
         call.follow_resizes()
-        return result if call.leaves_the_device else call.raised(result)
+        if not call.leaves_the_device:
+            return call.raised(result)
+        return result.pin_memory() if kwargs.get("non_blocking") and result.is_cpu else result
 
 
 class _HostCall:
@@ -138,6 +140,8 @@ class _HostCall:
             return self._host_of(value)
         if isinstance(value, torch.device):
             self.leaves_the_device = not memory.is_simulated(value)
+            if value.index and not self.leaves_the_device:
+                raise RuntimeError(f"invalid device ordinal: there is only {SIMULATED}:0")
             return value if self.leaves_the_device else _CPU
         if isinstance(value, torch._C.Generator):
             generators.require_its_own(value)

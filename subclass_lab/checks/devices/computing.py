@@ -83,7 +83,6 @@ _OPERATIONS = {
     "device_argument": """
         torch.zeros_like(x, device={here})
         x.new_zeros(x.shape, device={here})
-        torch.empty_like(x, device={here}).copy_(x)
     """,
 }
 _UNCOMPARED = lines("""
@@ -113,7 +112,7 @@ def _sound_here(subject: Subject, programs: Iterable[str], backward: bool = Fals
 def _expect_right_there(subject: Subject, programs: list[str], make: Make) -> None:
     """The results, and every part of them, are where a plain tensor's would be."""
     compared = [program for program in programs if program not in _UNCOMPARED]
-    refusals = []
+    refusals, misplacing = [], places.unless_left_behind(subject, Fault.MISPLACES)
     for program in programs:
         variables = operands(subject, program, make)
         try:
@@ -124,11 +123,24 @@ def _expect_right_there(subject: Subject, programs: list[str], make: Make) -> No
             continue
         for tensor in dispatch.tensors_in([result, variables["x"]]):
             what = f"in `{program}`, a {type(tensor).__name__}"
-            expect_on(subject, tensor, tensor.device, what, places.misplacing(subject))
+            expect_on(subject, tensor, tensor.device, what, misplacing)
     if len(refusals) == len(programs):
         raise refusals[0]
     if compared and not why_no_dense_twin(subject):
         Twins(subject, make, context=torch.no_grad).expect(compared)
+
+
+@check(params=(DIRECTION,), level="optional")
+def empty_like_takes_a_device(subject: Subject, direction: str) -> None:
+    """``empty_like(x, device=...)`` is wholly on that device.
+
+    Why: offloading makes its buffers so, and ``Module.to_empty`` its weights.
+    Fix: pass ``device`` on to every tensor that you allocate.
+    """
+    start, there = places.ends(subject, direction, needs_values=False)
+    buffer = torch.empty_like(made_on(subject, start), device=there)
+    cause = places.unless_left_behind(subject, Fault.MISPLACES)
+    expect_on(subject, buffer, there, "torch.empty_like(x, device=there)", cause)
 
 
 @check(level="optional")
@@ -180,6 +192,7 @@ def computes_after_a_move(subject: Subject, via: str) -> None:
     there = places.second_device(subject)
     places.require_moves(subject)
     programs = _sound_here(subject, _CACHED)
+    left_behind = places.left_by_a_module(subject) if via == "module" else Fault.LEFT_BEHIND
 
     def used_then_moved(variant: int) -> Any:
         x = subject.make(variant=variant)
@@ -187,7 +200,7 @@ def computes_after_a_move(subject: Subject, via: str) -> None:
         for program in programs:
             error_in(program, operands(subject, program, lambda _: x))
         result: Any = holder(w=x).to(there).w if via == "module" else x.to(there)
-        expect_on(subject, result, there, "after the move, it", Fault.LEFT_BEHIND)
+        expect_on(subject, result, there, "after the move, it", left_behind)
         return result
 
     _expect_right_there(subject, programs, used_then_moved)
@@ -248,7 +261,11 @@ def _two_steps(subject: Subject, first: torch.device, second: torch.device) -> t
         module.zero_grad()
         module.to(device)
         expect_on(
-            subject, module.w, device, "after module.to(device), the weight", Fault.LEFT_BEHIND
+            subject,
+            module.w,
+            device,
+            "after module.to(device), the weight",
+            places.left_by_a_module(subject),
         )
         optimizer = torch.optim.Adam(module.parameters(), lr=0.5, eps=0.01, foreach=False)
         if state:

@@ -14,6 +14,7 @@ from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import accelerators
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.devices.places import CPU, DIRECTION, expect_on, made_on
 from subclass_lab.oracle.programs import run
@@ -21,7 +22,6 @@ from subclass_lab.oracle.state import (
     expect_derived,
     expect_metadata_kept,
     lost_metadata,
-    unchanged,
 )
 from subclass_lab.oracle.values import expect_close, mismatch
 from subclass_lab.subject.instances import Subject
@@ -34,7 +34,6 @@ _SPELLINGS = {
     "name": "x.to(str(there))",
     "keyword": "x.to(device=there)",
     "same_dtype": "x.to(there, x.dtype)",
-    "other_dtype": "x.to(there, torch.float64)",
     "non_blocking": "x.to(there, non_blocking=True)",
     "copy": "x.to(there, copy=True)",
     "all_keywords": "x.to(device=there, dtype=x.dtype, non_blocking=True, copy=True)",
@@ -69,22 +68,49 @@ def move_takes_everything(subject: Subject, direction: str, spelling: str) -> No
     program = spelling.format(there.type)
     if spelling != program and not hasattr(Tensor, there.type):
         raise Skip(f"a tensor has no method {there.type}")
-    converts = "float64" in program
-    if converts and (there.type == "mps" or not subject.dtype.is_floating_point):
-        raise Skip("it cannot become float64 there")
     x = made_on(subject, start)
     value, state = subject.read(x), subject.snapshot(x)
     variables = {"x": x, "there": there, "p": torch.empty(0, dtype=x.dtype, device=there)}
-    with unchanged(subject, x, f"in `{program}`, x"):
-        result = run(program, variables)
+    result = run(program, variables)
+    expect_on(subject, x, start, f"after `{program}`, x itself", Fault.MOVES_THE_ORIGINAL)
     expect_on(subject, result, there, f"`{program}`", Fault.LEFT_BEHIND)
-    if converts:  # module.converts-dtype has the rest
-        return
     if _clone_keeps_the_type(subject):
         lost = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
         expect(type(result) is subject.cls, f"`{program}` is a {type(result).__name__}", lost)
     _expect_the_same_value(subject, result, value, f"of `{program}`")
     expect_metadata_kept(subject, state, result, f"`{program}`", Fault.OPERATION_DROPS)
+
+
+_WITH_A_CAST = {
+    "positional": "x.to(there, p.dtype)",
+    "keywords": "x.to(dtype=p.dtype, device=there)",
+    "like": "x.to(p)",
+}
+
+
+@check(params=(DIRECTION, Param("spelling", _WITH_A_CAST)), level="optional")
+def move_with_a_cast(subject: Subject, direction: str, spelling: str) -> None:
+    """A move that also casts gives what a cast and then a move give.
+
+    Why: a model is loaded with ``to(device, dtype)``, which often takes a path of its own.
+    Fix: apply the device to every tensor that it holds, and the dtype only to those of the value.
+    """
+    start, there = places.ends(subject, direction)
+    places.require_moves(subject)
+    dtype = torch.float16 if subject.dtype is torch.float32 else torch.float32
+    seed_torch(0)  # a class may round at random
+    with refusable():
+        due = made_on(subject, start).to(dtype).to(there)
+    p = torch.empty(0, dtype=dtype, device=there)
+    seed_torch(0)
+    got = run(spelling, {"x": made_on(subject, start), "there": there, "p": p})
+    expect_on(subject, got, there, f"`{spelling}`", Fault.LEFT_BEHIND)
+    if type(due) is type(got):
+        what = f"`{spelling}`, against `x.to(p.dtype).to(there)`"
+        expect_derived(subject, due, lambda _: got, what, Fault.MOVE_CHANGES)
+    else:
+        message = f"`{spelling}` is a {type(got).__name__}, but in two steps a {type(due).__name__}"
+        raise Violation(message, Cause(Fault.OPERATION_DROPS, Aspect.TYPE))
 
 
 @check(params=(AS_PARAM, DIRECTION, FUTURE), level="optional")
@@ -111,7 +137,7 @@ def module_moves(subject: Subject, as_param: bool, direction: str, future: str) 
     set_future(future)
     module.to(there)
     x, what = module.w, "after module.to(device), the weight"
-    expect_on(subject, x, there, what, Fault.LEFT_BEHIND)
+    expect_on(subject, x, there, what, places.left_by_a_module(subject))
     _expect_the_same_value(subject, x, value, "after module.to(device)")
     expect(not as_param or isinstance(x, nn.Parameter), f"{what} is not a Parameter")
     expect(x.requires_grad == trains, f"requires_grad became {x.requires_grad}")
@@ -131,11 +157,13 @@ def there_and_back(subject: Subject, via: str) -> None:
     x = subject.make()
     value, state = subject.read(x), subject.snapshot(x)
     module: Any = holder(w=subject.make(as_param=True)) if via == "module" else None
-    result = x
+    if places.fault_of_a_move(subject) is Fault.MOVES_THE_ORIGINAL:
+        places.require_moves(subject)
+    result, left_behind = x, places.left_by_a_module(subject) if module else Fault.LEFT_BEHIND
     for trip in (1, 2):
         for device in (there, here):
             result = module.to(device).w if module else result.to(device)
-            expect_on(subject, result, device, f"on trip {trip}, it", Fault.LEFT_BEHIND)
+            expect_on(subject, result, device, f"on trip {trip}, it", left_behind)
         if problem := mismatch(subject.read(result), value):
             message = f"the value after trip {trip}: {problem}"
             raise Violation(message, Fault.MOVE_CHANGES, evidence=problem)
@@ -225,8 +253,9 @@ def pins(subject: Subject) -> None:
         expect(type(pinned) is subject.cls, f"x.pin_memory() is a {type(pinned).__name__}", lost)
     expect_close(subject.read(pinned), subject.read(x), "the value of x.pin_memory()")
     expect_metadata_kept(subject, subject.snapshot(x), pinned, "pinning", Fault.OPERATION_DROPS)
-    expect(pinned.is_pinned(), "is_pinned() is False after pin_memory()")
-    exempt, cause = places.kept_on_the_cpu(subject), places.fault_of_a_move(subject)
+    expect(pinned.is_pinned(), "is_pinned() is False after pin_memory()", Fault.NOT_PINNED)
+    exempt = places.kept_on_the_cpu(subject)
+    cause = places.unless_left_behind(subject, Fault.NOT_PINNED)
     for path, part in snapshot.tensors_with_memory(pinned, subject.info.ignore).items():
         if path not in exempt and not part.is_pinned():
             raise Violation(f"after pin_memory(), its {path or 'data'} is not pinned", cause, path)

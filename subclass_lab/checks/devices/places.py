@@ -92,6 +92,8 @@ def fault_of_a_move(subject: Subject) -> Fault | None:
     with contextlib.suppress(Exception):
         there, x = second_device(subject), subject.make()
         result = x.to(there)
+        if not _is_wholly_on(subject, x, subject.device):
+            return Fault.MOVES_THE_ORIGINAL
         if not _is_wholly_on(subject, result, there):
             return Fault.LEFT_BEHIND
         if mismatch(subject.read(result).cpu(), subject.read(x).cpu()):
@@ -110,9 +112,15 @@ def require_moves(subject: Subject) -> None:
 
 
 @InScripts.LEFT_OUT
-def misplacing(subject: Subject) -> Fault:
-    """The cause for a part on the wrong device. One that a move forgets, other operators do too."""
-    return Fault.LEFT_BEHIND if fault_of_a_move(subject) is Fault.LEFT_BEHIND else Fault.MISPLACES
+def unless_left_behind(subject: Subject, cause: Fault) -> Fault:
+    """A part that a move forgets is forgotten by other operators too."""
+    return Fault.LEFT_BEHIND if fault_of_a_move(subject) is Fault.LEFT_BEHIND else cause
+
+
+@InScripts.LEFT_OUT
+def left_by_a_module(subject: Subject) -> Fault:
+    """If a tensor moves whole, the part was lost when the module assigned that to ``.data``."""
+    return fault_of_a_move(subject) or Fault.DATA_SETTER
 
 
 def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from subclass_lab._check import Param, check
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_writes
 
 _LOADING = (
     "x.chunk(2)[1].clone()",
@@ -70,7 +71,7 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     from torch.distributed.checkpoint.state_dict_saver import save
     from torch.distributed.device_mesh import DeviceMesh
 
-    steps.require_writes(subject)
+    require_writes(subject)
     shape, rank, (saved, loaded) = steps.usual_shape(subject), dist.get_rank(), route
     x, y = subject.make_variant(shape, 0), subject.make_variant(shape, 1)
     due, other = subject.read(x).contiguous(), subject.read(y).contiguous()

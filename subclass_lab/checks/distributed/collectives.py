@@ -14,10 +14,10 @@ from subclass_lab.checks.distributed.steps import (
     PATIENCE,
     expect_same,
     let_rank_0_go_first,
-    require_writes,
     usual_shape,
 )
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_writes
 
 
 def _broadcast(x: Any, y: Any, p: Any) -> None:

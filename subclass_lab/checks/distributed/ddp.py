@@ -8,6 +8,7 @@ from subclass_lab._causes import Fault
 from subclass_lab._check import check
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_writes
 
 _SYNCING = ("x.detach().view(-1)", "torch.cat([x.view(-1), y.view(-1)])", "x.detach().copy_(p)")
 
@@ -19,7 +20,7 @@ def ddp_syncs_at_the_start(subject: Subject) -> None:
     Why: ranks that start apart stay apart, since only gradients are shared afterwards.
     Fix: let `copy_` into a detached weight land, and encode a value in one way on every rank.
     """
-    steps.require_writes(subject)
+    require_writes(subject)
     shape = steps.weight_shape(subject, None)
     x = subject.make_variant(shape, dist.get_rank())
     layer = steps.linear_layer(subject, x, subject.trains)

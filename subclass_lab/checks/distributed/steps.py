@@ -11,13 +11,18 @@ from torch import Tensor, nn
 from subclass_lab._causes import Fault
 from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Repeated, Skip, expect
+from subclass_lab._signals import Skip, expect
 from subclass_lab._torch import distributed, shell
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import difference, expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
 from subclass_lab.subject.instances import Shape, Subject, probing
-from subclass_lab.subject.traits import require_dense_twin, takes_writes, trait
+from subclass_lab.subject.traits import (
+    require_a_linear_weight,
+    require_dense_twin,
+    require_writes,
+    trait,
+)
 
 PATIENCE = 20  # for importing torch.distributed
 SHARDS = Param.of("shards", "even", "uneven", "empty")
@@ -43,19 +48,10 @@ def usual_shape(subject: Subject) -> Shape:
 
 
 @InScripts.SETTLED
-def require_writes(subject: Subject) -> None:
-    if not takes_writes(subject):
-        raise Repeated(Fault.WRITES_ARE_LOST)
-
-
-@InScripts.SETTLED
 def weight_shape(subject: Subject, shards: str | None) -> Shape:
     """The factory's input for the weight of a linear layer, whose rows are shared out so."""
     usual = usual_shape(subject)
-    if len(subject.shape) != 2 or not subject.dtype.is_floating_point:
-        raise Skip("it is not a matrix of floats, so it cannot be the weight of a linear layer")
-    if not subject.can_be_a_parameter:
-        raise Repeated(Fault.NO_PARAMETER)
+    require_a_linear_weight(subject)
     if shards or subject.trains:
         require_writes(subject)
     others = [(rows, *usual[1:]) for rows in (usual[0] + 1, 2 * usual[0], 5, 4, 2, 1)]

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Fault
+from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, Violation, expect, summarize
 from subclass_lab._torch import dispatch
@@ -21,8 +19,8 @@ from subclass_lab.oracle.state import (
     unchanged,
 )
 from subclass_lab.subject import traits
-from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.labels import edit_labels
 from subclass_lab.subject.transports import STOCK, TRANSPORT, flattened_and_rebuilt
 
 _KIN = {
@@ -143,7 +141,11 @@ def kin_keep_the_type(subject: Subject, family: tuple[str, ...]) -> None:
         raise Skip("these operations return plain tensors")
     example = next(program for program in kept if kept[program])
     for program in kept:
-        expect(kept[program], f"`{example}` keeps the type, but `{program}` does not")
+        expect(
+            kept[program],
+            f"`{example}` keeps the type, but `{program}` does not",
+            Cause(Fault.OPERATION_DROPS, Aspect.TYPE),
+        )
 
 
 @check(level="optional")
@@ -160,32 +162,6 @@ def in_place_keeps_state(subject: Subject) -> None:
             # Setting a sorted flag or a cache to None is how a class invalidates it.
             if change.aspect == Aspect.MISSING or change.old_type in ("str", "dict"):
                 raise Violation(f"after `{program}`: {change}", None, change.path, change)
-
-
-def _edited(old: Any, with_numbers: bool) -> Any:
-    if with_numbers and type(old) in (int, float):
-        return 2 * old + 1
-    return f"{old}'" if type(old) is str else {**old, "lab": 1} if type(old) is dict else None
-
-
-def _edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> None:
-    """Give ``x`` metadata that no constructor would, where that leaves its value alone."""
-    value, edited = subject.read(x), False
-    ignored = (*subject.info.ignore, *traits.volatile_paths(subject))
-    # Any other number may be worked out from the data.
-    options = traits.default_attributes(subject)
-    for name, old in snapshot.attributes(x).items():
-        new = _edited(old, with_numbers or (type(old) is float and name in options))
-        if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
-            continue
-        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
-            setattr(x, name, new)
-            undo.callback(setattr, x, name, old)
-            if identical(subject.read(x), value):
-                undo.pop_all()
-                edited = True
-    if not edited:
-        raise Skip("it has no text or dict attribute to edit")
 
 
 _CARRIERS: dict[str, Callable[[Any], Any]] = {
@@ -208,7 +184,7 @@ def edited_state_survives(subject: Subject, through: Callable[[Any], Any]) -> No
     x, flattens = subject.make(), through is flattened_and_rebuilt
     if flattens and not dispatch.is_traceable_wrapper_subclass(x):
         raise Skip("it has no __tensor_flatten__")
-    _edit_labels(subject, x)
+    edit_labels(subject, x)
     edited = subject.snapshot(x)
     paths = [change.path for change in snapshot.diff(subject.fresh, edited)]
     try:
@@ -292,7 +268,7 @@ def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
         variables = operands(subject, program)
         x, y = variables["x"], variables.get("y", variables["x"])
         with contextlib.suppress(Skip):
-            _edit_labels(subject, y, with_numbers=y is not x)
+            edit_labels(subject, y, with_numbers=y is not x)
         # A class that stamps each result with its operation stamps a returned operand too.
         stamps = traits.set_by_each_operation(subject) if program in _RETURNING_AN_OPERAND else ()
         of_y = (

@@ -1,23 +1,20 @@
 """Operators, against the dense result."""
 
-import contextlib
-import math
 from typing import Any
 
 import torch
 
 from subclass_lab._causes import WRONG_WRITES
 from subclass_lab._check import Param, check
-from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Accepted, Skip, expect, expect_none, gathered
-from subclass_lab.checks.ops import sweep
+from subclass_lab.checks.ops import methods, shapes, sweep  # noqa: F401
 from subclass_lab.checks.ops.trials import OPERATORS
 from subclass_lab.oracle.encodings import lean_of
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
 from subclass_lab.oracle.tolerance import is_declared
 from subclass_lab.oracle.twins import twin_of
 from subclass_lab.oracle.values import expect_close
-from subclass_lab.subject.forms import maker_of
+from subclass_lab.subject.forms import for_a_thousand_values, maker_of
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
@@ -211,17 +208,6 @@ def own_precision(subject: Subject, dtype: torch.dtype) -> None:
 _MOST_LEAN = 0.5  # on a thousand values, chance gives 0.03
 
 
-@InScripts.LEFT_OUT
-def _for_a_thousand_values(subject: Subject) -> tuple[tuple[int, ...], int]:
-    """The factory's input and how many instances: a tall one, if the class takes it."""
-    usual, count = subject.recipe.shape, 1 + 1000 // max(1, math.prod(subject.shape))
-    with contextlib.suppress(Skip, IndexError):
-        tall = (usual[0] * count, *usual[1:])
-        if subject.make_shaped(tall).numel() >= 1000:
-            return tall, 1
-    return usual, count
-
-
 @check(level="optional")
 def writes_round_without_bias(subject: Subject) -> None:
     """Over many values, what a write stores is too high as often as too low.
@@ -233,7 +219,7 @@ def writes_round_without_bias(subject: Subject) -> None:
     if not subject.dtype.is_floating_point or is_declared(subject):
         raise Skip("it holds no floats, or declares a tolerance")
     stored, due = [], []
-    shape, count = _for_a_thousand_values(subject)
+    shape, count = for_a_thousand_values(subject)
     for variant in range(count):
         x = subject.make_shaped(shape)
         value = subject.plain(tuple(x.shape), variant)

@@ -1,4 +1,4 @@
-"""Whether a class goes wrong on the simulated device only because that is not called CUDA."""
+"""A class that names CUDA takes another path on a GPU than on the simulated device."""
 
 from __future__ import annotations
 
@@ -10,24 +10,32 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from subclass_lab._areas import SIMULATED
+from subclass_lab._causes import Cause, Fault
 from subclass_lab._outcomes import Outcome
 
 _RENAMED = {"cuda": SIMULATED, "cuda:0": f"{SIMULATED}:0", "is_cuda": f"is_{SIMULATED}"}
+_RENAMING = f'; with "cuda" in its code read as "{SIMULATED}"'
 _REFUSAL = "it asks for CUDA by name, so only --device cuda can check this"
 
 
-def without_what_cuda_would_mend(
+def as_on_cuda(
     outcome: Outcome, class_files: tuple[str, ...], run_again: Callable[[Any], Outcome]
 ) -> Outcome:
-    """Run the cell with the class's code reading "sim" for "cuda". What it still shows is real."""
+    """Run the cell again, with the class's code reading "sim" for "cuda"."""
     functions = _naming_cuda(class_files)
     if not functions:
         return outcome
     again = run_again(_renamed_for_a_while(functions))
-    left = [one for one in outcome.problems if any(map(one.is_like, again.problems))]
-    if left:
-        return left[0]._replace(others=tuple(left[1:]), refused=outcome.refused)
-    return Outcome("refused", _REFUSAL, refused=outcome.refused)
+    real = [one for one in outcome.problems if any(map(one.is_like, again.problems))]
+    # Any other exception may only be a kernel or a call that needs a real GPU.
+    real = real or [
+        one._replace(message=one.message + _RENAMING)
+        for one in again.problems
+        if one.ending == "wrong" or one.cause == Cause(Fault.MIXES_DEVICES)
+    ]
+    if real:
+        return real[0]._replace(others=tuple(real[1:]), refused=outcome.refused)
+    return Outcome("refused", _REFUSAL, refused=outcome.refused) if outcome.failed else outcome
 
 
 @functools.lru_cache(maxsize=16)

@@ -26,7 +26,8 @@ Attempt = Callable[[Cell, Any, int | None, Callable[[], object]], Outcome]
 _LOOKUPS = ("aten.select.", "aten.index.", "aten.index_select.", "torch.Tensor.__getitem__")
 _SETTLED = {Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NAMES_LOST}
 _SETTLED |= {Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE}
-_SETTLED |= {Fault.LEFT_BEHIND, Fault.MOVE_CHANGES, Fault.MISPLACES}
+_SETTLED |= {Fault.LEFT_BEHIND, Fault.MOVE_CHANGES, Fault.MISPLACES, Fault.SMALL_STEPS_LOST}
+_SETTLED |= {Fault.MOVES_THE_ORIGINAL, Fault.NOT_PINNED}
 # No class has a handler for these, so they show the path that any other operator takes.
 _OBSCURE = ["torch.atan(x)", "torch.hypot(x, y)", "torch.nextafter(p, x)", "x.aminmax(dim=0)"]
 _OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "p.hypot_(x)"]

@@ -24,7 +24,7 @@ from subclass_lab.repro.sources import new_namespace
 from subclass_lab.results import LabError
 from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Settings
 from subclass_lab.runner.worker import info_source
-from subclass_lab.runner.worker.as_if_cuda import without_what_cuda_would_mend
+from subclass_lab.runner.worker.as_if_cuda import as_on_cuda
 from subclass_lab.runner.worker.catalogue import check_for
 from subclass_lab.runner.worker.diagnosis import Diagnosis
 from subclass_lab.runner.worker.outcomes import Describer, of_ranks_apart
@@ -107,9 +107,10 @@ class SubjectHost:
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
         outcome = self._attempt(cell, _mixed_in(subject.cls, with_mixin))
-        if outcome.failed and simulated.is_registered() and not (cell.ranks or with_mixin):
+        is_worth_it = outcome.failed or (cell.area == "devices" and outcome.ending == "pass")
+        if is_worth_it and simulated.is_registered() and not (cell.ranks or with_mixin):
             again = functools.partial(self._attempt, cell)
-            outcome = without_what_cuda_would_mend(outcome, self._class_files, again)
+            outcome = as_on_cuda(outcome, self._class_files, again)
         if with_mixin or not outcome.failed or isinstance(self._source, Family):
             return outcome
         first, *others = self._diagnosis.with_methods(cell, outcome.problems)

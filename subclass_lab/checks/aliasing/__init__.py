@@ -9,6 +9,7 @@ from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.checks.aliasing import quiet_writes  # noqa: F401
 from subclass_lab.oracle.operators import is_a_copy
 from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
 from subclass_lab.oracle.twins import difference, twin_of

@@ -1,0 +1,85 @@
+"""Importing a library, and the two models that a workflow is compared on."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from subclass_lab._causes import Aspect, Cause, Fault
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Skip, expect, summarize
+from subclass_lab._torch import randomness
+from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.oracle.tolerance import Computation
+from subclass_lab.oracle.twins import expect_agreement, twin_of
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_a_linear_weight, require_dense_twin
+
+PATIENCE = 120  # for the imports
+# From two weights to the tensors to compare, by name.
+Workflow = Callable[[Any, Any], dict[str, Any]]
+
+
+@InScripts.LEFT_OUT
+def imported(subject: Subject, name: str) -> Any:
+    """Only for a subject whose cell will run."""
+    require_dense_twin(subject)
+    require_a_linear_weight(subject)
+    if subject.info.ranks:
+        raise Skip("its ranks would have to share these files and models")
+    package = name.partition(".")[0]
+    try:
+        with randomness.restoring():
+            module = importlib.import_module(name)
+    except ImportError as error:
+        if error.name == package:
+            raise Skip(f"it needs {package}; install the extra subclass-lab[libraries]") from None
+        raise Skip(f"{package} cannot be imported: {summarize(error)[:120]}") from None
+    if tqdm := sys.modules.get("tqdm"):
+        # Its own lock is a semaphore, which Python reports as leaked when the worker is ended.
+        tqdm.tqdm.set_lock(threading.RLock())
+    return module
+
+
+def as_weight(subject: Subject, x: Tensor) -> Any:
+    return nn.Parameter(x, False) if type(x) is Tensor else subject.parameter(x, False)
+
+
+def layers(subject: Subject, x: Tensor, y: Tensor) -> Any:
+    """Linear layers 0 and 2 have these frozen weights, with a plain layer between them."""
+    rows, columns = subject.shape
+    options: Any = {"device": subject.device, "dtype": subject.dtype}
+    seed_torch(0)
+    sizes = (columns, rows), (rows, columns), (columns, rows)
+    model: Any = nn.Sequential(*(nn.Linear(*size, **options) for size in sizes))
+    model[0].weight, model[2].weight = as_weight(subject, x), as_weight(subject, y)
+    return model
+
+
+def batch(subject: Subject) -> Tensor:
+    return subject.plain((3, subject.shape[1]))
+
+
+def expect_like_plain(subject: Subject, workflow: Workflow, encodings: int = 0) -> dict[str, Any]:
+    """Returns what the workflow gave for instances."""
+    x, y = subject.make(), subject.make_other()
+    twins = twin_of(subject, x), twin_of(subject, y)
+    try:
+        due = workflow(*twins)
+    except Exception as error:
+        raise Skip(f"the library fails on plain tensors too ({summarize(error)[:80]})") from None
+    got = workflow(x, y)
+    for name, wanted in due.items():
+        computation = Computation([wanted.detach()], encodings=encodings)
+        expect_agreement(subject, got[name], wanted.detach(), name, None, computation)
+    return got
+
+
+def expect_class_kept(subject: Subject, weight: Tensor, when: str) -> None:
+    message = f"{when}, the weight is a {type(weight).__name__}"
+    expect(isinstance(weight, subject.cls), message, Cause(Fault.OPERATION_DROPS, Aspect.TYPE))

@@ -1,0 +1,81 @@
+"""The model that the loops train, and the comparison of two runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from subclass_lab._script_forms import InScripts
+from subclass_lab._signals import Skip, summarize
+from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.oracle.tolerance import Computation
+from subclass_lab.oracle.twins import expect_agreement, twin_of
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import require_dense_twin, require_writes, trait
+from subclass_lab.subject.workloads import Workload, candidates, workload
+from subclass_lab.subject.writes import holder
+
+STEPS = 3
+# It trains a model, and returns the tensors to compare, by name.
+Loop = Callable[[Any], dict[str, Any]]
+
+
+@trait
+def as_a_layer(subject: Subject) -> Workload:
+    """A linear layer if the class can be its weight, since that is how weights are trained."""
+    usual = workload(subject)
+    linear = next(work for work in candidates(subject) if "linear" in work.name)
+    try:
+        return linear if len(subject.shape) == 2 and linear.gradients()[1] is not None else usual
+    except Exception:
+        return usual
+
+
+def model_of(subject: Subject, x: Tensor) -> Any:
+    """``x``, which trains unless its class is frozen, and a plain ``w``, which always does."""
+    is_plain = type(x) is Tensor
+    weight = nn.Parameter(x, subject.trains) if is_plain else subject.parameter(x, subject.trains)
+    return holder(x=weight, w=nn.Parameter(subject.plain(as_a_layer(subject).plain_shape) / 4))
+
+
+def loss_of(subject: Subject, model: Any, scale: float = 1.0) -> Any:
+    return as_a_layer(subject).forward(model.x, model.w * scale).sum()
+
+
+def trainable(model: Any) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def weights_of(model: Any) -> dict[str, Any]:
+    return {"the weight": model.x, "the plain weight beside it": model.w}
+
+
+def require_a_model(subject: Subject) -> None:
+    require_dense_twin(subject)
+    workload(subject)
+    if subject.trains:
+        require_writes(subject)
+
+
+def expect_as_plain(subject: Subject, loop: Loop) -> None:
+    """A lossy class is allowed one encoding for each step."""
+    require_a_model(subject)
+    x = subject.make()
+    plain = model_of(subject, twin_of(subject, x))
+    try:
+        due = loop(plain)
+    except Exception as error:
+        raise Skip(f"a plain tensor refuses this too ({summarize(error)[:80]})") from None
+    seed_torch(0)
+    got = loop(model_of(subject, x))
+    for name, wanted in due.items():
+        expect_agreement(subject, got[name], wanted.detach(), name, None, _allowing(subject, due))
+
+
+@InScripts.LEFT_OUT
+def _allowing(subject: Subject, due: dict[str, Any]) -> Computation:
+    terms = [tensor.detach() for tensor in due.values()]
+    is_rounded = subject.rounding_error(subject.dtype) > 1e-6
+    return Computation(terms, encodings=STEPS * is_rounded)
