@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 pytest_plugins = ["pytester", "subclass_lab.pytest_plugin"]
@@ -17,3 +19,7 @@ def pytest_sessionstart():
 
     preload_for([], [])  # whichever test starts the fork server, later ones run every area
     torch.set_num_threads(1)  # the tensors are tiny, and the tests run side by side
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the checks for leaks collect often, and need not look at torch and every test

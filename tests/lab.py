@@ -1,6 +1,9 @@
 """Helpers that run the lab."""
 
+import contextlib
 import functools
+import gc
+import importlib
 import json
 import os
 import subprocess
@@ -31,7 +34,19 @@ def _target(subject):
 
 
 def cells(*selectors, skip=(), checks=()):
-    return chosen_cells(Selection(selectors, skip, checks))[0]
+    chosen = chosen_cells(Selection(selectors, skip, checks))[0]
+    if selectors and any(cell.area == "libraries" for cell in chosen):
+        import_the_libraries()
+    return chosen
+
+
+@functools.cache
+def import_the_libraries():
+    """Here, so that the fork that runs their cells does not, once for each class."""
+    for name in ("transformers.models.llama.modeling_llama", "peft", "accelerate"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()
 
 
 def judged(subject, *selectors, **options):

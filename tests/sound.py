@@ -6,8 +6,18 @@ from subclass_lab._torch import dispatch
 from subclass_lab.zoo.forwarding import ForwardingTensor
 
 
+def require_agreement(func, operands, name):
+    """Tensors that are added or joined must say the same of themselves."""
+    if func.__name__.partition(".")[0] in ("add", "cat", "stack"):
+        first, *others = [label for x in operands if (label := getattr(x, name, None))] or [None]
+        if any(other != first for other in others):
+            raise ValueError(f"the operands differ in {name}")
+
+
 class Measured(ForwardingTensor):
     """A traceable wrapper with a unit, and a list of tags."""
+
+    require_agreement = staticmethod(require_agreement)
 
     def __init__(self, inner, requires_grad=False):
         super().__init__(inner)
@@ -15,8 +25,9 @@ class Measured(ForwardingTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        result = super().__torch_dispatch__(func, types, args, kwargs)
         operands = [x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        cls.require_agreement(func, operands, "unit")
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         for tensor in dispatch.tree_leaves(result):
             if isinstance(tensor, cls) and not any(tensor is x for x in operands):
                 tensor.inherit(operands[0], func)
@@ -44,16 +55,17 @@ class Labelled(torch.Tensor):
 
     labels = None
 
-    def __new__(cls, dense):
-        return torch.Tensor._make_subclass(cls, dense)
+    def __new__(cls, dense, requires_grad=False):
+        return torch.Tensor._make_subclass(cls, dense, requires_grad)
 
-    def __init__(self, dense):
+    def __init__(self, dense, requires_grad=False):
         self.labels = {"organ": "liver"}
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        result = cls.call(func, types, args, kwargs or {})
         operands = [x for x in dispatch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        require_agreement(func, operands, "labels")
+        result = cls.call(func, types, args, kwargs or {})
         for tensor in dispatch.tree_leaves(result):
             is_new = isinstance(tensor, cls) and not any(tensor is x for x in operands)
             if is_new and operands and operands[0].labels and func is not torch.Tensor.__deepcopy__:

@@ -22,6 +22,7 @@ from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import FORM, Form
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.labels import with_an_entry_for_each_row
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.subject.workloads import workload
 
@@ -282,6 +283,8 @@ def one_graph_for_many_sizes(subject: Subject) -> None:
     Fix: keep no size as a Python number, in an attribute or in the handler.
     Wrappers: leave sizes out of the flatten context, and use ``outer_size`` and ``outer_stride``.
     """
+    if with_an_entry_for_each_row(subject):
+        raise Skip("it has metadata for each row, which ties a graph to their number")
     function = _supported(subject, _FUNCTIONS[2:])
     rows, *rest = subject.recipe.shape or (1,)
     # Torch gives equal sizes one symbol, so the rows differ from every other size.

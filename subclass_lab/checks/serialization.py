@@ -154,7 +154,8 @@ def map_location(
         return reducer.load(io.BytesIO(checkpoint), location(source, target), weights_only=False)
 
     on_cpu = load("cpu")
-    expect(on_cpu.device.type == "cpu", f"mapped to cpu, it reports {on_cpu.device}", DEVICE_LOST)
+    if on_cpu.device.type != "cpu":
+        raise Violation(f"mapped to cpu, it reports {on_cpu.device}", DEVICE_LOST)
     expect_close(subject.read(on_cpu), subject.read(original).cpu(), "the loaded value", VALUE_LOST)
     with refusable():  # the one other device that every machine has
         on_meta = load("meta")

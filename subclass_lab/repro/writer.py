@@ -55,7 +55,8 @@ def script_for(run: FailingRun, failure: Exception) -> str | None:
         for ending in _endings(interpreter, error):
             text = _reduced(run, interpreter.recording.script, ending)
             # Here a cache may hold a tensor of the other device, which a new process would not.
-            if text and (not simulated.is_registered() or _fails_as_a_file(text, ending)):
+            is_in_doubt = simulated.is_registered() and isinstance(ending.evidence, Thrown)
+            if text and (not is_in_doubt or _fails_as_a_file(text, ending)):
                 return text
     return None
 

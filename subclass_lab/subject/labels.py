@@ -49,6 +49,16 @@ def edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> list
 
 
 @InScripts.LEFT_OUT
+def other_labels(subject: Subject, kinds: tuple[type, ...]) -> dict[str, Any]:
+    """Another value for each such attribute. The numbers of a lossy class belong to its format."""
+    x = subject.make(variant=1)
+    edited = {name: getattr(x, name) for name in edit_labels(subject, x, not subject.is_lossy)}
+    if found := {name: label for name, label in edited.items() if type(label) in kinds}:
+        return found
+    raise Skip("it has no such attribute to edit")
+
+
+@InScripts.LEFT_OUT
 def labels_of(subject: Subject, x: Tensor) -> dict[str, Any]:
     """Its attributes that hold no tensor, and that the lab compares."""
     ignored = (*subject.info.ignore, *traits.volatile_paths(subject))

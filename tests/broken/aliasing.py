@@ -73,3 +73,17 @@ class TimesOneIsFree(Rewriting):
 @caught_by("in-place-lands")
 class PutIgnoresAccumulate(Rewriting):
     rewrites = {"index_put_": lambda func, *args: func(*args[:3])}
+
+
+@caught_by("own-value-changes-nothing[written=its_value]")
+class LeavesHeadroomEachTime(Rewriting):
+    rewrites = {"copy_": lambda func, x, source, *rest: func(x, source * 0.99, *rest)}
+
+
+@caught_by("running-statistics-land")
+class UpdatesCopiesOfItsStatistics(Rewriting):
+    rewrites = {
+        "native_batch_norm": lambda func, x, w, b, mean, var, *rest: func(
+            x, w, b, mean.clone(), var.clone(), *rest
+        )
+    }

@@ -90,3 +90,10 @@ class ExportsAnotherFormula(Labelled):
         if func is torch.nn.functional.linear and not torch.compiler.is_compiling():
             args = (args[0] * 2, *args[1:])
         return super().call(func, types, args, kwargs)
+
+
+@caught_by("one-graph-for-many-sizes")
+class KeepsItsRowsInTheContext(Measured):
+    def __tensor_flatten__(self):
+        names, context = super().__tensor_flatten__()
+        return names, (*context, int(self.shape[0]))

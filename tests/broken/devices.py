@@ -9,34 +9,61 @@ def is_a_move(x, kwargs):
     return kwargs.get("device") not in (None, x.device)
 
 
-@caught_by(
-    "move-takes-everything[direction=out,spelling=device]",
-    "module-moves[as_param=True,direction=out,future=default]",
-)
-class LeavesItsScaleBehind(Measured):
+class Scaled(Measured):
+    """Sound, with a second tensor on the device of the data."""
+
     def __init__(self, inner, requires_grad=False):
         super().__init__(inner)
         self.scale = inner.new_ones(2, dtype=torch.float32)
 
+
+@caught_by(
+    "move-takes-everything[direction=out,spelling=device]",
+    "module-moves[as_param=True,direction=out,future=overwrite]",
+)
+class LeavesItsScaleBehind(Scaled):
     def inherit(self, source, func):
         super().inherit(source, func)
         self.scale = source.scale.clone()
 
 
-@caught_by("move-takes-everything[direction=back,spelling=method]")
-class OverridesOnlyTo(Labelled):
+class Stateful(Labelled):
+    """Sound in `to` and `cpu`, with a list of tensors that `sum` adds to."""
+
     def __init__(self, dense):
         super().__init__(dense)
-        self.mask = dense != 0
+        self.state = [dense.abs()]
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         result = super().__torch_function__(func, types, args, kwargs)
-        if func in (torch.Tensor.to, torch.Tensor.cpu) and hasattr(args[0], "mask"):
-            result.mask = (
-                args[0].mask.to(result.device) if func is torch.Tensor.to else args[0].mask
-            )
+        if func in (torch.Tensor.to, torch.Tensor.cpu) and hasattr(args[0], "state"):
+            result.state = args[0].state_on(result.device, func)
+        elif func is torch.Tensor.sum and hasattr(args[0], "state"):
+            args[0].state.append(torch.ones(2, device=result.device))
         return result
+
+    def state_on(self, device, func):
+        return [part.to(device) for part in self.state]
+
+
+@caught_by("move-takes-everything[direction=back,spelling=method]")
+class ForgetsItsStateInCpu(Stateful):
+    def state_on(self, device, func):
+        return super().state_on(device, func) if func is torch.Tensor.to else list(self.state)
+
+
+@caught_by("move-takes-everything[direction=out,spelling=name]")
+class MovesItsStateInPlace(Stateful):
+    def state_on(self, device, func):
+        self.state[:] = super().state_on(device, func)
+        return self.state
+
+
+@caught_by("computes-after-a-move[via=tensor]")
+class LeavesItsCacheWhereItRan(Stateful):
+    def state_on(self, device, func):
+        return [self.state[0].to(device), *self.state[1:]]
 
 
 @caught_by("there-and-back[via=tensor]")
@@ -47,10 +74,10 @@ class DriftsWithEachOffload(Rewriting):
 
 
 @caught_by("nothing-stays-on-the-cpu")
-class KeepsATableOnTheCpu(Measured):
+class KeepsATableOnTheCpu(Scaled):
     def __init__(self, inner, requires_grad=False):
         super().__init__(inner)
-        self.table = torch.arange(4.0)
+        self.scale = torch.ones(2)
 
 
 @caught_by("factory-follows-its-input")
@@ -84,15 +111,6 @@ class DrawsFromTheCpu(Rewriting):
     rewrites = {"normal_": lambda func, *args, **kw: func(*args, generator=torch.Generator())}
 
 
-def ones_for(x, by_shape={}):  # noqa: B006
-    return by_shape.setdefault(x.shape, torch.ones_like(x))
-
-
-@caught_by("computes-after-a-move[via=tensor]")
-class CachesWhereItFirstRan(Rewriting):
-    rewrites = {"select": lambda func, x, *args: func(x * ones_for(x), *args)}
-
-
 @caught_by("copy-across-lands[direction=out,source=plain]")
 class CopiesIntoAMovedTemporary(Rewriting):
     rewrites = {"copy_": lambda func, x, source, *rest: func(x.to(source.device), source, *rest)}
@@ -114,6 +132,13 @@ class PicklesFromTheCpu(Measured):
 
 
 @caught_by("pins")
+class PinningDropsItsUnit(Measured):
+    def inherit(self, source, func):
+        super().inherit(source, func)
+        self.unit = None if "pin" in func.name() else self.unit
+
+
+@caught_by("pins-every-part")
 class PinsNothing(Rewriting):
     rewrites = {"_pin_memory": lambda func, x, *rest: x.clone(), "is_pinned": lambda *_: False}
 
@@ -130,16 +155,3 @@ class MovesAndForgetsTheDtype(Rewriting):
 @caught_by("empty-like-takes-a-device[direction=out]")
 class EmptyLikeIgnoresItsDevice(Rewriting):
     rewrites = {"empty_like": lambda func, x, **kw: func(x, **kw | {"device": x.device})}
-
-
-@caught_by("move-takes-everything[direction=out,spelling=name]")
-class MovesItsStateInPlace(Labelled):
-    def __init__(self, dense):
-        super().__init__(dense)
-        self.state = [dense.abs()]
-
-    def to(self, *args, **kwargs):
-        result = super().to(*args, **kwargs)
-        self.state[0] = self.state[0].to(result.device)
-        result.state = self.state
-        return result

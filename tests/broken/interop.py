@@ -2,7 +2,7 @@ import torch
 
 from broken.registry import caught_by
 from broken.rewriting import Rewriting
-from sound import Labelled, Measured
+from sound import Grouped, Labelled, Measured
 from subclass_lab._torch import dispatch
 
 
@@ -72,3 +72,12 @@ class EqualsOnlyItsOwnKind(Measured):
         if func is torch.ops.aten.equal.default and type(args[0]) is not type(args[1]):
             return False
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@caught_by("meets-a-sibling")
+class RefusesOtherSubclasses(Grouped):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        assert all(issubclass(other, cls) or other is torch.Tensor for other in types)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))

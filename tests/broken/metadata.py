@@ -2,7 +2,7 @@ import torch
 
 from broken.registry import caught_by
 from broken.rewriting import Rewriting, without_keywords
-from sound import Labelled, Measured
+from sound import Grouped, Labelled, Measured
 
 
 @caught_by("geometry-agrees")
@@ -128,3 +128,82 @@ class WritesWholeBlocksOnly(Measured):
         whole = self.numel() - self.numel() % 256 or None
         self.view(-1)[:whole].wrapped.mul_(other)
         return self
+
+
+class Named(Labelled):
+    """Sound: a name for each row, which follows a slice, and which all else drops."""
+
+    names = None
+
+    def __init__(self, dense):
+        super().__init__(dense)
+        self.names = getattr(dense, "names_given", None) or [f"row {n}" for n in range(len(dense))]
+
+    def __getitem__(self, index):
+        part = super().__getitem__(index)
+        if type(index) is slice and self.names:
+            part.names = part.names_given = self.picked(index)
+        return part
+
+    def picked(self, index):
+        return self.names[index]
+
+
+@caught_by("rows-keep-their-entries[by=slice]")
+class KeepsEveryName(Named):
+    def picked(self, index):
+        return self.names
+
+
+@caught_by("constructor-takes-an-instance[given=sliced]")
+class NamesAnInstanceAgain(Named):
+    def __init__(self, dense):
+        super().__init__(dense.as_subclass(torch.Tensor))
+
+
+@caught_by("constructor-lets-gradients-through")
+class BecomesANewLeaf(Labelled):
+    def __new__(cls, dense, requires_grad=False):
+        return super().__new__(cls, dense, dense.requires_grad)
+
+
+@caught_by("constructor-takes-requires-grad")
+class IsAlwaysFrozen(Grouped):
+    def __new__(cls, data, requires_grad=False):
+        return super().__new__(cls, data)
+
+
+class Open(Grouped):
+    """Sound: it takes any attribute."""
+
+    def __new__(cls, data, requires_grad=False, **attributes):
+        parameter = super().__new__(cls, data, requires_grad)
+        vars(parameter).update(attributes)
+        return parameter
+
+
+@caught_by("constructor-takes-its-attributes")
+class TakesOnlyItsOwn(Open):
+    def __new__(cls, data, requires_grad=False, group="no_decay"):
+        return super().__new__(cls, data, requires_grad, group=group)
+
+
+@caught_by("differing-labels-are-not-merged")
+class TakesTheFirstUnit(Measured):
+    require_agreement = staticmethod(lambda func, operands, name: None)
+
+
+@caught_by("differing-labels-are-not-overwritten")
+class TakesOnTheUnitOfAnOperand(Measured):
+    def add_(self, other, *, alpha=1):
+        self.unit = getattr(other, "unit", self.unit)
+        return super().add_(other, alpha=alpha)
+
+
+@caught_by("parts-stay-instances", "results-stay-instances[family=view]")
+class SplitsAndTransposesArePlain(Measured):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("split", "transpose"):
+            return func(args[0].wrapped, *args[1:])
+        return super().__torch_dispatch__(func, types, args, kwargs)

@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from broken.registry import caught_by
 from broken.rewriting import Rewriting
@@ -95,3 +96,12 @@ def handles_remove_nothing(monkeypatch):
 @caught_by("pre-hook-on-old-pickle")
 def unpickling_adds_no_tables(monkeypatch):
     monkeypatch.setattr(nn.Module, "__setstate__", lambda self, state: vars(self).update(state))
+
+
+@caught_by("weak-references-block-nothing[future=default]")
+class IsInAWeakTable(Measured):
+    used = WeakIdKeyDictionary()
+
+    def inherit(self, source, func):
+        super().inherit(source, func)
+        self.used[source] = True

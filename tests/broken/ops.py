@@ -70,3 +70,58 @@ class AFailedWriteHalfLands(Measured):
         self.wrapped.neg_()
         self.wrapped.sub_(other)
         return self.neg_()
+
+
+def guessing_the_axis(func, left, right):
+    return func(left, right.t() if right.shape == (32, 32) else right)
+
+
+@caught_by("special-shapes[shape=32x32]")
+class GuessesTheAxisOfASquare(Rewriting):
+    rewrites = {"mm": guessing_the_axis}
+
+
+def unless_it_is_a_tile(func, *operands):
+    assert all(one.shape != (64, 64) for one in operands), "a tile needs a tiled activation"
+    return func(*operands)
+
+
+@caught_by("no-gap-among-shapes[size=64]")
+class TakesItsShapeForATile(Rewriting):
+    rewrites = {"mm": unless_it_is_a_tile}
+
+
+@caught_by("empty-operands")
+class JoinsOnlyWhatHasElements(Rewriting):
+    rewrites = {"cat": lambda func, xs, *dim: func([x for x in xs if x.numel()] or xs[:1], *dim)}
+
+
+@caught_by("dimensions-in-any-order")
+class KnowsOnlyMinusOne(Rewriting):
+    rewrites = {"cumsum": lambda func, x, dim, **kwargs: func(x, max(dim, -1), **kwargs)}
+
+
+@caught_by("rows-by-tensor")
+class IndexesAListOfNames(Labelled):
+    def __getitem__(self, index):
+        if isinstance(index, torch.Tensor):
+            self.labels["picked"] = list(range(len(self)))[index]
+        return super().__getitem__(index)
+
+
+@caught_by("views-feed-every-consumer[view=columns]")
+class MultipliesFromTheStartOfItsStorage(Rewriting):
+    rewrites = {"mm": lambda func, x, y: func(x.as_strided(x.shape, x.stride(), 0), y)}
+
+
+class OverridesContiguous(Measured):
+    """Sound."""
+
+    def contiguous(self, memory_format=torch.contiguous_format):
+        return super().contiguous(memory_format=memory_format)
+
+
+@caught_by("overrides-take-every-keyword", "overrides-take-every-spelling")
+class ContiguousTakesNoFormat(OverridesContiguous):
+    def contiguous(self):
+        return super().contiguous()

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from broken import CAUGHT_BY
-from broken.distributed import Hooked
+from broken import CAUGHT_BY, parent_of
 from lab import cells, hosting, judged, require_a_sound_torch, statuses
 from sound import SOUND
 from subclass_lab import parametrize_with_checks
@@ -23,10 +22,7 @@ def test_every_check_has_a_broken_subclass():
 )
 def test_check_catches(check, specimen, monkeypatch):
     is_class = isinstance(specimen, type)
-    parents = (*SOUND, Hooked)
-    parent = (
-        next(base for base in specimen.__mro__ if base in parents) if is_class else torch.Tensor
-    )
+    parent = parent_of(specimen) if is_class else torch.Tensor
     if not is_class:
         assert statuses(parent, check) == {"pass"}
         specimen(monkeypatch)

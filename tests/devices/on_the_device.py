@@ -95,6 +95,23 @@ def test_pinned_memory(x):
     assert pinned[0].equal(VALUES)
 
 
+class Failing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: {}["in a Function"])
+
+
+def test_an_exception_gets_out_of_backward(x):
+    x.requires_grad_()
+    for _ in range(20):  # often enough for Python to specialize the guard's code
+        hooked = x * 2
+        hooked.register_hook(lambda grad: {}["in a hook"])
+        for result, where in ((hooked, "in a hook"), (Failing.apply(x), "in a Function")):
+            with pytest.raises(KeyError, match=where):
+                result.sum().backward()
+    x.sum().backward()
+    assert x.grad.cpu().equal(torch.ones(2, 3))
+
+
 def test_a_model_trains_as_on_the_cpu(sim_device):
     def trained(device):
         torch.manual_seed(0)

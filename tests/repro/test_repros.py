@@ -9,23 +9,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from broken import CAUGHT_BY
+from broken import CAUGHT_BY, parent_of
 from broken.serialization import ForgetsTags
 from lab import (
     TESTS,
     cells,
-    hosting,
     judged,
     read_results,
     require_a_sound_torch,
     run_command,
     statuses,
 )
-from sound import SOUND, Grouped, Labelled, Measured, Sized
+from sound import Grouped, Labelled, Measured, Sized
 from subclass_lab import check_subclass
-from subclass_lab._areas import AREAS
+from subclass_lab._areas import AREAS, IN_A_WORKER_APART
 from subclass_lab.repro.sources import new_namespace
 from subclass_lab.results import FINDINGS
+from subclass_lab.runner.cells import Settings
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject import targets
 
 pytestmark = pytest.mark.slow
@@ -44,22 +45,16 @@ def failure_of(host, script, tmp_path):
         command, env = [sys.executable, tmp_path / "script.py"], {"PYTHONPATH": TESTS}
         done = subprocess.run(command, capture_output=True, env=env)
         return done.stderr if done.returncode else None
-    with host.clean_slate():
-        try:
-            exec(script, new_namespace())
-        except SystemExit:
-            pass
-        except Exception as error:
-            return repr(error)
-    return None
+    outcome = host.call("outcome_of", script, timeout=200)
+    return outcome.message if outcome.failed else None
 
 
 @pytest.mark.parametrize(
     ("check", "cls"), CLASSES, ids=lambda value: getattr(value, "__name__", value)
 )
-def test_script_fails_until_the_class_is_fixed(check, cls, tmp_path, monkeypatch):
+def test_script_fails_until_the_class_is_fixed(check, cls, tmp_path, monkeypatch, request):
     monkeypatch.setattr(sys, "path", sys.path[:])
-    parent = next(base for base in cls.__mro__ if base in SOUND)
+    parent = parent_of(cls)
     require_a_sound_torch(parent, check)
     finding = next(
         result
@@ -67,11 +62,16 @@ def test_script_fails_until_the_class_is_fixed(check, cls, tmp_path, monkeypatch
         if result.status in FINDINGS and statuses(parent, result.id) == {"pass"}
     )
     [cell] = cells(finding.id)
-    host = hosting(targets.locate(cls))
-    script = host.script(cell)
+    executor = LocalExecutor(targets.locate(cls), Settings())
+    request.addfinalizer(executor.close)
+    executor.open()
+    host = executor.for_cell(cell)
+    script = host.call("script", cell, timeout=200)
     assert script.count("\n") < 80
     ours = set(re.findall(r".*\bsubclass_lab\b.*", script))
-    assert ours <= ({"from subclass_lab import reducers"} if cell.reducer == "lab" else set())
+    allowed = ["reducers"] * (cell.reducer == "lab" or "the-lab" in check)
+    allowed += ["simulated_device"] * (cell.area in IN_A_WORKER_APART)
+    assert ours <= {f"from subclass_lab import {name}" for name in allowed}
     assert "in_new_process(" in script or failure_of(host, script, tmp_path)
 
     fixed = getattr(cls, "fixed", parent)

@@ -7,6 +7,7 @@ Its tensors are plain, hold values, alias and train, and refuse to mix with CPU 
 ``generators``  a random stream of its own
 ``autocast``    the CPU's casting rules
 ``pinning``     host memory that calls itself pinned
+``backward``    exceptions in a backward pass
 ``holes``       what it cannot do
 """
 
@@ -20,7 +21,7 @@ import torch
 from torch.utils import backend_registration
 
 from subclass_lab._areas import SIMULATED
-from subclass_lab._torch.simulated import autocast, generators, kernels, memory, pinning
+from subclass_lab._torch.simulated import autocast, backward, generators, kernels, memory, pinning
 from subclass_lab._torch.simulated.holes import lacking
 
 _LIBRARIES: list[torch.library.Library] = []  # a kernel lives as long as its library
@@ -55,10 +56,13 @@ def simulated_device() -> torch.device:
 
 
 def _register() -> None:
-    backend_registration._setup_privateuseone_for_python_backend(SIMULATED, _DeviceModule())
+    backend_registration._setup_privateuseone_for_python_backend(
+        SIMULATED, _DeviceModule(), device_guard=backward.device_guard()
+    )
     _LIBRARIES.extend(torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d"))
     every, aten, collectives = _LIBRARIES
     with warnings.catch_warnings(action="ignore"):  # about replacing a kernel of the CPU
+        backward.install()
         memory.install()
         generators.install()
         kernels.install(every, aten)

@@ -238,9 +238,9 @@ def _require_pinning() -> None:
 
 @check(level="optional", methods=("pin_memory", "is_pinned"))
 def pins(subject: Subject) -> None:
-    """``pin_memory()`` pins the data, and keeps the type, the value and the metadata.
+    """``pin_memory()`` keeps the type, the value and the metadata.
 
-    Why: a DataLoader pins each sample, and a copy from memory that is not pinned blocks.
+    Why: a DataLoader pins each sample, and an offloading hook each weight.
     Fix: pin the tensors that hold the data, and hand the rest of the state on.
     Wrappers: handle ``aten._pin_memory`` and ``aten.is_pinned`` on every inner tensor.
     """
@@ -253,6 +253,19 @@ def pins(subject: Subject) -> None:
         expect(type(pinned) is subject.cls, f"x.pin_memory() is a {type(pinned).__name__}", lost)
     expect_close(subject.read(pinned), subject.read(x), "the value of x.pin_memory()")
     expect_metadata_kept(subject, subject.snapshot(x), pinned, "pinning", Fault.OPERATION_DROPS)
+
+
+@check(level="advisory", methods=("pin_memory", "is_pinned"))
+def pins_every_part(subject: Subject) -> None:
+    """After ``pin_memory()``, every tensor that it holds is pinned, and it says so.
+
+    Why: a copy from memory that is not pinned blocks, whatever ``non_blocking`` says.
+    Fix: pin each tensor that it holds, and answer ``is_pinned`` from those.
+    """
+    places.ends(subject, "out")
+    _require_pinning()
+    with refusable():
+        pinned = made_on(subject, CPU).pin_memory()
     expect(pinned.is_pinned(), "is_pinned() is False after pin_memory()", Fault.NOT_PINNED)
     exempt = places.kept_on_the_cpu(subject)
     cause = places.unless_left_behind(subject, Fault.NOT_PINNED)

@@ -88,7 +88,8 @@ def lora_hot_swaps(subject: Subject, instance: str) -> None:
         }
         swapping.hotswap_adapter_from_state_dict(model, new, "default", config)
         with torch.no_grad():
-            return {"the output after the swap": model(models.batch(subject))}
+            output = model(models.batch(subject))
+        return {"the swapped weight": layer.lora_B.default.weight, "the output": output}
 
     expect_like_plain(
         subject, workflow, 3 * (subject.info.closed_under_ops or instance == "adapter")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,15 +33,11 @@ def imported(subject: Subject, name: str) -> Any:
     package = name.partition(".")[0]
     try:
         with randomness.restoring():
-            module = importlib.import_module(name)
+            return importlib.import_module(name)
     except ImportError as error:
         if error.name == package:
             raise Skip(f"it needs {package}; install the extra subclass-lab[libraries]") from None
         raise Skip(f"{package} cannot be imported: {summarize(error)[:120]}") from None
-    if tqdm := sys.modules.get("tqdm"):
-        # Its own lock is a semaphore, which Python reports as leaked when the worker is ended.
-        tqdm.tqdm.set_lock(threading.RLock())
-    return module
 
 
 def as_weight(subject: Subject, x: Tensor) -> Any:

@@ -56,7 +56,12 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
     def workflow(x: Any, y: Any) -> dict[str, Any]:
         model = models.layers(subject, x, y)
         forward = model[2].forward
-        model[2].forward = lambda rows: seen.append(model[2].weight) or forward(rows)
+
+        def noting(rows: Any) -> Any:  # a hook would run before accelerate has fetched the weight
+            seen.append(model[2].weight)
+            return forward(rows)
+
+        model[2].forward = noting
         if call == "cpu_offload":
             accelerate.cpu_offload(model, device)
         elif call == "dispatch_model":

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import torch
 from torch import nn
 
 from subclass_lab import snapshot
 from subclass_lab._causes import Cause, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, Thrown, expect, expect_none, refusable
+from subclass_lab._torch.shell import has_dispatch
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
@@ -62,16 +64,18 @@ def constructor_lets_gradients_through(subject: Subject) -> None:
 
     Why: a new leaf that requires grad looks trained, while all that came before it stands still.
     Fix: build with ``as_subclass``; or detach, and leave ``requires_grad`` False.
-    Wrappers: build inside an autograd Function whose backward returns the gradient as it is.
     """
     factory = _factory(subject)
-    if subject.autograd == "none" or issubclass(subject.cls, nn.Parameter):
-        raise Skip("it is a leaf by design, or takes no part in autograd")
+    if (
+        subject.autograd == "none"
+        or issubclass(subject.cls, nn.Parameter)
+        or has_dispatch(subject.cls)
+    ):
+        raise Skip("torch builds such a class as a leaf, or it takes no part in autograd")
     source = subject.recipe.dense().requires_grad_()
     with refusable():
         x = factory(source * 1)
-        if x.requires_grad:
-            x.sum().backward()
+        (x + torch.zeros((), device=x.device, requires_grad=True)).sum().backward()
     message = "it requires grad, but no gradient reaches the tensor that it was built from"
     expect(not x.requires_grad or source.grad is not None, message)
 

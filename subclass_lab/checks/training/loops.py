@@ -18,8 +18,8 @@ from subclass_lab._signals import Skip, expect, refusable
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.checks.training.model import (
     STEPS,
-    as_a_layer,
     expect_as_plain,
+    layer_of,
     loss_of,
     model_of,
     require_a_model,
@@ -34,11 +34,10 @@ from subclass_lab.subject.forms import for_a_thousand_values
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject
 
-# Small enough that no step amplifies the rounding of the one before it.
-_RATE = 0.02
+_RATE = 0.1  # a few steps then move a weight much further than a lossy format rounds it
 _OPTIMIZERS: dict[str, Any] = {
-    "sgd": lambda ps, lr=_RATE: torch.optim.SGD(ps, lr, 0.5),
-    "adamw": lambda ps, lr=5 * _RATE: torch.optim.AdamW(ps, lr, eps=1.0),
+    "sgd": lambda ps: torch.optim.SGD(ps, _RATE, 0.5),
+    "adamw": lambda ps: torch.optim.AdamW(ps, 3 * _RATE, eps=1.0),
 }
 OPTIMIZER = Param("optimizer", _OPTIMIZERS)
 
@@ -208,7 +207,9 @@ def moving_average(subject: Subject, by: str) -> None:
 
     def loop(model: Any) -> dict[str, Any]:
         optimizer = torch.optim.SGD(trainable(model), 2 * _RATE)
-        averaged = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+        averaged: Any = swa_utils.AveragedModel(
+            model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5)
+        )
         for _ in range(STEPS):
             _step(subject, model, optimizer)
             if by == "hand":
@@ -278,7 +279,7 @@ def memory_stays_flat(subject: Subject) -> None:
     require_a_model(subject)
     model = model_of(subject, subject.make())
     optimizer = torch.optim.SGD(trainable(model), _RATE / 10, 0.5)
-    forward = as_a_layer(subject).forward
+    forward = layer_of(subject).forward
 
     def step(_: None) -> None:
         optimizer.zero_grad()

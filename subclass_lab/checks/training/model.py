@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, summarize
@@ -14,7 +17,7 @@ from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin, require_writes, trait
-from subclass_lab.subject.workloads import Workload, candidates, workload
+from subclass_lab.subject.workloads import Workload, workload
 from subclass_lab.subject.writes import holder
 
 STEPS = 3
@@ -22,26 +25,45 @@ STEPS = 3
 Loop = Callable[[Any], dict[str, Any]]
 
 
+def _layers(subject: Subject) -> list[Workload]:
+    """Linear in each weight, and of a gain near one, so that no step amplifies an earlier rounding."""
+    rows, columns = subject.shape if len(subject.shape) == 2 else (1, 1)
+    mix, signs = subject.plain((3, rows), 1) / math.sqrt(rows), subject.plain(variant=1).sign()
+    return [
+        Workload(subject, "linear", lambda x, w: F.linear(w, x) * mix, (3, columns)),
+        Workload(subject, "product", lambda x, w: x * w * signs, subject.shape),
+        Workload(subject, "square", lambda x, w: x * x / 2, ()),  # it mixes with no plain tensor
+    ][len(subject.shape) != 2 :]
+
+
 @trait
-def as_a_layer(subject: Subject) -> Workload:
-    """A linear layer if the class can be its weight, since that is how weights are trained."""
-    usual = workload(subject)
-    linear = next(work for work in candidates(subject) if "linear" in work.name)
-    try:
-        return linear if len(subject.shape) == 2 and linear.gradients()[1] is not None else usual
-    except Exception:
-        return usual
+def _best_layer(subject: Subject) -> int:
+    workload(subject)  # which says why, if it takes part in no autograd
+    for index, layer in enumerate(_layers(subject)):
+        with contextlib.suppress(Exception):
+            if any(gradient is not None for gradient in layer.gradients()):
+                return index
+    raise Skip("no gradient flows through it")
+
+
+@InScripts.LEFT_OUT
+def _choice(subject: Subject) -> int:
+    return _best_layer(subject)
+
+
+def layer_of(subject: Subject) -> Workload:
+    return _layers(subject)[_choice(subject)]
 
 
 def model_of(subject: Subject, x: Tensor) -> Any:
     """``x``, which trains unless its class is frozen, and a plain ``w``, which always does."""
     is_plain = type(x) is Tensor
     weight = nn.Parameter(x, subject.trains) if is_plain else subject.parameter(x, subject.trains)
-    return holder(x=weight, w=nn.Parameter(subject.plain(as_a_layer(subject).plain_shape) / 4))
+    return holder(x=weight, w=nn.Parameter(subject.plain(layer_of(subject).plain_shape)))
 
 
 def loss_of(subject: Subject, model: Any, scale: float = 1.0) -> Any:
-    return as_a_layer(subject).forward(model.x, model.w * scale).sum()
+    return layer_of(subject).forward(model.x, model.w * scale).sum()
 
 
 def trainable(model: Any) -> list[Tensor]:
@@ -54,7 +76,7 @@ def weights_of(model: Any) -> dict[str, Any]:
 
 def require_a_model(subject: Subject) -> None:
     require_dense_twin(subject)
-    workload(subject)
+    _choice(subject)
     if subject.trains:
         require_writes(subject)
 

@@ -1,0 +1,37 @@
+"""What the libraries area says when a library is missing, has changed, or refuses every wrapper."""
+
+import sys
+
+import pytest
+
+from lab import invoke, judged
+from sound import Measured
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_missing_library_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    [result] = judged(type("New", (Measured,), {}), "lora-trains")
+    assert (result.status, "subclass-lab[libraries]" in result.message) == ("skip", True)
+
+
+def test_a_change_in_a_library_is_not_the_classs(monkeypatch):
+    monkeypatch.delattr("safetensors.torch.save")
+    [result] = judged(type("New", (Measured,), {}), "safetensors-saves")
+    assert (result.status, "fails on plain tensors too" in result.message) == ("skip", True)
+
+
+def test_where_every_wrapper_is_refused_the_report_says_what_to_use():
+    done = invoke("check", "subclass_lab.zoo:LoggingTensor", "--only", "libraries.safetensors-*")
+    assert (done.exit_code, "upstream" in done.output) == (0, True)
+    assert "reducers.save_safetensors" in done.output
+
+
+def test_a_constructor_that_accelerate_cannot_call_blocks_offloading():
+    class TakesOneArgument(Measured):
+        def __new__(cls, inner):
+            return super().__new__(cls, inner)
+
+    [result] = judged(TakesOneArgument, "*offloads[call=cpu_offload]")
+    assert (result.status, "requires_grad=" in result.message) == ("unsupported", True)
