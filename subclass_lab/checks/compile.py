@@ -246,6 +246,28 @@ def dynamic_shapes(subject: Subject) -> None:
         _expect_as_eager(subject, function, compiled, resized, "the second shape")
 
 
+def _graphs_first_and_last(
+    subject: Subject, function: Function, calls: list[Any], traced: bool = False, **options: Any
+) -> tuple[int, int]:
+    """How many there are after the first call and after all. ``traced`` follows the handler too."""
+    _require_compilable(subject)
+    graphs = []
+
+    def count(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return compiler.backend_named("aot_eager")(graph, inputs) if traced else graph.forward
+
+    with compiler.fresh_compiler():
+        compiled = torch.compile(function, backend=count, **options)
+        compiled(*calls[0])
+        first = len(graphs)
+        for call in calls[1:]:
+            compiled(*call)
+    if not graphs:
+        raise Refused.because(_NO_GRAPH)
+    return first, len(graphs)
+
+
 @check(level="optional", patience=PATIENCE)
 def no_needless_recompile(subject: Subject) -> None:
     """Equal instances share one compiled graph.
@@ -256,23 +278,9 @@ def no_needless_recompile(subject: Subject) -> None:
     Wrappers: the same goes for the flatten context.
     """
     function = _supported(subject)
-    _require_compilable(subject)
-    graphs = []
-
-    def count(graph: Any, inputs: Any) -> Any:
-        graphs.append(graph)
-        return graph.forward
-
-    with compiler.fresh_compiler():
-        compiled = torch.compile(function, backend=count)
-        inputs = [subject.make() for _ in range(3)]  # all alive, so that no id is reused
-        compiled(inputs[0], subject.plain())
-        first = len(graphs)
-        for x in inputs[1:]:
-            compiled(x, subject.plain())
-    if not graphs:
-        raise Refused.because(_NO_GRAPH)
-    expect(len(graphs) == first, f"three equal inputs compiled {len(graphs)} graphs")
+    inputs = [subject.make() for _ in range(3)]  # all alive, so that no id is reused
+    first, last = _graphs_first_and_last(subject, function, [(x, subject.plain()) for x in inputs])
+    expect(first == last, f"three equal inputs compiled {last} graphs")
 
 
 @check(level="optional", patience=PATIENCE)
@@ -290,14 +298,10 @@ def one_graph_for_many_sizes(subject: Subject) -> None:
     # Torch gives equal sizes one symbol, so the rows differ from every other size.
     counts = [rows * n for n in range(2, 9) if rows * n not in rest][:3]
     inputs = [subject.make_shaped((count, *rest)) for count in counts]
-    with _compiling(
-        subject, "aot_eager" if shell.has_dispatch(subject.cls) else "eager"
-    ) as compile_:
-        compiled, graphs = compile_(function, dynamic=True), []
-        for x in inputs:
-            compiled(x, subject.plain((3, *x.shape[1:])))
-            graphs.append(compile_.graphs)
-    expect(graphs[0] == graphs[-1], f"after instances of {counts} rows there were {graphs} graphs")
+    calls = [(x, subject.plain((3, *x.shape[1:]))) for x in inputs]
+    is_wrapper = shell.has_dispatch(subject.cls)
+    first, last = _graphs_first_and_last(subject, function, calls, is_wrapper, dynamic=True)
+    expect(first == last, f"instances of {counts} rows compiled {last} graphs")
 
 
 class _Model(torch.nn.Module):

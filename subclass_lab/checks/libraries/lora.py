@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from subclass_lab._check import Param, check
-from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.checks.libraries import models
 from subclass_lab.checks.libraries.models import PATIENCE, expect_like_plain, imported
 from subclass_lab.subject.instances import Subject
@@ -20,7 +19,6 @@ def _adapted(subject: Subject, peft: Any, x: Any, y: Any, rank: int = 2) -> tupl
         r=rank, lora_alpha=2 * rank, target_modules=["0"], init_lora_weights=False
     )
     layers = models.layers(subject, x, y)
-    seed_torch(0)
     return peft.get_peft_model(layers, config), layers[0]
 
 

@@ -42,6 +42,19 @@ def _is_about_the_constructor(subject: Subject, error: TypeError) -> bool:
     return False
 
 
+@InScripts.COPIED
+def _weights_in_forward(layer: Any) -> list[Any]:
+    """It replaces ``forward``: a hook would run before accelerate has fetched the weight."""
+    forward, seen = layer.forward, []
+
+    def noting(rows: Any) -> Any:
+        seen.append(layer.weight)
+        return forward(rows)
+
+    layer.forward = noting
+    return seen
+
+
 @check(params=(CALL,), level="optional", patience=PATIENCE)
 def accelerate_offloads(subject: Subject, call: str) -> None:
     """A model that accelerate moves or offloads gives the same output twice, and keeps its class.
@@ -51,17 +64,10 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
     """
     accelerate = imported(subject, "accelerate")
     device, labels = _execution_device(subject), labels_of(subject, subject.make_other())
-    seen: list[Any] = []
 
     def workflow(x: Any, y: Any) -> dict[str, Any]:
         model = models.layers(subject, x, y)
-        forward = model[2].forward
-
-        def noting(rows: Any) -> Any:  # a hook would run before accelerate has fetched the weight
-            seen.append(model[2].weight)
-            return forward(rows)
-
-        model[2].forward = noting
+        seen = _weights_in_forward(model[2])
         if call == "cpu_offload":
             accelerate.cpu_offload(model, device)
         elif call == "dispatch_model":
@@ -73,16 +79,20 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
                 accelerate.utils.set_module_tensor_to_device(model, name, device, weight)
         rows = models.batch(subject).to(device)
         with torch.no_grad():
-            return {f"the output of call {n}": model(rows).to(device) for n in (1, 2)}
+            first, second = model(rows).to(device), model(rows).to(device)
+        return {"the first output": first, "the second output": second, "the weight": seen[-1]}
 
     try:
-        expect_like_plain(subject, workflow, 3 * subject.info.closed_under_ops)
+        weight = expect_like_plain(subject, workflow, 3 * subject.info.closed_under_ops)[
+            "the weight"
+        ]
     except TypeError as error:
         if _is_about_the_constructor(subject, error):
             raise Refused.because(_NO_SUCH_CONSTRUCTOR) from error
         raise
-    models.expect_class_kept(subject, seen[-1], "in the forward pass")
-    for name, label in labels_of(subject, seen[-1]).items():
-        if type(label) in (str, int, float) and name in labels:
+    models.expect_class_kept(subject, weight, "in the forward pass")
+    for name in labels_of(subject, weight):
+        if type(labels.get(name)) in (str, int, float):
+            label = getattr(weight, name)
             message = f"in the forward pass, its {name} is {label!r}, not {labels[name]!r}"
             expect(label == labels[name], message, Cause(Fault.RESETS, where=f".{name}"))

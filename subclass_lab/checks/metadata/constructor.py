@@ -13,6 +13,7 @@ from subclass_lab._causes import Cause, Fault
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, Thrown, expect, expect_none, refusable
 from subclass_lab._torch.shell import has_dispatch
+from subclass_lab.oracle.programs import error_in, run
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
@@ -20,6 +21,8 @@ from subclass_lab.subject.forms import FORM, Form
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import labels_of
 from subclass_lab.subject.traits import require_dense_twin
+
+_FROM_ITS_ATTRIBUTES = "type(x)(x.data, requires_grad=False, **vars(x))"
 
 
 def _factory(subject: Subject) -> Any:
@@ -52,10 +55,11 @@ def constructor_takes_an_instance(subject: Subject, given: Form) -> None:
     with contextlib.suppress(Exception):  # what a clone changes too follows from the layout
         cloned = labels_of(subject, x.clone())
         labels = {n: old for n, old in labels.items() if repr(cloned.get(n, old)) == repr(old)}
-    for name, label in labels_of(subject, again).items():
-        message = f"built again, its {name} is {label!r:.60}, not {labels.get(name)!r:.60}"
-        is_kept = labels.get(name) is None or repr(label) == repr(labels[name])
-        expect(is_kept, message, Cause(Fault.RESETS, where=f".{name}"))
+    for name in labels_of(subject, again):
+        if labels.get(name) is not None:
+            old, new = repr(labels[name]), repr(getattr(again, name))
+            message = f"built again, its {name} is {new:.60}, not {old:.60}"
+            expect(new == old, message, Cause(Fault.RESETS, where=f".{name}"))
 
 
 @check(level="advisory")
@@ -77,7 +81,7 @@ def constructor_lets_gradients_through(subject: Subject) -> None:
         x = factory(source * 1)
         (x + torch.zeros((), device=x.device, requires_grad=True)).sum().backward()
     message = "it requires grad, but no gradient reaches the tensor that it was built from"
-    expect(not x.requires_grad or source.grad is not None, message)
+    expect((x.requires_grad, source.grad is None) != (True, True), message)
 
 
 @check(level="advisory")
@@ -105,17 +109,14 @@ def constructor_takes_its_attributes(subject: Subject) -> None:
     Why: offloading hooks rebuild some Parameters so, with every attribute that others have set.
     Fix: take ``**others`` in the constructor, and set them as attributes.
     """
-    x, cls = subject.make(), subject.cls
-    if not issubclass(cls, nn.Parameter) or not snapshot.attributes(x):
+    x = subject.make()
+    if not issubclass(subject.cls, nn.Parameter) or not snapshot.attributes(x):
         raise Skip("it is not a Parameter with attributes")
-    try:
-        cls(x.data, requires_grad=False, **vars(x))
-    except TypeError:
-        raise Skip("its constructor does not take its attributes as keywords") from None
+    if error_in(_FROM_ITS_ATTRIBUTES, {"x": x}):
+        raise Skip("its constructor does not take its attributes as keywords")
     x.marked_by_a_loader = True
-    try:
-        again = cls(x.data, requires_grad=False, **vars(x))
-    except TypeError as error:
-        expect_none(Thrown.of(error), "with an attribute that is not its own, rebuilding it raises")
-        return
-    expect_close(subject.read(again), subject.read(x), "the rebuilt value", Fault.ENCODES_AGAIN)
+    error = error_in(_FROM_ITS_ATTRIBUTES, {"x": x})
+    expect_none(error, "with an attribute that is not its own, rebuilding it raises")
+    if not error:
+        again = run(_FROM_ITS_ATTRIBUTES, {"x": x})
+        expect_close(subject.read(again), subject.read(x), "the rebuilt value", Fault.ENCODES_AGAIN)

@@ -269,6 +269,15 @@ def meta_init(subject: Subject, by: str) -> None:
     expect_as_plain(subject, loop)
 
 
+@InScripts.COPIED
+def _next_step(run: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    optimizer, forward, model = run
+    optimizer.zero_grad()
+    forward(model.x, model.w).sum().backward()
+    optimizer.step()
+    return run
+
+
 @check(level="optional")
 def memory_stays_flat(subject: Subject) -> None:
     """Later steps of training leave no more tensors alive than earlier ones.
@@ -281,12 +290,7 @@ def memory_stays_flat(subject: Subject) -> None:
     optimizer = torch.optim.SGD(trainable(model), _RATE / 10, 0.5)
     forward = layer_of(subject).forward
 
-    def step(_: None) -> None:
-        optimizer.zero_grad()
-        forward(model.x, model.w).sum().backward()
-        optimizer.step()
-
-    expect_flat(step, None, "training")
+    expect_flat(_next_step, (optimizer, forward, model), "training")
 
 
 @check(params=(Param.of("step", "add", "clone", "in_place"),), level="optional")

@@ -26,7 +26,7 @@ Loop = Callable[[Any], dict[str, Any]]
 
 
 def _layers(subject: Subject) -> list[Workload]:
-    """Linear in each weight, and of a gain near one, so that no step amplifies an earlier rounding."""
+    """Linear in each weight, with a gain near one, so that no step amplifies a rounding."""
     rows, columns = subject.shape if len(subject.shape) == 2 else (1, 1)
     mix, signs = subject.plain((3, rows), 1) / math.sqrt(rows), subject.plain(variant=1).sign()
     return [
