@@ -72,6 +72,17 @@ class _Ordinary(Tensor):
     pass
 
 
+_WITH_A_SIBLING = lines("""
+    x * p
+    p + x
+    torch.cat([x, p])
+    F.linear(p, x)
+    x.eq(p)
+    x[p > 0]
+    x.masked_fill(p > 0, 1)
+""")
+
+
 @check(level="optional")
 def meets_a_sibling(subject: Subject) -> None:
     """An instance and an ordinary subclass of Tensor work in one call.
@@ -81,7 +92,7 @@ def meets_a_sibling(subject: Subject) -> None:
     ``types`` has a handler of its own.
     """
     require_dense_twin(subject)
-    for program in supported(subject, ("x * p", "p + x", "torch.cat([x, p])", "F.linear(p, x)")):
+    for program in supported(subject, _WITH_A_SIBLING):
         variables = operands(subject, program)
         due = subject.read(run(program, variables))
         variables["p"] = variables["p"].as_subclass(_Ordinary)

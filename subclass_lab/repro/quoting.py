@@ -67,6 +67,7 @@ class _Filler(ast.NodeTransformer):
         nodes = list(ast.walk(definition))
         self._local = {node.arg for node in nodes if isinstance(node, ast.arg)}
         self._local |= {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        self._local |= {n.name for n in nodes[1:] if isinstance(n, ast.FunctionDef)}
         binders = (ast.ExceptHandler, ast.ClassDef)
         self._local |= {n.name for n in nodes if isinstance(n, binders) and n.name}
         self._local |= {n.asname or n.name for n in nodes if isinstance(n, ast.alias)}

@@ -146,6 +146,15 @@ def drops_keywords(subject: Subject) -> bool:
 
 
 @trait
+def cuts_the_graph(subject: Subject) -> bool:
+    """Whether unrelated operators all give results outside autograd."""
+    with contextlib.suppress(Exception), torch.enable_grad():
+        x = subject.make(requires_grad=True)
+        return not any(result.requires_grad for result in (x * 2, x.sin(), x.sum()))
+    return False
+
+
+@trait
 def clone_loses_the_type(subject: Subject) -> bool:
     with contextlib.suppress(Exception):
         return shell.has_dispatch(subject.cls) and type(subject.make().clone()) is not subject.cls

@@ -19,6 +19,7 @@ from subclass_lab.subject.labels import with_an_entry_for_each_row
 _PARTS = lines("""
     x.chunk(2)[1]
     x.split(1)[1]
+    x.split(1)[-1]
     x.split([1, len(x) - 1])[1]
     torch.chunk(x, 2)[0]
     x.tensor_split(2)[1]

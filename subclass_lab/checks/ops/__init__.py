@@ -7,7 +7,7 @@ import torch
 from subclass_lab._causes import WRONG_WRITES
 from subclass_lab._check import Param, check
 from subclass_lab._signals import Accepted, Skip, expect, expect_none, gathered
-from subclass_lab.checks.ops import methods, shapes, sweep  # noqa: F401
+from subclass_lab.checks.ops import costs, methods, shapes, sweep  # noqa: F401
 from subclass_lab.checks.ops.trials import OPERATORS
 from subclass_lab.oracle.encodings import lean_of
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of

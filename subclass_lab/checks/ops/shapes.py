@@ -128,7 +128,7 @@ def dimensions_in_any_order(subject: Subject) -> None:
         x.transpose(-1, d), x.unsqueeze(d), x.unsqueeze(-1)
         x.sum(d), x.softmax(d), x.cumsum(d)
         x.index_select(d, torch.tensor([1], device=x.device))
-        x.size(d), x.size(-1)
+        x.size(d), x.size(-1), x.shape[d:].numel(), x.size().numel()
     """)
     programs = [f"z = torch.stack([x, y]); {program}" for program in with_three]
     Twins(subject).expect(programs + [f"d = -x.dim(); {program}" for program in on_the_first])
@@ -148,6 +148,7 @@ def rows_by_tensor(subject: Subject) -> None:
         x[torch.tensor(1, device=x.device)]
         x[torch.zeros(len(x), dtype=torch.bool, device=x.device)]
         x[[True, False] * (len(x) // 2)]
+        x[torch.tensor([1, 0, 1], device="cpu").numpy()]
     """)
 
 

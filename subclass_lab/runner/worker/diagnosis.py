@@ -18,7 +18,7 @@ from subclass_lab.runner.cells import Cell
 from subclass_lab.runner.worker import overrides
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject, probing
-from subclass_lab.subject.traits import drops_keywords, is_keyed, why_no_dense_twin
+from subclass_lab.subject.traits import cuts_the_graph, drops_keywords, is_keyed, why_no_dense_twin
 
 # Runs a cell inside a context, up to the problem of that number, and calls back at each problem.
 Attempt = Callable[[Cell, Any, int | None, Callable[[], object]], Outcome]
@@ -100,6 +100,10 @@ class Diagnosis:
             and self._passes_keywords(cell, problem)
         ):
             return problem._replace(cause=Cause(Fault.KEYWORDS_DROPPED))
+        if cell.area == "autograd" and problem.ending == "wrong" and cuts_the_graph(self.subject):
+            return problem._replace(cause=Cause(Fault.GRAPH_CUT))
+        if problem.cause == Cause(Fault.MOVE_CHANGES):
+            return self._blaming_an_override(cell, problem) or problem
         is_settled = problem.cause and problem.cause.fault in _SETTLED
         if problem.cause == Cause(Fault.MIXES_DEVICES) and cell.area != "compile":
             # An earlier operator may have put one of the tensors on the wrong device.
