@@ -95,6 +95,11 @@ def _empty_like(like: QuantizedTensor, **options: Any) -> Any:
     return _as_a_shard(like, like.shape, options) if like.is_contiguous() else NotImplemented
 
 
+@QuantizedTensor.implements(aten.new_empty.default)
+def _new_empty(like: QuantizedTensor, shape: Sequence[int], **options: Any) -> Any:
+    return _empty_like(like, **options) if tuple(shape) == like.shape else NotImplemented
+
+
 @QuantizedTensor.implements(aten.clone.default)
 def _clone(tensor: QuantizedTensor, **options: Any) -> Any:
     """Of a block of rows and columns, the codes and scales as they are."""

@@ -50,12 +50,13 @@ class ReshapeKeepsTheRowCount(Labelled):
 
 
 @caught_by("metadata.later-instances-leave-it-alone")
-class SharesOneLog(Labelled):
-    shapes = []
-
+class KeepsItsScaleOnTheClass(Labelled):
     def __init__(self, dense, requires_grad=False):
-        self.shapes[:] = [dense.numel()]
-        self.labels = {"shapes": self.shapes}
+        super().__init__(dense)
+        type(self).scale = self.own_scale = float(dense.abs().max())
+
+    def to_dense(self):
+        return self.as_subclass(torch.Tensor) * (self.scale / self.own_scale)
 
 
 @caught_by("metadata.pickling-adds-no-attribute")

@@ -16,7 +16,7 @@ from subclass_lab.zoo.logging_tensor import LoggingTensor
 BASELINE = (
     Path(__file__).with_name("baseline.toml") if torch.__version__.startswith("2.13.") else None
 )
-PARTS = {"ops": ["ops"], "compile": ["compile"], "distributed": ["distributed"]}
+PARTS = {area: [area] for area in ("ops", "compile", "distributed", "libraries")}
 PARTS["the rest"] = [area for area in AREAS if area not in PARTS]
 
 

@@ -44,9 +44,8 @@ _EVERYDAY = (
 
 
 @InScripts.COPIED
-def _as_a_child(x: Any) -> Any:
+def _make_a_child(x: Any) -> None:
     x.__class__ = type(type(x))("Child", (type(x),), {"__slots__": ()})
-    return x
 
 
 @check(level="advisory")
@@ -62,8 +61,9 @@ def child_classes_stay_instances(subject: Subject) -> None:
     for program, variables, _, result in supported_results(subject, _EVERYDAY):
         if type(result) is not subject.cls:
             continue
+        child = subject.make()
         try:
-            child = _as_a_child(subject.make())
+            _make_a_child(child)
             got = run(program, variables | {"x": child})
         except Exception:  # a table of handlers or a constructor may be for this class alone
             continue
