@@ -15,7 +15,8 @@ import psutil
 
 COMMAND = str(Path(sys.executable).with_name("subclass-lab"))
 ROUNDS = 5
-QUICK = ["--skip", "ops,compile,distributed"]
+LATER_AREAS = "devices,distributed,training,libraries"
+QUICK = ["--skip", f"ops,compile,{LATER_AREAS}"]
 
 
 def seconds(command: list[str]) -> float:
@@ -42,10 +43,11 @@ def peak_megabytes(command: list[str]) -> float:
 def main(target: str = "subclass_lab.zoo:LoggingTensor") -> None:
     commands = {
         "--help": [COMMAND, "--help"],
-        f"check {' '.join(QUICK)}": [COMMAND, "check", target, *QUICK],
+        "check, the first ten areas": [COMMAND, "check", target, *QUICK],
         "check --only devices": [COMMAND, "check", target, "--only", "devices"],
         "check --only distributed": [COMMAND, "check", target, "--only", "distributed"],
-        "check --skip distributed": [COMMAND, "check", target, "--skip", "distributed"],
+        "check, the first twelve areas": [COMMAND, "check", target, "--skip", LATER_AREAS],
+        "check --skip libraries": [COMMAND, "check", target, "--skip", "libraries"],
         "check": [COMMAND, "check", target],
     }
     ratios: dict[str, list[float]] = {name: [] for name in commands}

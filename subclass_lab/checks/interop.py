@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
 from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Skip, expect, expect_none, refusable, refusal
+from subclass_lab._signals import Accepted, Refused, Skip, expect, expect_none, refusable, refusal
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
@@ -98,6 +98,8 @@ def meets_a_sibling(subject: Subject) -> None:
         variables["p"] = variables["p"].as_subclass(_Ordinary)
         what = f"with p of an ordinary subclass, `{program}`"
         if error := error_in(program, variables):
+            if error.is_deliberate and error.operator == "aten.alias.default":
+                raise Refused(error)  # the sibling casts the result, which no wrapper allows
             expect_none(error, f"{what} raises")
         else:
             expect_agreement(subject, run(program, variables), due, what, None, SEVERAL_STEPS)

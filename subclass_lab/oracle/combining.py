@@ -18,18 +18,22 @@ def expect_neither_is_taken_for_both(
     """A class that combines two labels gives one answer, whichever operand comes first."""
     for program in supported(subject, programs):
         for name, other in other_labels(subject, kinds).items():
-            x, y = subject.make(), subject.make(variant=1)
-            usual = getattr(x, name)
-            setattr(y, name, other)
-            try:
-                first = getattr(run(program, {"x": x, "y": y}), name, None)
-                second = getattr(run(program, {"x": y, "y": x}), name, None)
-            except Exception as error:
-                refusal(error, program)  # which is a right answer here, unless it is an accident
-                continue
-            message = _message(program, name, usual, other)
-            for taken in ((usual, other), (other, usual)):
-                expect((first, second) != taken, message, Fault.TAKES_ONE_FOR_BOTH)
+            _expect_one_answer(subject, program, name, other)
+
+
+def _expect_one_answer(subject: Subject, program: str, name: str, other: object) -> None:
+    x, y = subject.make(), subject.make(variant=1)
+    usual = getattr(x, name)
+    setattr(y, name, other)
+    try:
+        first = getattr(run(program, {"x": x, "y": y}), name, None)
+        second = getattr(run(program, {"x": y, "y": x}), name, None)
+    except Exception as error:
+        refusal(error, program)  # which is a right answer here, unless it is an accident
+        return
+    message = _message(program, name, usual, other)
+    for taken in ((usual, other), (other, usual)):
+        expect((first, second) != taken, message, Fault.TAKES_ONE_FOR_BOTH)
 
 
 @InScripts.LEFT_OUT

@@ -47,7 +47,8 @@ def test_importing_the_layer_pulls_in_torch_alone():
         "print(sorted(m for m in new if not m.startswith(('torch', 'subclass_lab.reducers', 'subclass_lab._torch'))))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout == "['subclass_lab', 'subclass_lab._atomic', 'subclass_lab._script_forms']\n"
+    plain_data = ["subclass_lab._areas", "subclass_lab._atomic", "subclass_lab._script_forms"]
+    assert done.stdout == f"{['subclass_lab', *plain_data]}\n"
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -111,6 +111,9 @@ class Scripted:
     def run(self, cell, with_mixin=False):
         return self.outcomes[cell.reducer]
 
+    def for_cell(self, cell):
+        return self
+
     def call(self, method, cell, problem, timeout):
         return problem
 

@@ -202,7 +202,7 @@ def test_a_run_that_leaves_out_the_broken_fact_says_so():
 
 def test_every_fault_of_a_class_has_advice():
     of_torch = {Fault.LAZY_BITS, Fault.GRAPH_BREAK}
-    assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, *of_torch}
+    assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, Fault.NOT_RUN, *of_torch}
 
 
 @pytest.mark.parametrize(

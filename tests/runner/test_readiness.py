@@ -77,7 +77,7 @@ def test_every_format_says_what_is_required(form):
 
 def test_require(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = "check", "subclass_lab.zoo:LoggingTensor", "--only", "interop.autocast"
+    command = "check", "subclass_lab.zoo:LoggingTensor", "--only", "autocast,mixed-precision"
     done = invoke(*command, "--require", "amp", "--json", "r.json")
     assert (done.exit_code, "works    amp" in done.output) == (0, True)
     written = json.loads((tmp_path / "r.json").read_text())["readiness"]["logging_tensor"]

@@ -269,7 +269,14 @@ def test_a_proxy_is_read_through_its_handler():
 @pytest.mark.parametrize("cls", [Measured, Labelled, Coded, Dithered])
 def test_every_cell_ends_alone_as_it_does_after_the_others(cls):
     chosen = cells(
-        skip=["ops.opinfo", "compile", "distributed", "another-process", "dataloader-worker"]
+        skip=[
+            "ops.opinfo",
+            "compile",
+            "distributed",
+            "another-process",
+            "dataloader-worker",
+            "libraries",
+        ]
     )
     chosen = [c for c in chosen if c.reducer != "lab" and not c.can_crash_torch]
     shared = hosting(cls)

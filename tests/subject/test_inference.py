@@ -27,7 +27,7 @@ def test_a_constructor_and_own_storage():
 def test_a_classmethod_and_a_lossy_value():
     subject = build(zoo.QuantizedTensor)
     assert subject.notes[0] == "built with QuantizedTensor.from_dense(dense)"
-    assert (subject.is_lossy, subject.autograd) == (True, "frozen")
+    assert (subject.is_lossy, subject.autograd) == (True, "leaf")  # it takes a gradient step
     assert not subject.info.closed_under_ops
 
 

@@ -13,6 +13,11 @@ def measured(**declared):
     return SubclassInfo("x", from_dense=Measured, **declared)
 
 
+class ReadOnly(Coded):
+    def add_(self, other, *, alpha=1):
+        raise NotImplementedError
+
+
 class Unset(Labelled):
     def __init__(self, dense, rate=16000):
         self.labels, self.rate = None, rate
@@ -21,7 +26,8 @@ class Unset(Labelled):
 @pytest.mark.parametrize(
     ("subject", "words"),
     [
-        (Coded, 'taken for frozen, so it is not trained; if it trains, declare autograd="leaf"'),
+        (ReadOnly, 'taken for frozen, so it is not trained; if it trains, declare autograd="leaf"'),
+        (Coded, 'it takes a gradient step, so it is trained, unless you declare autograd="frozen"'),
         (Coded, "lossy: what it encodes may be off by one step, 0.8% of the largest value"),
         (Coded, "its operations may return plain tensors"),
         (Unset, "its attributes (labels, rate) are all None or defaults"),

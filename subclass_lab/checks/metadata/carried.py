@@ -10,7 +10,7 @@ from subclass_lab._check import Param, check
 from subclass_lab._signals import Skip, Violation, expect, summarize
 from subclass_lab._torch import dispatch
 from subclass_lab.oracle import round_trips
-from subclass_lab.oracle.programs import error_in, lines, operands, supported_results
+from subclass_lab.oracle.programs import lines, operands, run, supported_results
 from subclass_lab.oracle.state import (
     cause_of_change,
     keeps_type,
@@ -257,6 +257,13 @@ _WITH_TWO = ("x + y", "y * x", "torch.cat([y, x])")
 _RETURNING_AN_OPERAND = ("torch.broadcast_tensors(x, y)", "torch.atleast_1d(x, y)", "y.type_as(x)")
 
 
+def _run_unless_refused(program: str, variables: dict[str, Any]) -> None:
+    try:
+        run(program, variables)
+    except Exception:  # a right answer to operands that differ, in a script too
+        return
+
+
 @check(params=(KIN,), level="optional")
 def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
     """An out-of-place operation leaves the state of its operands as it was.
@@ -277,7 +284,7 @@ def operands_are_untouched(subject: Subject, family: tuple[str, ...]) -> None:
             else unchanged(subject, y, f"y, in `{program}`,", stamps)
         )
         with unchanged(subject, x, f"x, in `{program}`,", stamps), of_y:
-            error_in(program, variables)
+            _run_unless_refused(program, variables)
 
 
 @check(level="advisory")

@@ -40,7 +40,11 @@ def as_on_cuda(
 
 @functools.lru_cache(maxsize=16)
 def _naming_cuda(class_files: tuple[str, ...]) -> dict[FunctionType, CodeType]:
-    functions = (obj for obj in gc.get_objects() if type(obj) is FunctionType)
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # frozen objects are not listed
+    functions = [obj for obj in gc.get_objects() if type(obj) is FunctionType]
+    if was_frozen:
+        gc.freeze()
     own = (f for f in functions if f.__code__.co_filename.startswith(class_files))
     return {f: code for f in own if (code := _renamed(f.__code__)) != f.__code__}
 
