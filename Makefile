@@ -36,7 +36,7 @@ bench: $(INSTALLED)
 
 ecosystem:
 	test -x $(ECOSYSTEM_VENV)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM_VENV)
-	$(ECOSYSTEM_VENV)/bin/python -m pip install --quiet -r examples/ecosystem/requirements.txt -e .
+	$(ECOSYSTEM_VENV)/bin/python -m pip install --quiet -r examples/ecosystem/requirements.txt -e '.[libraries]'
 	$(ECOSYSTEM_VENV)/bin/python examples/ecosystem/survey.py
 
 $(INSTALLED): pyproject.toml

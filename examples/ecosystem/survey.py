@@ -1,4 +1,4 @@
-"""Run the lab on every library here, and write the table in docs/ecosystem.md.
+"""Run the lab on every library here, and write the tables in docs/ecosystem.md.
 
 `make ecosystem` installs them and runs this. Full reports and scripts go to build/ecosystem/.
 """
@@ -24,9 +24,16 @@ LIBRARIES = {
     "of_torchvision": "torchvision",
 }
 STATUSES = ("pass", "fail", "upstream", "unsupported", "skip")
+MARKS = {
+    "works": "works",
+    "wrong": "**wrong**",
+    "blocked": "blocked",
+    "upstream": "torch",
+    "untried": "-",
+}
 
 
-def results_of(module):
+def report_of(module):
     report, page = OUTPUT / f"{module}.json", OUTPUT / f"{module}.html"
     report.unlink(missing_ok=True)
     outputs = ["--json", report, "--html", page, "--repro-dir", OUTPUT / module]
@@ -34,7 +41,7 @@ def results_of(module):
     command = [sys.executable, "-m", "subclass_lab", "check", target, "--timeout", "20", *outputs]
     if subprocess.run(command, cwd=ROOT).returncode not in (0, 1):
         sys.exit(f"the run on {module} could not be done; {PAGE.name} is left as it was")
-    return json.loads(report.read_text(encoding="utf-8"))["results"]
+    return json.loads(report.read_text(encoding="utf-8"))
 
 
 def row(library, subject, results):
@@ -45,17 +52,32 @@ def row(library, subject, results):
     return [f"{library} {version(library)}", f"`{subject}`", *counts, causes, areas]
 
 
+def readiness_row(subject, readiness):
+    return [f"`{subject}`", *(MARKS[entry["status"]] for entry in readiness.values())]
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
+
+
 def main():
     OUTPUT.mkdir(parents=True, exist_ok=True)
-    header = ["library", "class", *STATUSES, "findings", "areas that fail"]
-    rows = [header, ["---"] * len(header)]
+    counts, readiness = [], {}
     for module, library in LIBRARIES.items():
-        results = results_of(module)
-        for subject in dict.fromkeys(result["subject"] for result in results):
-            rows.append(row(library, subject, [r for r in results if r["subject"] == subject]))
-    table = "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in rows)
+        report = report_of(module)
+        readiness |= report["readiness"]
+        for subject in report["readiness"]:
+            results = [result for result in report["results"] if result["subject"] == subject]
+            counts.append(row(library, subject, results))
+    workflows = next(iter(readiness.values()))
+    tables = [
+        table(["class", *workflows], [readiness_row(*item) for item in readiness.items()]),
+        table(["library", "class", *STATUSES, "findings", "areas that fail"], counts),
+    ]
     text = PAGE.read_text(encoding="utf-8")
-    PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: table, text, count=1), encoding="utf-8")
+    text = re.sub(r"(?m)(^\|.*\n)+", lambda _: tables.pop(0), text, count=len(tables))
+    PAGE.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ _QUERIES = frozenset(
     {"size", "stride", "dim", "numel", "storage_offset", "device", "layout"}
     | {"is_contiguous", "is_strides_like_format", "is_non_overlapping_and_dense"}
 )
+_SIMPLE = frozenset({type(None), bool, int, float, str, torch.dtype})
 # Batch norm updates these without saying so in its schema.
 _SILENTLY_WRITTEN = ("running_mean", "running_var")
 
@@ -68,7 +69,36 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    """As ``tree_leaves``. This and ``map_tensors`` are far quicker on the usual containers."""
+    cls = type(tree)
+    if cls is tuple or cls is list or cls is dict:
+        return [leaf for one in (tree.values() if cls is dict else tree) for leaf in leaves_of(one)]
+    return [tree] if cls in _SIMPLE or isinstance(tree, Tensor) else tree_leaves(tree)
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    cls = type(tree)
+    if cls is tuple or cls is list:
+        return cls([map_tensors(function, one) for one in tree])
+    if cls is dict:
+        return {key: map_tensors(function, one) for key, one in tree.items()}
+    if isinstance(tree, Tensor):
+        return function(tree)
+    return tree if cls in _SIMPLE else tree_map_only(Tensor, function, tree)
+
+
+@script_form_of(map_tensors)
+def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map_only(Tensor, function, tree)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+@script_form_of(tensors_in)
+def _tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 

@@ -1,9 +1,11 @@
 """Torch's own operator database, which lives in its test suite."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,12 +24,26 @@ def operators() -> dict[str, Any]:
     accelerators.keep_quiet_about_the_runtime()
     unfrozen = not torch.backends.flags_frozen()
     try:
-        with warnings.catch_warnings(action="ignore"), randomness.restoring():
+        with warnings.catch_warnings(action="ignore"), randomness.restoring(), _no_hypothesis():
             op_db = importlib.import_module(HOME).op_db
     finally:
         sys.argv = arguments
         torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = unfrozen
     return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+
+
+@contextlib.contextmanager
+def _no_hypothesis() -> Iterator[None]:
+    """Torch's tests would import it, which is slow, and the sweep has no use for it."""
+    if "hypothesis" in sys.modules:
+        yield
+        return
+    sys.modules["hypothesis"] = None  # type: ignore[assignment]
+    try:
+        with contextlib.redirect_stdout(None):  # where torch says that it is missing
+            yield
+    finally:
+        del sys.modules["hypothesis"]
 
 
 def gives_unwritten_memory(op: Any) -> bool:

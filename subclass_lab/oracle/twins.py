@@ -127,14 +127,14 @@ def difference(
                 text = f"expected a result with .{field}, got a {type(got).__name__}"
                 return Mismatch(Aspect.NAMES, text)
     values, wanted = subject.read_all(got), subject.read_all(expected)
-    for tensor, value in zip(dispatch.tree_leaves(got), dispatch.tree_leaves(values), strict=True):
+    for tensor, value in zip(dispatch.leaves_of(got), dispatch.leaves_of(values), strict=True):
         if isinstance(tensor, Tensor) and not tensor.is_nested:
             reported, held = (f"{t.dtype} {tuple(t.shape)}" for t in (tensor, value))
             if reported != held:
                 return Mismatch(Aspect.MISREPORTED, f"it reports {reported} but holds {held}")
     if not mismatch(values, wanted):
         return None
-    leaves = [dispatch.tree_leaves(tree) for tree in (got, values, wanted)]
+    leaves = [dispatch.leaves_of(tree) for tree in (got, values, wanted)]
     if len(leaves[1]) != len(leaves[2]):
         return mismatch(values, wanted)
     triples = zip(*leaves, strict=True)

@@ -31,7 +31,7 @@ class Mismatch:
 
 def mismatch(actual: Any, expected: Any, allowed: Tolerance = NO_TOLERANCE) -> Mismatch | None:
     """How two results differ, beyond rounding and the tolerance. They hold plain tensors only."""
-    got, wanted = dispatch.tree_leaves(actual), dispatch.tree_leaves(expected)
+    got, wanted = dispatch.leaves_of(actual), dispatch.leaves_of(expected)
     if len(got) != len(wanted):
         return Mismatch(Aspect.COUNT, f"expected {len(wanted)} results, got {len(got)}")
     for one, other in zip(got, wanted, strict=True):

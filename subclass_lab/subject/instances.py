@@ -268,7 +268,7 @@ class Subject:
             return self.read(result)
         if self.info.ranks:
             result = dispatch.tree_map_only((int, float), as_on_rank_0, result)
-        return dispatch.tree_map_only(Tensor, self.read, result)
+        return dispatch.map_tensors(self.read, result)
 
     def observe(self, instance: Tensor, with_use: bool = True) -> dict[str, Any]:
         """What a user sees of an instance: its value, and the result of its own operation."""

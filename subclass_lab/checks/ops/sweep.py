@@ -148,7 +148,7 @@ def _reference(
         # Under a mode, composite operators take the paths that they take for a subclass.
         with dispatch.Recorder() as recorder:
             repeated = _call(op, trial.form, replaced(arguments, again))
-        results = [dispatch.tree_map_only(Tensor, Tensor.to_dense, r) for r in (repeated, expected)]
+        results = [dispatch.map_tensors(Tensor.to_dense, r) for r in (repeated, expected)]
         differs = mismatch([results[0], again], [results[1], plain])
     except Exception as error:
         raise Skip(_why_not_plain(error)) from None

@@ -146,7 +146,7 @@ def _resized(subject: Subject, arguments: Any, position: int) -> Any:
 
 def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:
     seed_everything(subject.recipe.seed)
-    found = []
+    found, too_large = [], 0
     with contextlib.suppress(Exception):  # some need a package that is not installed
         samples = opinfo.samples(op, subject.device, dtype)
         for sample in itertools.islice(samples, None if subject.thorough else _SAMPLES_READ):
@@ -155,17 +155,20 @@ def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:
             is_small = subject.thorough or sum(t.numel() for t in tensors) <= _LARGEST_INPUT
             if tensors and is_small and all(t.layout is torch.strided for t in tensors):
                 found.append(arguments)
+            elif not is_small and (too_large := too_large + 1) == _SAMPLES_TRIED and found:
+                break  # they take long to draw, and larger ones tend to follow
     return found
 
 
 def _varied(samples: list[Any], chooser: random.Random, count: int) -> list[Any]:
     """A few samples, each with as many arguments as possible that the earlier ones did not have."""
-    pool, covered = chooser.sample(samples, len(samples)), set[str]()
+    pool = [(sample, _traits(sample)) for sample in chooser.sample(samples, len(samples))]
     chosen: list[Any] = []
+    covered = set[str]()
     while pool and len(chosen) < count:
-        index = max(range(len(pool)), key=lambda i: len(_traits(pool[i]) - covered))
-        covered |= _traits(pool[index])
-        chosen.append(pool.pop(index))
+        sample, traits = pool.pop(max(range(len(pool)), key=lambda i: len(pool[i][1] - covered)))
+        covered |= traits
+        chosen.append(sample)
     return chosen
 
 
@@ -195,7 +198,7 @@ def operand_positions(arguments: Any) -> list[int]:
 
 def replaced(tree: Any, tensors: list[Tensor]) -> Any:
     supply = iter(tensors)
-    return dispatch.tree_map_only(Tensor, lambda _: next(supply), tree)
+    return dispatch.map_tensors(lambda _: next(supply), tree)
 
 
 def copy_of(tensor: Tensor, strided: bool = False) -> Tensor:
