@@ -15,13 +15,13 @@ import platform
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import safetensors.torch
 import torch
+from timing import best_times, report
 from torch.utils._pytree import tree_map_only
 
 from subclass_lab import reducers
@@ -53,18 +53,6 @@ def small(count: int) -> list[PassThrough]:
     return [PassThrough(torch.ones(4, 4)) for _ in range(count)]
 
 
-def best_times(*candidates: Callable[[], object], rounds: int = 9) -> list[float]:
-    best = [float("inf")] * len(candidates)
-    for _ in range(rounds):
-        for index, candidate in enumerate(candidates):
-            gc.collect()
-            start = time.perf_counter()
-            result = candidate()
-            best[index] = min(best[index], time.perf_counter() - start)
-            del result  # freeing is not part of the work
-    return best
-
-
 def out_of_band(obj: object) -> object:
     buffers: list[pickle.PickleBuffer] = []
     return reducers.dumps(obj, 5, buffer_callback=buffers.append), buffers
@@ -92,13 +80,6 @@ def measure_growth(work: Callable[[Any], object], count: int | None) -> int:
 def peak_growth(work: Callable[[Any], object], count: int | None = None) -> int:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure_growth, work, count).result()
-
-
-def report(name: str, ratio: float, *, at_least: float = 0, at_most: float = 0) -> bool:
-    met = ratio >= at_least if at_least else ratio <= at_most
-    target = f"at least {at_least}x" if at_least else f"at most {at_most}x"
-    print(f"  {name:34}{ratio:7.2f}x   {target}{'' if met else '   MISSED'}")
-    return met
 
 
 def speedups() -> list[bool]:

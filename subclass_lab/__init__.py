@@ -30,7 +30,7 @@ _HOMES |= {"simulated_device": "_torch.simulated"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("authoring", "reducers", "zoo"):
+    if name in ("authoring", "bases", "reducers", "zoo"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,13 +18,26 @@ __all__ = ["SubclassInfo"]
 _AUTOGRAD = ("leaf", "frozen", "none")
 
 
+@dataclass(frozen=True)
+class _OnRandomValues:
+    from_dense: Callable[[torch.Tensor], torch.Tensor]
+    dtype: torch.dtype | None
+
+    def __call__(self, shape: int | Sequence[int]) -> torch.Tensor:
+        import torch  # an info can be made without it
+
+        dense = torch.randn(shape)
+        is_whole = self.dtype and not (self.dtype.is_floating_point or self.dtype.is_complex)
+        return self.from_dense((dense.abs() * 4 if is_whole else dense).to(self.dtype))
+
+
 @dataclass(frozen=True, eq=False)
 class SubclassInfo:
     """What the lab must know about a subclass. Give exactly one of the two factories.
 
     Attributes:
         name: the subject's name in reports.
-        create_fn: builds an instance from a shape.
+        create_fn: builds an instance from a shape. By default, ``from_dense`` on random values.
         closed_under_ops: False if operations return plain tensors by design.
         from_dense: builds an instance from a plain tensor.
         to_dense: reads an instance as a plain tensor. By default the lab finds a way.
@@ -74,7 +87,10 @@ class SubclassInfo:
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
         self._require("name", bool(self.name.strip()), "more than blanks", ValueError)
-        if (self.create_fn is None) == (self.from_dense is None):
+        # dataclasses.replace hands the derived one back.
+        is_given = self.create_fn is not None and not isinstance(self.create_fn, _OnRandomValues)
+        has_both, has_none = is_given and self.from_dense, not (self.create_fn or self.from_dense)
+        if has_both or has_none:
             raise ValueError(
                 f"SubclassInfo {self.name!r} needs exactly one of create_fn (shape to instance) "
                 "and from_dense (plain tensor to instance)"
@@ -98,6 +114,9 @@ class SubclassInfo:
         self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]")
         self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
+        if self.from_dense:
+            derived = _OnRandomValues(self.from_dense, self.dtypes[0] if self.dtypes else None)
+            object.__setattr__(self, "create_fn", derived)
         reasons = self.expected_failures
         valid = isinstance(reasons, Mapping) and all(map(_is_text, reasons))
         valid = valid and all(map(_is_reason, reasons.values()))

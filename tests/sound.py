@@ -2,8 +2,8 @@
 
 import torch
 
+from hand_written import HandWritten
 from subclass_lab._torch import dispatch
-from subclass_lab.zoo.forwarding import ForwardingTensor
 
 
 def require_agreement(func, operands, name):
@@ -14,7 +14,7 @@ def require_agreement(func, operands, name):
             raise ValueError(f"the operands differ in {name}")
 
 
-class Measured(ForwardingTensor):
+class Measured(HandWritten):
     """A traceable wrapper with a unit, and a list of tags."""
 
     require_agreement = staticmethod(require_agreement)

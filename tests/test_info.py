@@ -42,3 +42,9 @@ def test_exactly_one_factory(factories):
 def test_a_bad_field_is_named(field, value):
     with pytest.raises((TypeError, ValueError), match=f"{field} must be"):
         SubclassInfo(**{"name": "name", "from_dense": torch.clone, field: value})
+
+
+def test_create_fn_is_derived_and_follows_a_replaced_factory():
+    info = SubclassInfo("name", from_dense=torch.abs, dtypes=[torch.int32])
+    assert (info.create_fn(3).shape, info.create_fn((2, 3)).dtype) == ((3,), torch.int32)
+    assert dataclasses.replace(info, from_dense=torch.zeros_like).create_fn(2).tolist() == [0, 0]

@@ -17,6 +17,7 @@ PUBLIC = {
     "": "Report Result SubclassInfo check_subclass fuzz_subclass parametrize_with_checks "
     "parametrize_with_fuzzing register simulated_device",
     ".authoring": "Subject Twins check expect skip",
+    ".bases": "AnnotatedTensor EncodedTensor ForwardingTensor WrapperTensor field",
     ".checks": "AREAS CHECKS Check",
     ".checks.metadata": "carried reported",
     ".cli": "main",

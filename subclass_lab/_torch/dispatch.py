@@ -112,18 +112,6 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
 
 
-def decompose_if_skipped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a composite operator as its parts, or return NotImplemented if it is not one.
-
-    Autograd normally does this. Inference mode skips autograd, and then ``reshape`` or ``to``
-    arrives whole, with a schema that says "view" even when it copies.
-    """
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), composite):
-        return func._op_dk(composite, *args, **kwargs)
-    return NotImplemented
-
-
 class Recorder(TorchDispatchMode):
     """Notes the ATen operators that run."""
 

@@ -10,6 +10,7 @@ MIXIN = (
     "inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
     "this cell was run again with it, and passed."
 )
+BASE = "inherit `subclass_lab.bases.{}`: a class on it passed this cell."
 BITS = (
     "Torch ignores an inner tensor's conjugate and negative bits. Mirror them on the wrapper, "
     "with `torch._C._set_conj` and `torch._C._set_neg`."

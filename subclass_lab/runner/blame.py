@@ -14,6 +14,12 @@ from subclass_lab.runner.cells import Cell, Family, Profile
 from subclass_lab.runner.executors import Executor
 
 Trial = Cell | Program
+_REFERENCES = {
+    "wrapper": "ForwardingTensor",
+    "traceable wrapper": "ForwardingTensor",
+    "__torch_function__": "AnnotatedTensor",
+    "Parameter": "Parameter",
+}
 _CARRY_STATE = ("__getstate__", "__setstate__")
 
 
@@ -87,8 +93,10 @@ class Controls:
 
     def is_avoidable(self, family: Family, cell: Cell) -> bool:
         """Whether a well-written class of the family passes the cell."""
-        reference = Family(family.name, (), (), is_reference=True)
-        return family.name != "plain" and self.run(reference, cell).ending == "pass"
+        return family.name != "plain" and self.passes(_REFERENCES[family.name], cell)
+
+    def passes(self, reference: str, cell: Cell) -> bool:
+        return self.run(Family(reference, (), (), is_reference=True), cell).ending == "pass"
 
 
 def with_label(cell: Cell, parameter: str, label: str) -> Cell:

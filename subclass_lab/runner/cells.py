@@ -101,6 +101,7 @@ class Profile(NamedTuple):
         replaced: the protocol methods that it overrides without calling torch's.
         ranks: those that its info asks for.
         most_ranks: how many a cell can have, and why no more.
+        base: the name of the base class that it could inherit.
     """
 
     name: str
@@ -113,6 +114,7 @@ class Profile(NamedTuple):
     has_dispatch: bool = False
     ranks: int | None = None
     most_ranks: tuple[float, str] = (0, "")
+    base: str | None = None
 
 
 class InfoSource(NamedTuple):

@@ -155,6 +155,8 @@ class Judge:
                 fix, is_avoidable = self._way_around()
             if is_avoidable and BREAKS_GRAPHS in problem.control_flags:
                 cause, fix = Cause(Fault.GRAPH_BREAK), advice.GRAPH_BREAK
+            if is_avoidable and fix != advice.sentence(advice.MIXIN):
+                fix = self._with_the_base(fix)
             texts: dict[str, Any] = {"cause": str(cause), "fix": fix, "avoidable": is_avoidable}
             return result_of(profile, cell.id, status, problem, rule=cell.rule, **texts)
         cause, problem = self._own_cause(problem)
@@ -162,7 +164,7 @@ class Judge:
         if status in ("fail", "warn"):
             methods = own_methods(profile, cell, problem)
             heading, fix = advice.for_cause(cause, cell, profile.has_dispatch, methods)
-            texts |= {"heading": heading, "fix": self._with_the_mixin(fix, problem)}
+            texts |= {"heading": heading, "fix": self._with_an_offer(fix, problem)}
         return result_of(profile, cell.id, status, problem, rule=cell.rule, **texts)
 
     def _own_cause(self, problem: Outcome) -> tuple[Cause, Outcome]:
@@ -191,12 +193,19 @@ class Judge:
     def _passes_with_the_mixin(self) -> bool:
         return self.cell.reducer == "torch" and self.executor.run(self.cell, True).ending == "pass"
 
-    def _with_the_mixin(self, fix: str | None, problem: Outcome) -> str | None:
+    def _with_an_offer(self, fix: str | None, problem: Outcome) -> str | None:
         # Trying it after a crash or a hang would be slow. An override of its own comes before it.
         is_worth_trying = problem.ending not in _STOPS and not problem.methods
-        return (
-            f"{fix} Or {advice.MIXIN}" if is_worth_trying and self._passes_with_the_mixin() else fix
-        )
+        if is_worth_trying and self._passes_with_the_mixin():
+            return f"{fix} Or {advice.MIXIN}"
+        return self._with_the_base(fix)
+
+    def _with_the_base(self, fix: str | None) -> str | None:
+        base = self.profile.base
+        if not (base and self.cell.source is None and self.controls.passes(base, self.cell)):
+            return fix
+        offer = advice.BASE.format(base)
+        return f"{fix} Or {offer}" if fix else advice.sentence(offer)
 
     def _way_around(self) -> tuple[str | None, bool]:
         """What to do about a fault of torch, and whether the class's author can do it."""

@@ -79,11 +79,11 @@ def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) ->
             subject = _attempt(Recipe(info, tuple(shape), dtype, device, seed), given)
         except _Unusable as problem:
             first_problem = first_problem or problem
-            if info.shapes and (info.dtypes or info.create_fn):
+            if info.shapes and (info.dtypes or not info.from_dense):
                 break  # the user says that this input works
             continue
         # A factory may add dimensions to a small input, and leave a larger one as it is.
-        if info.shapes or info.create_fn or subject.is_ragged or subject.shape == tuple(shape):
+        if info.shapes or not info.from_dense or subject.is_ragged or subject.shape == tuple(shape):
             return subject
         reshaping = reshaping or subject
     if reshaping:

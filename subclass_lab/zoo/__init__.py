@@ -1,5 +1,6 @@
 """Specimen subclasses, written to be copied, and the database of subjects."""
 
+from subclass_lab.bases import WrapperTensor
 from subclass_lab.zoo.custom_geometry import (
     WrapperTensorWithCustomSizes,
     WrapperTensorWithCustomStrides,
@@ -11,7 +12,6 @@ from subclass_lab.zoo.logging_tensor import LoggingTensor
 from subclass_lab.zoo.non_wrapper import NonWrapperTensor
 from subclass_lab.zoo.quantized import QuantizedTensor
 from subclass_lab.zoo.sparse import SparseTensor
-from subclass_lab.zoo.wrapper import WrapperTensor
 
 __all__ = [
     "DiagTensorBelow",

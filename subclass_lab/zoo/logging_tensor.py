@@ -1,23 +1,28 @@
-"""A wrapper with ``__slots__`` that records the ATen calls it sees."""
+"""Shows: a wrapper with ``__slots__`` that records the ATen calls it sees.
+
+Trade-off: a compiled graph would run none of its Python, so it is not traceable.
+"""
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from torch import Tensor
 
-from subclass_lab._torch import dispatch
-from subclass_lab.reducers import ReducibleMixin
-from subclass_lab.zoo.forwarding import ForwardingTensor
+from subclass_lab.bases import ForwardingTensor
 
 # Not thread-local: the backward pass may run on another thread.
 _logs: list[list[str]] = []
 _logs_lock = threading.Lock()
 
 
-class LoggingTensor(ReducibleMixin, ForwardingTensor):
+class LoggingTensor(ForwardingTensor):
     __slots__ = ("wrapped",)
+    traceable = False
+
+    def __new__(cls, inner: Tensor, requires_grad: bool = False) -> Self:
+        return super().__new__(cls, inner, requires_grad)
 
     @classmethod
     @contextlib.contextmanager
@@ -33,7 +38,7 @@ class LoggingTensor(ReducibleMixin, ForwardingTensor):
                 _logs[:] = [other for other in _logs if other is not log]
 
     @classmethod
-    def compute(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def compute(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not _logs:
             return func(*args, **kwargs)
         # Described before the call, which may reshape an argument.
@@ -44,12 +49,10 @@ class LoggingTensor(ReducibleMixin, ForwardingTensor):
         return result
 
 
-class _Shape(str):
-    __repr__ = str.__str__
-
-
 def _show(value: Any) -> str:
-    def shape(tensor: Tensor) -> _Shape:
-        return _Shape(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}")
-
-    return repr(dispatch.tree_map_only(Tensor, shape, value))
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, list | tuple):
+        members = ", ".join(map(_show, value))
+        return f"[{members}]" if isinstance(value, list) else f"({members})"
+    return repr(value)

@@ -1,32 +1,36 @@
-"""A subclass with real storage and a ``__torch_function__``."""
+"""Shows: a subclass with real storage, whose ``__torch_function__`` stamps each result.
+
+Trade-off: it is quick and works with every library, but nothing below autograd knows the class.
+"""
 
 import warnings
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-from subclass_lab._torch import dispatch, distributed, shell
-from subclass_lab.reducers import ReducibleMixin
+from subclass_lab.bases import AnnotatedTensor, field
 
 
-class NonWrapperTensor(ReducibleMixin, Tensor):
+class NonWrapperTensor(AnnotatedTensor):
     """``extra_state["last_func_called"]`` names the function that last returned this tensor."""
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
-        return shell.make_subclass(cls, data, requires_grad, {})
+    extra_state: dict[str, str | None] = field(
+        {"last_func_called": None}, combine=lambda states: states[0]
+    )
 
-    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
-        self.extra_state: dict[str, str | None] = {"last_func_called": None}
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
+        return super().__new__(cls, data, requires_grad)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.chunk and distributed.is_in_a_group():  # as FSDP2 and DTensor make shards
+        # That is how FSDP2 and DTensor make shards.
+        if func is torch.chunk and distributed.is_available() and distributed.is_initialized():
             warnings.warn(
                 f"inside a DTensor, a {cls.__name__} becomes a plain tensor", stacklevel=2
             )
         result = super().__torch_function__(func, types, args, kwargs)
-        for tensor in dispatch.tree_leaves(result):
+        for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, cls):
                 tensor.extra_state = {"last_func_called": func.__name__}
         return result

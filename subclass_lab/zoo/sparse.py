@@ -1,26 +1,28 @@
-"""Non-zero values and their indices."""
+"""Shows: non-zero values and their indices, in parts whose size depends on the value.
 
+Trade-off: operators return sparse tensors, however dense their result, and it cannot be compiled.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from subclass_lab.zoo.encoded import EncodedTensor
+from subclass_lab.zoo.encoded import EncodedSpecimen
 
 aten = torch.ops.aten
 
 
-class SparseTensor(EncodedTensor):
-    """``indices`` has a row for each value. Operators return sparse tensors."""
+class SparseTensor(EncodedSpecimen):
+    """``indices`` has a row for each value."""
 
-    part_names = ("nonzero_values", "nonzero_indices")  # Tensor has values() and indices()
-    constant_names = ("dense_shape",)
+    traceable = False
 
-    @classmethod
-    def get_wrapper_properties(
+    def __new__(
         cls, size: Sequence[int], values: Tensor, indices: Tensor, requires_grad: bool = False
-    ) -> tuple[Tensor, dict[str, Any]]:
+    ) -> Self:
         if values.dim() != 1 or indices.shape != (len(values), len(size)):
             raise ValueError(
                 f"expected n values and n x {len(size)} indices, "
@@ -28,39 +30,34 @@ class SparseTensor(EncodedTensor):
             )
         if not cls.can_hold(values.dtype):
             raise TypeError(f"a SparseTensor cannot hold {values.dtype}")
-        return values, {"size": size, "requires_grad": requires_grad}
-
-    def __init__(
-        self, size: Sequence[int], values: Tensor, indices: Tensor, requires_grad: bool = False
-    ) -> None:
-        self.dense_shape = tuple(size)
-        self.nonzero_values = values.detach()
-        self.nonzero_indices = indices
+        parts = {"nonzero_values": values, "nonzero_indices": indices}
+        return cls.from_parts(parts, size, values.dtype, requires_grad)
 
     @classmethod
     def from_dense(cls, dense: Tensor, requires_grad: bool = False) -> Self:
-        values, indices = cls.encode(dense.detach())
+        values, indices = cls.encode(dense.detach()).values()
         return cls(dense.shape, values, indices, requires_grad)
 
-    @property
-    def whole_shape(self) -> tuple[int, ...]:
-        return self.dense_shape
+    @staticmethod
+    def encode(dense: Tensor) -> dict[str, Tensor]:
+        if dense.is_meta:
+            indices = dense.new_empty(0, dense.dim(), dtype=torch.int64)
+            return {"nonzero_values": dense.new_empty(0), "nonzero_indices": indices}
+        stored = dense != 0
+        if dense.is_floating_point():
+            stored |= dense.signbit()  # -0.0 decides the sign of 1 / x
+        return {"nonzero_values": dense[stored], "nonzero_indices": stored.nonzero()}
 
-    def decode(self) -> Tensor:
-        whole = self.nonzero_values.new_zeros(self.dense_shape)
-        strides = self.nonzero_indices.new_tensor(whole.stride())
-        flat_indices = (self.nonzero_indices * strides).sum(1)
-        whole.view(-1)[flat_indices] = self.nonzero_values
-        return whole
+    @staticmethod
+    def decode(nonzero_values: Tensor, nonzero_indices: Tensor, shape: torch.Size) -> Tensor:
+        dense = nonzero_values.new_zeros(shape)
+        flat_indices = (nonzero_indices * nonzero_indices.new_tensor(dense.stride())).sum(1)
+        dense.view(-1)[flat_indices] = nonzero_values
+        return dense
 
     @classmethod
-    def encode(cls, whole: Tensor) -> tuple[Tensor, ...]:
-        if whole.is_meta:
-            return whole.new_empty(0), whole.new_empty(0, whole.dim(), dtype=torch.int64)
-        stored = whole != 0
-        if whole.is_floating_point():
-            stored |= whole.signbit()  # -0.0 decides the sign of 1 / x
-        return whole[stored], stored.nonzero()
+    def can_hold(cls, dtype: torch.dtype) -> bool:
+        return not dtype.is_complex  # a conjugate view is not a window
 
     @classmethod
     def wrap_result(cls, dense: Tensor) -> Tensor:
@@ -68,23 +65,29 @@ class SparseTensor(EncodedTensor):
         if not (is_plain and cls.can_hold(dense.dtype)):
             return dense
         # Encoded in memory order, so that the result has the strides that callers expect.
-        order = sorted(range(dense.dim()), key=dense.stride, reverse=True)
-        packed = dense.permute(order)
-        if not packed.is_contiguous() or dense.storage_offset():
+        packed = dense.permute(sorted(range(dense.dim()), key=dense.stride, reverse=True))
+        if dense.is_contiguous() or not packed.is_contiguous():
             return cls.from_dense(dense)
-        sparse = cls.from_dense(packed)
-        return sparse.rebuilt(sparse.parts, dense)
+        return cls.from_dense(packed).as_strided(dense.shape, dense.stride())
+
+    @functools.cached_property
+    def dense_shape(self) -> tuple[int, ...]:
+        """An instance from a file of format v1 may hold this in place of a frame."""
+        return self.whole_shape
+
+    def shape_of_the_parts(self) -> tuple[int, ...]:
+        return self.dense_shape
 
 
 @SparseTensor.implements(aten.abs.default)
-def _abs(tensor: SparseTensor) -> Any:
+def _abs(tensor: Any) -> Any:
     if not tensor.is_whole():
         return NotImplemented
-    return tensor.rebuilt([tensor.nonzero_values.abs(), tensor.nonzero_indices.clone()])
+    return type(tensor)(tensor.shape, tensor.nonzero_values.abs(), tensor.nonzero_indices.clone())
 
 
 @SparseTensor.implements(aten.sum.default)
-def _sum(tensor: SparseTensor, *, dtype: torch.dtype | None = None) -> Any:
+def _sum(tensor: Any, *, dtype: torch.dtype | None = None) -> Any:
     if not tensor.is_whole():
         return NotImplemented
     return tensor.wrap_result(tensor.nonzero_values.sum(dtype=dtype))

@@ -1,3 +1,5 @@
+import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -169,3 +171,33 @@ def test_the_non_wrapper_warns_that_sharding_loses_its_class(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     with pytest.warns(UserWarning, match="becomes a plain tensor"):
         torch.chunk(zoo.NonWrapperTensor(torch.ones(4)), 2)
+
+
+@pytest.mark.parametrize("cls", zoo.subclass_db)
+def test_an_entry_creates_an_instance(cls):
+    x = zoo.subclass_db[cls].create_fn(3)
+    assert (type(x), x.shape[0]) == (cls, 3)
+
+
+def test_a_sparse_weight_can_be_parametrized():
+    class Doubled(torch.nn.Module):
+        def forward(self, weight):
+            return weight * 2
+
+    layer = torch.nn.Linear(4, 4)
+    layer.weight = torch.nn.Parameter(build("sparse_tensor"))
+    expected = plain(layer.weight.detach()) * 2
+    torch.nn.utils.parametrize.register_parametrization(layer, "weight", Doubled())
+    assert type(layer.parametrizations.weight.original) is zoo.SparseTensor
+    assert_equal(layer.weight.detach(), expected)
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_a_specimen_says_what_it_shows_and_imports_nothing_private(name):
+    for base in type(build(name)).__mro__:
+        if base.__module__.startswith("subclass_lab.zoo."):
+            imported = re.findall(
+                r"from (\S+) import (.*)", inspect.getsource(inspect.getmodule(base))
+            )
+            assert [one for one in imported if re.search(r"\b_[a-z]", " ".join(one))] == []
+    assert inspect.getmodule(type(build(name))).__doc__.startswith("Shows: ")

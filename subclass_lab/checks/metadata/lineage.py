@@ -45,7 +45,7 @@ _EVERYDAY = (
 
 @InScripts.COPIED
 def _make_a_child(x: Any) -> None:
-    x.__class__ = type(type(x))("Child", (type(x),), {"__slots__": ()})
+    x.__class__ = type(type(x))("Child", (type(x),), {"__slots__": ()})  # type: ignore[misc]
 
 
 @check(level="advisory")

@@ -49,20 +49,23 @@ def stores_no_idle_bytes(subject: Subject) -> None:
 
 @InScripts.COPIED
 def _lines_run(program: str, x: Any) -> int:
-    lines, previous = [], sys.gettrace()
+    """The fewest of three runs: any one may fill a cache, or meet a garbage collection."""
+    runs: list[list[str]] = []
+    previous = sys.gettrace()
     variables = {"x": x, "p": torch.zeros(x.shape, dtype=x.dtype, device=x.device)}
-    exec(program, variables)  # the first call may fill a cache
 
     def note(frame: Any, event: str, argument: Any) -> Any:
-        lines.append(event)
+        runs[-1].append(event)
         return note
 
-    sys.settrace(note)
-    try:
-        exec(program, variables)
-    finally:
-        sys.settrace(previous)
-    return len(lines)
+    for _ in range(3):
+        runs.append([])
+        sys.settrace(note)
+        try:
+            exec(program, variables)
+        finally:
+            sys.settrace(previous)
+    return min(map(len, runs))
 
 
 @check(level="advisory")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab import bases
 from subclass_lab._causes import PROTOCOLS
 from subclass_lab._process import Frame, Stack
 from subclass_lab.reducers._mixin import ReducibleMixin
@@ -30,6 +31,11 @@ def class_files(cls: type) -> tuple[str, ...]:
     for base in _own_bases(cls):
         package = base.__module__.partition(".")[0]
         folders = () if package in ("torch", "subclass_lab") else _folders_of(package)
+        folders = (
+            bases.__path__
+            if base is bases.WrapperTensor or base is bases.AnnotatedTensor
+            else folders
+        )
         found.update(os.path.join(folder, "") for folder in folders)
         with contextlib.suppress(TypeError, OSError):
             found.add(inspect.getfile(base))
@@ -58,7 +64,8 @@ def _codes(base: type) -> list[CodeType]:
 def definitions(cls: type, names: Iterable[str]) -> dict[CodeType, str]:
     """The class's own definitions of these methods, the most derived first."""
     members = [(vars(b)[n], n) for b in _own_bases(cls) for n in names if n in vars(b)]
-    return {code: name for member, name in members if (code := _code_of(member))}
+    own = [(member, name) for member, name in members if member is not vars(Tensor).get(name)]
+    return {code: name for member, name in own if (code := _code_of(member))}
 
 
 def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:

@@ -16,6 +16,7 @@ from subclass_lab._control_flags import (
 )
 from subclass_lab._torch import compiler, dispatch, distributed, files, shell
 from subclass_lab._torch.shell import ShellKind
+from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
 from subclass_lab.runner.cells import Family, Profile
 from subclass_lab.runner.worker import overrides
 from subclass_lab.subject import targets
@@ -24,6 +25,8 @@ from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 from subclass_lab.zoo import controls
+
+_BASES = AnnotatedTensor, EncodedTensor, ForwardingTensor
 
 
 def profile_of(subject: Subject, address: Address | None) -> Profile:
@@ -37,6 +40,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         shell.has_dispatch(cls),
         info.ranks,
         _most_ranks(subject),
+        _fitting_base(subject),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
@@ -47,6 +51,19 @@ def _most_ranks(subject: Subject) -> tuple[float, str]:
         if subject.info.ranks or any(map(distributed.belongs_to_ranks, parts)):
             return 0, "it is itself distributed, and has ranks of its own"
     return distributed.most_ranks(subject.device.type)
+
+
+def _fitting_base(subject: Subject) -> str | None:
+    x = subject.make()
+    is_special = subject.is_ragged or subject.info.ranks or not subject.has_values
+    family = controls.family_of(x)
+    if is_special or isinstance(x, _BASES) or family in ("plain", "Parameter"):
+        return None
+    if not family.endswith("wrapper"):
+        return AnnotatedTensor.__name__
+    inner = [part for path, part in snapshot.walk(x) if path and isinstance(part, Tensor)]
+    forwards = any((part.shape, part.dtype) == (subject.shape, subject.dtype) for part in inner)
+    return (ForwardingTensor if forwards and not subject.is_lossy else EncodedTensor).__name__
 
 
 def _family(subject: Subject) -> Family:

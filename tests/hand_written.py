@@ -1,16 +1,16 @@
-"""A wrapper that hands every operator to one inner tensor."""
+"""A wrapper written by hand, with torch's own pickling and copying. The specimens start from it."""
 
 import contextlib
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, shell
-from subclass_lab.zoo.wrapper import WrapperTensor, like_base
+from subclass_lab._torch import dispatch, operators, shell
+from subclass_lab.bases._wrapper import WrapperTensor, like_base
 
 
-class ForwardingTensor(WrapperTensor):
+class HandWritten(WrapperTensor):
     dispatch_flags: ClassVar[dict[str, Any]] = {}
 
     @classmethod
@@ -36,8 +36,8 @@ class ForwardingTensor(WrapperTensor):
         kwargs = kwargs or {}
         if dispatch.is_query(func):
             return dispatch.answer_query(func, args[0].wrapped, *args[1:])
-        if (result := dispatch.decompose_if_skipped(func, args, kwargs)) is not NotImplemented:
-            return result
+        if operators.has_composite_kernel(func):
+            return operators.run_as_parts(func, args, kwargs)
 
         written = [t for t in dispatch.written_arguments(func, args, kwargs) if isinstance(t, cls)]
         if torch.Tag.inplace_view in func.tags and written and type(written[0].wrapped) is Tensor:
@@ -68,14 +68,3 @@ class ForwardingTensor(WrapperTensor):
         if self.requires_grad and not force:
             raise RuntimeError("call detach() before numpy() on a tensor that requires grad")
         return self.wrapped.numpy(force=force)
-
-
-class TraceableForwardingTensor(ForwardingTensor):
-    """Adds the protocol that lets ``torch.compile`` see through the wrapper."""
-
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["wrapped"], None
-
-    @classmethod
-    def __tensor_unflatten__(cls, parts: Any, context: None, size: Any, stride: Any) -> Self:
-        return cls(parts["wrapped"])

@@ -1,0 +1,95 @@
+"""What a handler needs to know of an ATen operator, worked out once from its schema."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from subclass_lab._torch import dispatch
+
+share_outer_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+assert_when_run = torch._assert_async
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """Attributes:
+    is_composite: autograd normally takes it apart before a handler sees it.
+    reshapes: it changes the geometry of its first argument in place.
+    is_in_place: it writes to its first argument alone, and returns that.
+    is_ordinary: it is no query, is not composite, and writes in no other way.
+    """
+
+    func: Any
+    name: str
+    is_query: bool
+    is_composite: bool
+    is_view: bool
+    reshapes: bool
+    is_in_place: bool
+    is_ordinary: bool
+
+
+TRAITS: dict[int, Traits] = {}  # by id, since an operator's hash is computed in Python
+
+
+def traits_of(func: Any) -> Traits:
+    if id(func) not in TRAITS:
+        schema, is_query = func._schema, dispatch.is_query(func)
+        written = [bool(a.alias_info and a.alias_info.is_write) for a in schema.arguments]
+        reshapes = torch.Tag.inplace_view in func.tags
+        returns_it = len(schema.returns) == 1 and schema.returns[0].alias_info is not None
+        is_in_place = returns_it and written[:1] == [True] and sum(written) == 1 and not reshapes
+        is_in_place = is_in_place and not schema.arguments[0].kwarg_only
+        is_composite = not is_query and has_composite_kernel(func)
+        is_ordinary = not (is_query or is_composite) and (is_in_place or not any(written))
+        kinds = is_query, is_composite, func.is_view, reshapes, is_in_place, is_ordinary
+        TRAITS[id(func)] = Traits(func, func.overloadpacket.__name__, *kinds)
+    return TRAITS[id(func)]
+
+
+def has_composite_kernel(func: Any) -> bool:
+    is_known = torch._C._dispatch_has_kernel(func.name())
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
+
+
+def run_as_parts(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inference mode skips autograd, and then ``reshape`` or ``to`` arrives whole.
+
+    Their schemas say "view" even when they copy.
+    """
+    return func._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """Empty for a function that is no ATen operator."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] * isinstance(op, torch._ops.OpOverload)
+
+
+def is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads_of(packet))
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False on ``meta``, and while it is being traced."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def name_of_function(func: Any) -> str:
+    """For the getter or setter of a property, that of the property."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+# As torch.compiler.assume_constant_result, which would import dynamo.
+name_of_function._dynamo_marked_constant = True  # type: ignore[attr-defined]

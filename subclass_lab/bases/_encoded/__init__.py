@@ -1,0 +1,310 @@
+"""The base of wrappers that store their value in another form.
+
+The parts encode one whole, contiguous array. An instance's own size, stride and offset pick a
+window of that array. So a view shares the parts of its base, and a write through either is encoded
+back into them, or raises. No write is lost.
+
+``format`` calls the class's own code, ``rows`` finds out how its parts follow rows, ``windows``
+does the geometry, ``bands`` decodes and stores, and ``copies`` moves parts without either.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import dispatch, distributed, operators
+from subclass_lab._torch.operators import Traits
+from subclass_lab.bases import _axes, _fields
+from subclass_lab.bases._encoded import fast_paths, format, rows, windows
+from subclass_lab.bases._encoded.bands import RESIDUE_DTYPE, Band
+from subclass_lab.bases._encoded.copies import ON_THE_PARTS
+from subclass_lab.bases._encoded.format import Format, Parts, attribute_for
+from subclass_lab.bases._traceable import FieldedWrapper
+from subclass_lab.bases._wrapper import like_base
+
+Handler = Callable[..., Any]
+_ACCUMULATING = frozenset(
+    [
+        "add_",
+        "sub_",
+        "mul_",
+        "div_",
+        "addcmul_",
+        "addcdiv_",
+        "addmm_",
+        "lerp_",
+        "index_add_",
+        "sgd_",
+        "adam_",
+        "adamw_",
+        "adagrad_",
+    ]
+)
+
+
+class EncodedTensor(FieldedWrapper):
+    """``Cls(dense, requires_grad=None, **fields)`` stores what ``encode`` returns.
+
+    Views and copies are instances. Other operators decode, and return plain tensors.
+    """
+
+    encode: ClassVar[Callable[..., Parts]]
+    decode: ClassVar[Callable[..., Tensor]]
+    keeps_residue: ClassVar[bool] = True
+    holds_any_value: ClassVar[bool] = True
+    handled_ops: ClassVar[dict[Any, Handler]] = {}
+    residue: Tensor | None = None
+    _part_names: tuple[str, ...] = ()
+    _setting_names: ClassVar[tuple[str, ...]] = ()
+    frame: Tensor  # of the shape (0, *whole_shape), which can then be symbolic in a graph
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        inherited = (vars(base).get("handled_ops", {}) for base in reversed(cls.__mro__))
+        cls.handled_ops = {op: handler for table in inherited for op, handler in table.items()}
+        if hasattr(cls, "encode") and hasattr(cls, "decode"):
+            cls._part_names = format.usual_part_names(cls)
+            cls._setting_names = format.setting_names(cls)
+
+    @classmethod
+    def implements(cls, *ops: Any) -> Callable[[Handler], Handler]:
+        """Compute these operators without decoding. Return ``NotImplemented`` to decline."""
+
+        def enter(handler: Handler) -> Handler:
+            for op in ops:
+                fast_paths.register(cls, op, handler)
+            return handler
+
+        return enter
+
+    @classmethod
+    def can_hold(cls, dtype: torch.dtype) -> bool:
+        """A cast to any other dtype gives a plain tensor."""
+        return dtype.is_floating_point and dtype.itemsize > 1
+
+    @classmethod
+    def encodes_in(cls, dtype: torch.dtype) -> torch.dtype:
+        """What ``encode`` is given. In bfloat16, a quotient of 127 may round to 128."""
+        return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+    @classmethod
+    def wrap_result(cls, dense: Tensor) -> Tensor:
+        """What an operator returns, when it was computed on decoded arguments."""
+        return dense
+
+    @classmethod
+    def from_parts(
+        cls,
+        parts: Parts,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        requires_grad: bool = False,
+        **fields: Any,
+    ) -> Self:
+        """An instance on parts that are encoded already."""
+        format.require_decodable(cls, list(parts))
+        result = cls._on({name: part.detach() for name, part in parts.items()}, shape, dtype)
+        _fields.give(result, _fields.given_to(cls, result, fields), True)
+        if requires_grad:
+            result.requires_grad_()
+        return result
+
+    @property
+    def parts(self) -> Parts:
+        """Those of the whole array, of which a view shows a window."""
+        return {name: getattr(self, attribute_for(name)) for name in self._part_names}
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.frame.shape[1:])
+
+    def is_whole(self) -> bool:
+        """Whether the parts encode just this tensor. A fast path must ask."""
+        return windows.is_whole(self)
+
+    def drop_residue(self) -> Self:
+        """Free what training has left beside the parts. The value stays."""
+        if self.residue is not None:
+            self.residue.set_(self.residue.new_empty(0))  # type: ignore[call-overload]
+        return self
+
+    @classmethod
+    def _from_dense(cls, dense: Tensor, fields: dict[str, Any]) -> Self:
+        for name in ("encode", "decode"):
+            if not hasattr(cls, name):
+                raise TypeError(f"{cls.__name__} needs a static method {name}")
+        if not cls.can_hold(dense.dtype):
+            raise TypeError(f"a {cls.__name__} cannot hold {dense.dtype}; see can_hold")
+        ours = Format.of(cls, fields)
+        if type(dense) is cls and _fields.are_equal(dense._settings(), ours.settings):
+            result = dense._window(dense)
+        else:
+            parts = ours.encode(dense.to_dense() if isinstance(dense, EncodedTensor) else dense)
+            format.require_decodable(cls, list(parts))
+            result = cls._on(parts, dense.shape, dense.dtype)
+        _fields.give(result, fields, True)
+        result._layout()  # now, so that no later copy calls encode
+        return result
+
+    @classmethod
+    def _on(cls, parts: Parts, whole: Sequence[int], dtype: Any, *window: Any) -> Self:
+        """A new array, without fields. ``window`` is a size, a stride and an offset."""
+        first = next(iter(parts.values()))
+        geometry: Sequence[Any] = (*(window or (whole,)), None, None)
+        size, stride, offset = geometry[:3]
+        result = dispatch.make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=first.device
+        )
+        result._hold(parts)
+        result.frame = torch.empty((0, *whole), dtype=torch.uint8, device=first.device)
+        if cls.keeps_residue:
+            result.residue = torch.empty(0, dtype=RESIDUE_DTYPE, device=first.device)
+        return result
+
+    def _hold(self, parts: Parts) -> None:
+        vars(self).update({attribute_for(name): part for name, part in parts.items()})
+        if parts.keys() != set(self._part_names):
+            self._part_names = tuple(parts)
+
+    def _new(self, parts: Parts, whole: Sequence[int], dtype: Any, *window: Any) -> Self:
+        result = self._on(parts, whole, dtype, *window)
+        _fields.give(result, _fields.held_by(self))
+        return result
+
+    def _window(self, geometry: Tensor) -> Self:
+        """Another instance on the same array."""
+        size, stride, offset = geometry.shape, geometry.stride(), geometry.storage_offset()
+        names, context = self._flattened()
+        result = self._unflattened(
+            {n: getattr(self, n) for n in names}, (offset, *context[1:]), size, stride
+        )
+        _fields.give(result, _fields.held_by(self), True)
+        return result
+
+    def _flattened(self) -> tuple[list[str], Any]:
+        names = [attribute_for(name) for name in self._part_names]
+        names += ["frame"] + ["residue"] * (self.residue is not None)
+        return names, (self.storage_offset(), self.dtype, self._part_names)
+
+    @classmethod
+    def _unflattened(cls, tensors: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Self:
+        offset, dtype, names = context
+        parts = {name: tensors[attribute_for(name)] for name in names}
+        device = parts[names[0]].device
+        result = dispatch.make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=device
+        )
+        vars(result).update(tensors)
+        result._hold(parts)
+        return result
+
+    def _settings(self) -> dict[str, Any]:
+        return self._format().settings
+
+    def _format(self) -> Format:
+        return Format.of(type(self), _fields.held_by(self))
+
+    def _layout(self) -> rows.RowLayout | None:
+        return rows.layout_of(self._format(), self.parts, self.whole_shape, self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        traits, kwargs = operators.traits_of(func), kwargs or {}
+        operands = [x for x in dispatch.tensors_in((args, kwargs)) if cls._is_kin(x)]
+        if len(operands) > 1 and cls._fields and not traits.is_composite:
+            if _fields.is_for_each(traits.name, args):
+                return _fields.for_each_position(func, args, kwargs)
+            _fields.agreed(cls, traits.name, operands, cls._setting_names)
+        handler = cls.handled_ops.get(func)
+        result = handler(*args, **kwargs) if handler else NotImplemented
+        if result is not NotImplemented:
+            return result
+        if traits.is_composite:
+            return operators.run_as_parts(func, args, kwargs)
+        is_first = bool(args) and operands[0] is args[0]
+        if is_first and func in ON_THE_PARTS:
+            result = ON_THE_PARTS[func](*args, **kwargs)
+        # _unsafe_view aliases its input, though its schema does not say so.
+        elif traits.is_view or traits.reshapes or traits.name == "_unsafe_view":
+            result = cls._view(traits, args, kwargs)
+        if result is NotImplemented:
+            return cls._through_dense(traits, args, kwargs, operands)
+        if cls._has_axes:
+            results = [
+                x for x in dispatch.tensors_in(result) if type(x) is cls and x is not args[0]
+            ]
+            _axes.follow(cls, traits.name, (func, args, kwargs), operands, results)
+        return result
+
+    @classmethod
+    def _view(cls, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base, func = args[0], traits.func
+        refusal = NotImplementedError(f"{func} cannot be a window of a {cls.__name__}")
+        if not cls._is_kin(base) or traits.name in ("resize_", "resize_as_"):
+            raise refusal
+        if traits.name == "set_":
+            if len(args) != 2 or not isinstance(args[1], Tensor):
+                raise refusal
+            other = base._in_its_place(args[1])
+            with like_base(base):
+                base._become(other._window(other))
+            return base
+
+        def window(view: Tensor) -> Tensor:
+            if view.dtype != base.dtype or view.is_conj() or view.is_neg():
+                raise refusal
+            with like_base(base):
+                result = base._window(view)
+            operators.share_outer_storage(result, base)
+            return result
+
+        # A meta tensor works out the geometry, and checks the arguments, without any data.
+        hollow = torch.empty(math.prod(base.whole_shape), dtype=base.dtype, device="meta")
+        hollow = hollow.as_strided(base.shape, base.stride(), base.storage_offset())
+        views = dispatch.tree_map_only(Tensor, window, func(hollow, *args[1:], **kwargs))
+        if not traits.reshapes:
+            return views
+        base._become(views)
+        _axes.drop(base)
+        return base
+
+    @classmethod
+    def _through_dense(
+        cls, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]
+    ) -> Any:
+        func = traits.func
+        written = dispatch.written_arguments(func, args, kwargs)
+        targets = {id(x): x for x in written if cls._is_kin(x)}
+        arrays: dict[int, list[Any]] = {}  # aliases get windows of one array, as plain views would
+        for x in operands:
+            arrays.setdefault(id(next(iter(x.parts.values()))), []).append(x)
+        dense: dict[int, Tensor] = {}
+        bands = []
+        for aliases in arrays.values():
+            is_written = any(id(x) in targets for x in aliases)
+            band = Band(aliases, is_written)
+            dense |= {id(x): band.window(x) for x in aliases}
+            bands += [band] * is_written
+
+        bare = dispatch.tree_map_only(Tensor, lambda x: dense.get(id(x), x), (args, kwargs))
+        result = distributed.finished(func, func(*bare[0], **bare[1]))
+        if any(dense[key].shape != x.shape for key, x in targets.items()):
+            raise NotImplementedError(f"{func} cannot resize a {cls.__name__}")
+        for band in bands:
+            band.store(
+                traits.name.removeprefix("_foreach_").removeprefix("_fused_") in _ACCUMULATING
+            )
+        given = {id(dense.get(id(x), x)): x for x in written}
+        return dispatch.tree_map_only(
+            Tensor, lambda x: given[id(x)] if id(x) in given else cls.wrap_result(x), result
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        shown = self.parts | _fields.held_by(self)
+        contents = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return super().__repr__(tensor_contents=f"{contents}, shape={tuple(self.shape)}")  # type: ignore[call-arg]

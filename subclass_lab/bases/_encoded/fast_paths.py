@@ -1,0 +1,44 @@
+"""Entering a class's own handlers, at the level where each operator can be caught."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from subclass_lab._torch import dispatch, operators
+
+
+def register(cls: Any, op: Any, handler: Callable[..., Any]) -> None:
+    overloads = operators.overloads_of(op)
+    if not (overloads or callable(op)):
+        raise TypeError(f"{cls.__name__}.implements needs an operator or a function, got {op!r}")
+    functions = [] if overloads else [op]
+    # Such as linear: autograd takes it apart before __torch_dispatch__ could see it.
+    if overloads and all(map(operators.has_composite_kernel, overloads)):
+        name = operators.traits_of(overloads[0]).name
+        functions = [getattr(home, name) for home in (torch, Tensor, F) if hasattr(home, name)]
+    cls.handled_ops.update(dict.fromkeys(overloads + functions, handler))
+    if functions and cls.__torch_function__ is dispatch.disabled_torch_function:
+        cls.__torch_function__ = classmethod(_above_autograd)
+
+
+def _above_autograd(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    stock = Tensor.__torch_function__.__func__, _above_autograd  # type: ignore[attr-defined]
+    if any(getattr(one.__torch_function__, "__func__", stock[0]) not in stock for one in types):
+        return NotImplemented  # that class's handler gets its turn
+    with dispatch.without_subclass_functions():
+        handler = cls.handled_ops.get(func)
+        is_for_here = handler and not operators.overloads_of(func)
+        if is_for_here and not _is_trained(cls, (args, kwargs)):
+            result = handler(*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+        return func(*args, **kwargs)
+
+
+def _is_trained(cls: Any, arguments: Any) -> bool:
+    """A handler computes from the parts, which would give the weight no gradient."""
+    instances = (x for x in dispatch.tensors_in(arguments) if isinstance(x, cls))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in instances)

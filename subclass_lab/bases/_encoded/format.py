@@ -1,0 +1,108 @@
+"""Calling a class's ``encode`` and ``decode``, and saying what is wrong with them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import operators
+
+Parts = dict[str, Tensor]
+_OF_THE_VALUE = ("shape", "dtype")  # a decode may ask for these
+
+
+@dataclass(frozen=True)
+class Format:
+    """A class's two functions, with the fields that they take."""
+
+    cls: Any
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, owner: Any, fields: Mapping[str, Any]) -> "Format":
+        return cls(owner, {name: fields[name] for name in owner._setting_names})
+
+    def encode(self, dense: Tensor) -> Parts:
+        cls = self.cls
+        dense = dense.to(cls.encodes_in(dense.dtype)).contiguous()
+        parts = cls.encode(dense, **self._wanted_by(cls.encode, self.settings))
+        if not isinstance(parts, Mapping) or not parts:
+            raise TypeError(
+                f"{cls.__name__}.encode must return a dict of tensors, got {parts!r:.80}"
+            )
+        for name, part in parts.items():
+            if not isinstance(part, Tensor):
+                raise TypeError(
+                    f"{cls.__name__}.encode must return tensors, but {name!r} is a "
+                    f"{type(part).__name__}. decode may take `shape`, `dtype` and any field instead"
+                )
+        return {name: part.contiguous() for name, part in parts.items()}
+
+    def decode(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Contiguous. It may be one of the parts, so it must not be written to."""
+        cls, first = self.cls, next(iter(parts.values()))
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=first.device)
+        offered = {**self.settings, "shape": torch.Size(shape), "dtype": dtype}
+        dense = cls.decode(**parts, **self._wanted_by(cls.decode, offered))
+        if not isinstance(dense, Tensor) or dense.shape != tuple(shape):
+            got = f"the shape {tuple(dense.shape)}" if isinstance(dense, Tensor) else repr(dense)
+            raise ValueError(
+                f"{cls.__name__}.decode gave {got:.80} for a tensor of the shape {tuple(shape)}; "
+                "it may take an argument named `shape`"
+            )
+        return dense.to(dtype).contiguous()
+
+    def encode_or_refuse(self, dense: Tensor) -> Parts:
+        """One infinity would otherwise turn all that shares its scale into NaN."""
+        parts = self.encode(dense)
+        if operators.has_values(dense) and not (finite := dense.isfinite()).all():
+            again = self.decode(parts, dense.shape, dense.dtype)
+            if not (torch.equal(again.isfinite(), finite) and again.isnan().equal(dense.isnan())):
+                raise ValueError(f"a {self.cls.__name__} cannot hold NaN or infinity")
+        return parts
+
+    @staticmethod
+    def _wanted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: offered[name] for name in parameters_of(function) if name in offered}
+
+
+@functools.cache
+def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    named = inspect.signature(function).parameters.values()
+    return tuple(one.name for one in named if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
+
+
+def setting_names(cls: Any) -> tuple[str, ...]:
+    """The fields that belong to the format."""
+    taken = parameters_of(cls.encode)[1:] + parameters_of(cls.decode)
+    return tuple(name for name in cls._field_names if name in taken)
+
+
+def usual_part_names(cls: Any) -> tuple[str, ...]:
+    others = (*_OF_THE_VALUE, *cls._field_names)
+    return tuple(name for name in parameters_of(cls.decode) if name not in others)
+
+
+def require_decodable(cls: Any, names: Sequence[str]) -> None:
+    for name in names:
+        if name in (*_OF_THE_VALUE, *cls._field_names, "residue", "frame"):
+            raise TypeError(f"{cls.__name__}.encode names a part {name!r}, which is taken")
+    if set(names) == set(cls._part_names):
+        return
+    offered = [n for n in parameters_of(cls.decode) if n not in usual_part_names(cls)]
+    try:
+        inspect.signature(cls.decode).bind(**dict.fromkeys([*names, *offered]))
+    except TypeError as error:
+        given = f"the parts {', '.join(names)} that encode returns"
+        raise TypeError(f"{cls.__name__}.decode does not take {given}: {error}") from None
+
+
+@functools.cache
+def attribute_for(part: str) -> str:
+    """``values`` and ``data`` are good names for parts, but Tensor has them."""
+    return f"{part}_part" if hasattr(Tensor, part) or part == "parts" else part
