@@ -98,6 +98,7 @@ def test_a_cloned_slice_holds_only_its_rows(cls):
 
 
 @on_each_format
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_a_write_that_cannot_land_changes_nothing(cls):
     x = cls(torch.randn(8, 16))
     before = x.to_dense()

@@ -102,8 +102,12 @@ def test_an_error_inside_a_checkpoint_keeps_its_line_and_its_operator():
 
 def test_rounding_excuses_no_lost_broadcast_and_no_drift():
     class Drifts(QuantizedTensor):
-        def _store(self, whole):
-            super()._store(whole * 0.995)
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            if func._schema.is_mutable and isinstance(args[0], cls):
+                args[0].scales.mul_(0.995)
+            return result
 
     class Deaf(QuantizedTensor):
         @classmethod

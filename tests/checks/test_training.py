@@ -4,6 +4,7 @@ import torch
 
 from broken.training import Sampled, TakesTheFirstRate
 from lab import judged, statuses
+from on_bases import Packed, Stochastic
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab.results import findings
 from subclass_lab.zoo import QuantizedTensor
@@ -13,18 +14,12 @@ class Trained(QuantizedTensor):
     """With no info, so that the lab must find out that it trains."""
 
 
-class RoundsAtRandom(QuantizedTensor):
-    def _store(self, whole):
-        step = whole.abs().amax(-1, keepdim=True) / 127
-        self.scales.copy_(step)
-        self.codes.copy_(
-            (whole / step.clamp(min=1e-30) + torch.rand_like(whole)).floor().clamp(-127, 127)
-        )
-
-
 class TakesNoWrite(QuantizedTensor):
-    def _store(self, whole):
-        raise NotImplementedError
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable and isinstance(args[0], cls | list):
+            raise NotImplementedError
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def test_an_int8_weight_that_cannot_learn_is_one_finding():
@@ -33,7 +28,7 @@ def test_an_int8_weight_that_cannot_learn_is_one_finding():
 
 
 def test_stochastic_rounding_trains():
-    assert statuses(RoundsAtRandom, "training", skip=["training.batching-mixes-*"]) == {"pass"}
+    assert statuses(Stochastic, "training", skip=["training.batching-mixes-*"]) == {"pass"}
 
 
 def test_a_format_is_frozen_if_it_takes_no_step_or_says_so():
@@ -45,9 +40,12 @@ def test_a_format_is_frozen_if_it_takes_no_step_or_says_so():
 
 
 def test_the_allowance_of_a_lossy_class_hides_no_wrong_step():
-    class HalfSteps(RoundsAtRandom):
-        def _store(self, whole):
-            super()._store((whole + self.decode()) / 2)
+    class HalfSteps(Stochastic):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.add_.Tensor:
+                kwargs = {"alpha": (kwargs or {}).get("alpha", 1) / 2}
+            return super().__torch_dispatch__(func, types, args, kwargs)
 
     assert "fail" in statuses(HalfSteps, "training.loss-falls")
 
@@ -61,3 +59,11 @@ def test_a_rule_for_combining_is_no_mix_up():
         {"pass"},
         {"fail"},
     ]
+
+
+def test_a_coarse_format_learns_only_with_its_residue():
+    class Forgetful(Packed):
+        keeps_residue = False
+
+    infos = [SubclassInfo("4-bit", from_dense=c, shapes=[(8, 16)]) for c in (Packed, Forgetful)]
+    assert [statuses(info, "learns-at-a-small-rate") for info in infos] == [{"pass"}, {"fail"}]

@@ -8,7 +8,7 @@ from broken.copy import NewEmptyIsPlain, ResultsShareTags
 from broken.serialization import ForgetsTags
 from lab import cells, judged, statuses
 from sound import Labelled, Measured, Sized
-from subclass_lab import SubclassInfo, check_subclass, zoo
+from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._causes import Aspect
 from subclass_lab._outcomes import Outcome, Symptom
 from subclass_lab.results import explain, findings
@@ -30,14 +30,18 @@ rule: A pickled instance comes back with its type, value, geometry, attributes a
 seen: in the copy: x.tags[0] is missing; it was 'raw'
 path: .tags[0]
 at: tests/broken/serialization.py:15: return {**vars(self), "tags": []}
-fix: Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance.
+fix: Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance. Or inherit `subclass_lab.bases.ForwardingTensor`: a class on it passed this cell.
 rerun: subclass-lab check tests/broken/serialization.py:ForgetsTags --only 'serialization.pickle-round-trip[as_param=False,protocol=0,reducer=torch]'""",
     )
 
 
+class Childless(Sized):
+    pass
+
+
 def test_what_the_control_fails_is_upstream():
     cell = "cache.dispatch-flags-survive[as_param=False,reducer={},transport=pickle]"
-    [stock] = judged(zoo.WrapperTensorWithCustomSizes, cell.format("torch"))
+    [stock] = judged(Childless, cell.format("torch"))
     assert stock.status == "upstream"
     assert "ReducibleMixin" in stock.fix
     assert statuses(Sized, cell.format("lab")) == {"pass"}
@@ -184,3 +188,10 @@ def test_controls_hold_under_the_layer(family):
     chosen = cells("*reducer=lab*", skip=["share-memory"])  # that is no reducer's work
     outcomes = {cell.id: control.run(cell) for cell in chosen}
     assert {k: v.message for k, v in outcomes.items() if v.ending not in ("pass", "skip")} == {}
+
+
+def test_a_base_is_offered_only_where_a_class_on_it_passes():
+    [helped] = judged(ForgetsTags, "serialization.weights-only[as_param=False,reducer=torch]")
+    [not_helped] = judged(Sized, "serialization.out-of-band[*reducer=torch*]")
+    assert "inherit `subclass_lab.bases.ForwardingTensor`" in helped.fix
+    assert (not_helped.status, "bases" in not_helped.fix) == ("upstream", False)

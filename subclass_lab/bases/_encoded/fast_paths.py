@@ -16,7 +16,8 @@ def register(cls: Any, op: Any, handler: Callable[..., Any]) -> None:
         raise TypeError(f"{cls.__name__}.implements needs an operator or a function, got {op!r}")
     functions = [] if overloads else [op]
     # Such as linear: autograd takes it apart before __torch_dispatch__ could see it.
-    if overloads and all(map(operators.has_composite_kernel, overloads)):
+    usual = [one for one in overloads if not one.name().endswith("out")]
+    if usual and all(map(operators.has_composite_kernel, usual)):
         name = operators.traits_of(overloads[0]).name
         functions = [getattr(home, name) for home in (torch, Tensor, F) if hasattr(home, name)]
     cls.handled_ops.update(dict.fromkeys(overloads + functions, handler))

@@ -65,7 +65,8 @@ def loss_falls(subject: Subject, optimizer: Any) -> None:
     expect_as_plain(subject, loop)
 
 
-_SMALL_RATE, _SMALL_STEPS, _USUAL_SIZE = 5e-5, 10, 0.02
+_SMALL_RATE, _USUAL_SIZE = 5e-5, 0.02
+_FEWEST_STEPS, _MOST_STEPS = 10, 400
 _AT_A_SMALL_RATE: dict[str, Any] = {
     "sgd": lambda x: torch.optim.SGD([x], _SMALL_RATE),
     "adamw": lambda x: torch.optim.AdamW([x], _SMALL_RATE, weight_decay=0),
@@ -80,6 +81,13 @@ def _of_a_usual_size(subject: Subject, shape: tuple[int, ...], variant: int) -> 
     x = subject.wrap(dense.clone())
     is_held = relative_error(subject.read(x), dense) < LOSSY_LIMIT
     return x if is_held else subject.make_variant(shape, variant)
+
+
+@InScripts.LEFT_OUT
+def _small_steps(subject: Subject, before: torch.Tensor) -> int:
+    """Enough to cross a step of the format: a kept remainder shows only then."""
+    one_code = 2 * subject.rounding_error(subject.dtype) * float(before.abs().max())
+    return min(max(math.ceil(one_code / _SMALL_RATE), _FEWEST_STEPS), _MOST_STEPS)
 
 
 @InScripts.COPIED
@@ -105,10 +113,11 @@ def learns_at_a_small_rate(subject: Subject, optimizer: Any) -> None:
     for variant in range(count):
         x = subject.parameter(_of_a_usual_size(subject, shape, variant), True)
         before, plain = subject.read(x), nn.Parameter(twin_of(subject, x))
+        steps = _small_steps(subject, before)
         for weight in (plain, x):
             weight.grad = subject.plain(tuple(x.shape), count + variant).sign()
             stepping = optimizer(weight)
-            for _ in range(_SMALL_STEPS):
+            for _ in range(steps):
                 stepping.step()
         moved.append(subject.read(x) - before)
         due.append(plain.detach() - before)
@@ -117,7 +126,7 @@ def learns_at_a_small_rate(subject: Subject, optimizer: Any) -> None:
     share, doubt = _share_of_the_way(torch.stack(moved), torch.stack(due))
     if share < 0.5 and share + 5 * doubt > 1:
         raise Inconclusive("its rounding is too noisy to tell whether it learns")
-    message = f"in {_SMALL_STEPS} steps it moved {share:.0%} as far as a plain weight"
+    message = f"in {steps} steps it moved {share:.0%} as far as a plain weight"
     expect(share >= 0.5, message, Fault.SMALL_STEPS_LOST if subject.is_lossy else None)
 
 
