@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from subclass_lab.info import SubclassInfo
     from subclass_lab.pytest_plugin import parametrize_with_checks, parametrize_with_fuzzing
     from subclass_lab.results import Report, Result
+    from subclass_lab.watching.session import watch
     from subclass_lab.zoo import register
 
 __all__ = [
@@ -21,12 +22,13 @@ __all__ = [
     "parametrize_with_fuzzing",
     "register",
     "simulated_device",
+    "watch",
 ]
 
 # Loaded on first use: `--help` and the pytest plugin must not pay for importing torch.
 _HOMES = {"Report": "results", "Result": "results", "SubclassInfo": "info", "register": "zoo"}
 _HOMES |= {"check_subclass": "_api", "fuzz_subclass": "_api"}
-_HOMES |= {"simulated_device": "_torch.simulated"}
+_HOMES |= {"simulated_device": "_torch.simulated", "watch": "watching.session"}
 
 
 def __getattr__(name: str) -> Any:

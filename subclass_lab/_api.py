@@ -30,8 +30,9 @@ def check_subclass(
 ) -> Report:
     """Run the checks, each subject in a worker of its own.
 
-    ``subject`` is a class, a ``from_dense`` function, a ``SubclassInfo``, or a list or dict of
-    them. ``checks`` is a check of one's own, a module or a file of them, or a list of those. The
+    ``subject`` is a class, an instance, a module, a state dict, a ``from_dense`` function, a
+    ``SubclassInfo``, or a list or dict of them. The lab works on copies of live objects.
+    ``checks`` is a check of one's own, a module or a file of them, or a list of those. The
     other options are those of ``subclass-lab check``. Findings go into the report; a subject or
     an option of the wrong kind raises ``ValueError``.
     """

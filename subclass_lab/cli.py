@@ -1,6 +1,7 @@
 """The ``subclass-lab`` command. Each command imports what it needs, to keep ``--help`` quick."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
@@ -160,8 +161,9 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 def check(targets: tuple[str, ...], **options: Any) -> None:
     """Check subclasses; with no TARGET, the zoo.
 
-    A TARGET is module:name or file.py:name, where the name is a class, a from_dense function, a
-    SubclassInfo, or a list or dict of them. A bare module or file stands for all that it defines.
+    A TARGET is module:name or file.py:name, where the name is a class, an instance, a model, a
+    state dict, a from_dense function, a SubclassInfo, or a list or dict of them. A bare module or
+    file stands for the classes and infos that it defines.
 
     Exit status: 0 nothing failed, 1 findings, 2 the run could not be done.
     """
@@ -218,6 +220,41 @@ def fuzz(targets: tuple[str, ...], **options: Any) -> None:
             report = run.fuzz(plan, options["seconds"], progress.show_search)
         _publish(report, options)
     raise SystemExit(report.exit_code)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@_json
+@_repro_dir
+@_strict
+@click.argument("script", type=Path)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
+def watch(script: Path, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a Python script, and compare each operator on a subclass with its dense twin.
+
+    The report goes to standard error. Exit status: the script's if it fails, and else 0 nothing
+    failed, 1 findings, 2 it touched no subclass.
+    """
+    from subclass_lab import _files
+    from subclass_lab.reports import watched
+    from subclass_lab.watching import program, session
+
+    def finish(is_complete: bool) -> int:
+        report = dataclasses.replace(run.report, complete=is_complete)
+        with _without_traceback():
+            try:
+                if options["json"]:
+                    _files.write(options["json"], report.to_json())
+            finally:
+                watched.show_watched(report, program.label_of_this_rank())
+        return report.exit_code
+
+    with _without_traceback():
+        program.require_a_script(script)
+        if options["json"]:  # the script may change directory
+            options["json"] = program.for_this_rank(options["json"].absolute())
+        _require_writable(options)
+        run = session.watch(repro_dir=options["repro_dir"], strict=options["strict"])
+    raise SystemExit(program.run(script, arguments, run, finish))
 
 
 @main.command()

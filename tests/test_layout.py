@@ -15,7 +15,7 @@ PACKAGE = Path(subclass_lab.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 PUBLIC = {
     "": "Report Result SubclassInfo check_subclass fuzz_subclass parametrize_with_checks "
-    "parametrize_with_fuzzing register simulated_device",
+    "parametrize_with_fuzzing register simulated_device watch",
     ".authoring": "Subject Twins check expect skip",
     ".bases": "AnnotatedTensor EncodedTensor ForwardingTensor WrapperTensor field",
     ".checks": "AREAS CHECKS Check",

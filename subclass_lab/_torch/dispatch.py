@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ __all__ = [
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = _disable_current_modes
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 # What a dispatch flag routes to Python. The overloads vary between versions; the names do not.
@@ -46,6 +48,10 @@ _SILENTLY_WRITTEN = ("running_mean", "running_var")
 
 def _query_name(func: Any) -> str:
     return func.overloadpacket.__name__.removeprefix("sym_")
+
+
+def names_a_query(name: str) -> bool:
+    return name.removeprefix("sym_") in _QUERIES
 
 
 def is_query(func: Any) -> bool:
@@ -215,3 +221,8 @@ def operator_that_raised(error: BaseException) -> str | None:
         r"for '(?:torch\._?ops\.)?([\w.]+)'", str(error.args[:1])
     )
     return declined[1] if declined else found and name_of_operator(found)
+
+
+def function_handler_of(cls: type[Tensor]) -> Any:
+    """The function itself, also while a watch stands in for it."""
+    return inspect.unwrap(getattr(cls.__torch_function__, "__func__", cls.__torch_function__))

@@ -93,3 +93,7 @@ def name_of_function(func: Any) -> str:
 
 # As torch.compiler.assume_constant_result, which would import dynamo.
 name_of_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_aten(name: str) -> bool:
+    return bool(overloads_of(getattr(torch.ops.aten, name, None)))

@@ -12,7 +12,6 @@ from subclass_lab.bases._fields import IMMUTABLE
 from subclass_lab.bases._traceable import require_a_tensor
 
 _NOT_WRAPPED = frozenset(torch.overrides.get_default_nowrap_functions())
-_STOCK_HANDLERS = Tensor.__torch_function__.__func__, dispatch.disabled_torch_function  # type: ignore[attr-defined]
 _RESHAPING = frozenset(
     [
         "t_",
@@ -174,9 +173,8 @@ def _is_new(tensor: Tensor, given: Sequence[Any]) -> bool:
 def _has_its_own_handler(cls: type[Tensor]) -> bool:
     if issubclass(cls, AnnotatedTensor):
         return False
-    return (
-        getattr(cls.__torch_function__, "__func__", cls.__torch_function__) not in _STOCK_HANDLERS
-    )
+    handler = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
+    return handler not in (Tensor.__torch_function__.__func__, dispatch.disabled_torch_function)  # type: ignore[attr-defined]
 
 
 def _like(source: Any, func: Any, result: Tensor) -> Any:

@@ -132,8 +132,7 @@ def nests(subject: Subject, position: str) -> None:
     def make() -> Any:
         if position == "inside":
             return WrapperControl(subject.make())
-        if not subject.info.from_dense:
-            raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+        subject.require_a_factory()
         with refusable():
             torch.manual_seed(subject.recipe.seed)  # as for the usual instance
             return subject.recipe.build(WrapperControl(subject.recipe.dense()))

@@ -16,7 +16,8 @@ from subclass_lab.repro.recording import Recording
 from subclass_lab.repro.script import names_in
 from subclass_lab.repro.sources import Value
 from subclass_lab.repro.subject_code import Origin, SubjectCode
-from subclass_lab.subject.instances import PLAIN_SEED, VARIANT_SEED, Subject
+from subclass_lab.subject.instances import PLAIN_SEED, Subject
+from subclass_lab.subject.specimen import VARIANT_SEED
 
 
 def drafts(

@@ -7,6 +7,7 @@
 ``following``    the same over several steps, each of which a lossy class rounds
 ``programs``     lines of torch code, run on both
 ``operators``    each operator on the way, to find the first that goes wrong
+``calls``        one call of a watched program
 ``state``        the attributes of two instances
 ``combining``    the attributes of a result, against those of operands that differ
 ``memory``       the tensors that are alive after a loop, against those before it

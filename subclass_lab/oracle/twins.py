@@ -21,16 +21,16 @@ from subclass_lab.subject.traits import lost_write_cause
 
 def twin_of(subject: Subject, instance: Tensor) -> Tensor:
     """A plain tensor with the instance's value, and its strides where those leave no gaps."""
-    return _strided_like(subject.read(instance), instance)
+    return strided_like(subject.read(instance), instance)
 
 
 @script_form_of(twin_of)
 def _twin_of(subject: Subject, instance: Tensor) -> Tensor:
     value = subject.read(instance)
-    return value if instance.is_contiguous() else _strided_like(value, instance)
+    return value if instance.is_contiguous() else strided_like(value, instance)
 
 
-def _strided_like(value: Tensor, instance: Tensor) -> Tensor:
+def strided_like(value: Tensor, instance: Tensor) -> Tensor:
     if value.shape != instance.shape or not is_packed(instance):
         return value.contiguous()
     return torch.empty_strided(

@@ -5,7 +5,10 @@ import functools
 import itertools
 import os
 import shlex
+import shutil
 import subprocess
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +22,19 @@ from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for,
 from subclass_lab.runner.selection import Selection, select
 from subclass_lab.runner.verdicts import Verdict
 from subclass_lab.subject.address import Address
+
+
+class Scratch:
+    """A folder for copies of live objects, which lasts as long as a target refers to it."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="lab-")
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not in a fork
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass(eq=False)
@@ -42,9 +58,10 @@ class Target:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     scripts: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    scratch: Scratch | None = None
 
     def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
-        if self.address is None:
+        if not (self.address and self.address.module):
             return None
         words = ["subclass-lab", command[0], str(self.address), *command[1:]]
         for name, value in settings.unusual().items():
@@ -66,8 +83,10 @@ def plan_for_names(names: Sequence[str], selection: Selection | None, settings: 
     with _planner(selection) as ask:
         cells, every_id = ask("loading the checks", "cells", selection) if selection else ([], [])
         environment = ask(f"trying the device {settings.device}", "environment", settings.device)
-        addresses = ask(f"importing {', '.join(names)}", "resolve", names)
-    return Plan(environment, cells, every_id, [Target(address) for address in addresses])
+        scratch = Scratch()
+        addresses = ask(f"importing {', '.join(names)}", "resolve", names, scratch.path)
+    targets = [Target(address, scratch=scratch) for address in addresses]
+    return Plan(environment, cells, every_id, targets)
 
 
 def plan_for_objects(found: list[Target], selection: Selection | None, settings: Settings) -> Plan:
@@ -114,14 +133,22 @@ def _planner(selection: Selection | None) -> Iterator[Callable[..., Any]]:
 
 def targets_in(subjects: Any) -> list[Target]:
     """The subjects in what a caller passed, each with its address if it has one."""
-    from subclass_lab.subject import building, targets
+    from subclass_lab.subject import building, saved_specimens, targets
+    from subclass_lab.subject.specimen import Specimen
 
     if isinstance(subjects, Iterable) and not hasattr(subjects, "__getitem__"):
         subjects = list(subjects)  # dict views and generators
     found = []
     for _, obj in targets.flatten(subjects, "the subject"):
         given = targets.as_given(obj, "the subject")
-        found.append(Target(targets.locate(obj), given, building.name_of(given)))
+        target = Target(None, given, building.name_of(given))
+        if isinstance(given, Specimen):  # importing it again might give another object
+            target.scratch = Scratch()
+            if saved := saved_specimens.save(given, target.scratch.path):
+                target.address = Address("", None, target.name, saved=saved)
+        else:
+            target.address = targets.locate(obj)
+        found.append(target)
     if not found:
         raise LabError("there is no subject to check")
     return found

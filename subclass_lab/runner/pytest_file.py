@@ -23,13 +23,14 @@ def write_test_file(target: str, output: Path | None) -> tuple[Path, list[str]]:
     """The file, and the subjects whose info is left for the user to fill in."""
     if output:
         _refuse_to_overwrite(output)
-    settings, sources = Settings(), []
+    settings, sources = Settings(), list[InfoSource]()
     for found in plan_for_names([target], None, settings).targets:
         assert found.address
         with contextlib.closing(WorkerExecutor(found.address, settings)) as executor:
             worker, doing = executor.start(), f"building {executor.name}"
             source = setup_call(worker, doing, "info_source", timeout=IMPORT_SECONDS)
-        if source.is_complete or not found.address.optional:
+        is_new = all(source.info != other.info for other in sources)  # a model has several kinds
+        if is_new and (source.is_complete or not found.address.optional):
             sources.append(source)
     if not sources:
         raise LabError(f"no class in {target} can be built alone; name one, as in module:name")

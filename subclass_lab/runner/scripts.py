@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -148,11 +149,20 @@ def saved(report: Report, plan: Plan, directory: Path) -> Report:
             source = next((result for result in finding if result.id in target.scripts), None)
             if source and target.profile:
                 text = importing(target.scripts[source.id], roots | target.profile.roots, directory)
+                text = _with_its_specimen(text, target.address, directory)
                 path = directory / _file_name(source)
                 _files.write(path, _header(source, report) + text, "script")
                 paths |= dict.fromkeys(finding, str(path))
     results = [dataclasses.replace(r, repro=paths[r]) if r in paths else r for r in report.results]
     return dataclasses.replace(report, results=tuple(results))
+
+
+def _with_its_specimen(script: str, address: Address | None, directory: Path) -> str:
+    """The copy of a live object goes beside the scripts that load it."""
+    if not (address and address.saved and repr(address.saved) in script):
+        return script
+    name = Path(shutil.copy(address.saved, directory)).name
+    return script.replace(f"Path({address.saved!r})", f"Path(__file__).with_name({name!r})")
 
 
 def importing(script: str, roots: Mapping[str, str], directory: Path | None = None) -> str:

@@ -3,6 +3,8 @@
 import contextlib
 import keyword
 import os
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -14,6 +16,7 @@ class Address(NamedTuple):
         optional: it was found in a whole module, where a class may be only a base of others.
         seen_in: the module's file, where a command would not find the module by name.
         root: the directory that the module is imported from, unless it is installed.
+        saved: the file with a copy of a live object. One that a caller passed has no module.
     """
 
     module: str
@@ -23,6 +26,7 @@ class Address(NamedTuple):
     optional: bool = False
     seen_in: str | None = None
     root: str | None = None
+    saved: str | None = None
 
     def __str__(self) -> str:
         """What to type to name it."""
@@ -45,3 +49,13 @@ def import_statement(module: str, name: str) -> str:
     if all(part.isidentifier() and not keyword.iskeyword(part) for part in module.split(".")):
         return f"from {module} import {name}"
     return f"{name} = __import__('importlib').import_module({module!r}).{name}"  # my-file.py
+
+
+def root_of(module: str) -> str | None:
+    """The directory that a module is imported from, unless it is installed."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file or module.partition(".")[0] == "subclass_lab":
+        return None
+    path = Path(file).resolve()
+    root = path.parents[module.count(".") + (path.stem == "__init__")]
+    return None if root.name in ("site-packages", "dist-packages") else str(root)

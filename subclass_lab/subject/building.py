@@ -1,5 +1,6 @@
 """Turn what the user gave into a Subject, or say once why that cannot be done."""
 
+import contextlib
 import dataclasses
 import itertools
 import textwrap
@@ -15,8 +16,14 @@ from subclass_lab.info import SubclassInfo
 from subclass_lab.results import LabError
 from subclass_lab.subject import inference
 from subclass_lab.subject.instances import Recipe, Subject
+from subclass_lab.subject.specimen import Specimen, error_of_its_codes
+from subclass_lab.zoo import subclass_db
 
-Given = SubclassInfo | Callable[..., Any]
+Given = SubclassInfo | Specimen | Callable[..., Any]
+
+
+# What a registered info says of its class, however an instance was made.
+_OF_ANY_INSTANCE = ("to_dense", "rtol", "atol", "ignore", "views", "autograd", "masked", "keyed")
 
 
 class _Unusable(Exception):
@@ -24,7 +31,8 @@ class _Unusable(Exception):
 
 
 def name_of(given: Given) -> str:
-    return given.name if isinstance(given, SubclassInfo) else getattr(given, "__name__", f"{given}")
+    is_named = isinstance(given, SubclassInfo | Specimen)
+    return getattr(given, "name" if is_named else "__name__", None) or f"{given}"
 
 
 def run_setup(given: Given) -> None:
@@ -38,7 +46,9 @@ def run_setup(given: Given) -> None:
 
 
 def build_subject(given: Given, device: str, seed: int) -> Subject:
-    """``given`` is an info, a class, or a ``from_dense`` function."""
+    """``given`` is an info, a specimen, a class, or a ``from_dense`` function."""
+    if isinstance(given, Specimen):
+        return _of_a_specimen(given, torch.device(device), seed)
     reasons: list[str] = []
     built = []
     for label, info in _candidates(given):
@@ -59,7 +69,34 @@ def build_subject(given: Given, device: str, seed: int) -> Subject:
     raise LabError("\n".join([f"cannot check {name_of(given)}:", *reasons]) + advice)
 
 
-def _candidates(given: Given) -> Iterator[tuple[str, SubclassInfo]]:
+def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subject:
+    """With values of the lab's own, if a write puts them into a copy."""
+    first = specimen.samples[0]
+    known = subclass_db.get(type(first))
+    declared = {name: getattr(known, name) for name in _OF_ANY_INSTANCE} if known else {}
+    declared |= {"shapes": [specimen.shape], "dtypes": [first.dtype]}
+    subject = None
+    with contextlib.suppress(_Unusable):
+        info = SubclassInfo(specimen.name, from_dense=specimen.from_dense, **declared)
+        subject = _probe(info, specimen, device, seed)
+    if subject and subject.encoding_error < inference.LOSSY_LIMIT:
+        values = "other values are written into it"
+    else:
+        try:
+            info = SubclassInfo(specimen.name, specimen.create_fn, **declared)
+            subject = _probe(info, specimen, device, seed)
+        except _Unusable as problem:
+            raise LabError(f"cannot check {specimen.name}: copying it {problem}") from None
+        subject.assumed_error = error_of_its_codes(first)
+        values = "it takes no plain values, so it keeps its own"
+    subject.is_live = True
+    subject.notes.insert(0, f"{specimen.origin}; {values}")
+    if specimen.is_frozen and subject.is_lossy and not info.autograd:
+        subject.recipe = subject.recipe._replace(info=dataclasses.replace(info, autograd="frozen"))
+    return _completed(subject, specimen)
+
+
+def _candidates(given: SubclassInfo | Callable[..., Any]) -> Iterator[tuple[str, SubclassInfo]]:
     if isinstance(given, SubclassInfo):
         yield "from_dense" if given.from_dense else "create_fn", given
     elif isinstance(given, type):
@@ -135,7 +172,7 @@ def _completed(subject: Subject, given: Given) -> Subject:
     if isinstance(given, SubclassInfo):
         return subject
     info = subject.info
-    if not isinstance(given, type):
+    if not isinstance(given, type | Specimen):
         info = dataclasses.replace(info, name=subject.cls.__name__)
     try:
         instance = subject.make()
@@ -149,12 +186,14 @@ def _completed(subject: Subject, given: Given) -> Subject:
 
 def _template(given: Given) -> str:
     info = textwrap.indent(f"INFO = {info_template(given, name_of(given))}", "    ")
-    return f"\n\nSay how to build and read it, and name INFO as the target:\n\n{info}"
+    live = "Name an instance of it as the target, or a model or state dict that holds one."
+    return f"\n\n{live}\nOr say how to build and read it, and name INFO:\n\n{info}"
 
 
 def info_template(given: Given, spelled: str) -> str:
     """The info to fill in, for what the source code ``spelled`` names."""
     call = inference.likeliest_call(given, spelled) if isinstance(given, type) else "..."
+    call = call if "..." in call else "..."  # a call with nothing to fill in has just failed
     return f"""SubclassInfo(
     {name_of(given)!r},
     from_dense=lambda dense: {call},  # a plain tensor to an instance

@@ -42,7 +42,7 @@ def _sliced(subject: Subject) -> Any:
 def _other_shape(subject: Subject) -> Any:
     shapes = subject.info.shapes or [(*subject.recipe.shape[:-1], 2 * subject.recipe.shape[-1])]
     if tuple(shapes[-1]) == subject.recipe.shape:
-        raise Skip("its info lists one shape")
+        raise subject.unlisted_input() if subject.is_live else Skip("its info lists one shape")
     return subject.make_shaped(tuple(shapes[-1]))
 
 

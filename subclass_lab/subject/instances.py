@@ -21,9 +21,9 @@ from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
 from subclass_lab.subject import inference
 from subclass_lab.subject.agreement import as_on_rank_0
+from subclass_lab.subject.specimen import NEEDS_A_FACTORY, VARIANT_SEED
 
 Shape = tuple[int, ...]
-VARIANT_SEED = 7919
 PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
 
 
@@ -87,6 +87,8 @@ class Subject:
         self.importer: Callable[[], Callable[[], Subject]] | None = None
         self.thorough = False
         self.factory_label = ""  # how a bare class was built
+        self.is_live = False  # its instances are copies of a specimen
+        self.assumed_error = 0.0  # of a lossy format whose rounding cannot be measured
         self._readable: set[tuple[Any, ...]] = set()
         self._errors: dict[torch.dtype, float] = {}
         instance = recipe.build()
@@ -114,7 +116,7 @@ class Subject:
 
     @property
     def is_lossy(self) -> bool:
-        return 1e-6 < self.encoding_error < inference.LOSSY_LIMIT
+        return bool(self.assumed_error) or 1e-6 < self.encoding_error < inference.LOSSY_LIMIT
 
     @InScripts.LEFT_OUT
     def rounding_error(self, dtype: torch.dtype) -> float:
@@ -128,7 +130,7 @@ class Subject:
                         more = [measure(dtype, variant) for variant in range(1, 6) if error]
                         self._errors[dtype] = min(max([error, *more]), inference.LOSSY_LIMIT)
                         break
-        return self._errors[dtype]
+        return self._errors[dtype] or self.assumed_error
 
     def _error_of_factory(self, dtype: torch.dtype, variant: int) -> float:
         dense = self.recipe._replace(dtype=dtype, seed=self.recipe.seed + variant).dense()
@@ -181,6 +183,8 @@ class Subject:
 
     def make_other(self) -> Any:
         """An instance that a cell can tell from the usual one."""
+        if not self._varies and self.is_live:
+            raise Skip("it needs a factory: no write gives this instance other values")
         if not self._varies:
             raise Skip("its factory gives the same values every time, so a mix-up would not show")
         return self.make(variant=1)
@@ -213,14 +217,25 @@ class Subject:
         info = self.info
         listed = not info.shapes or tuple(dense.shape) in info.shapes
         if not listed or (info.dtypes and dense.dtype not in info.dtypes):
-            raise Skip("its info does not list such an input")
+            raise self.unlisted_input()
         if not info.from_dense:
-            raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+            self.require_a_factory()
         return self._tried(lambda: self.recipe.build(dense))
+
+    def unlisted_input(self) -> Skip:
+        return Skip(NEEDS_A_FACTORY if self.is_live else "its info does not list such an input")
+
+    @InScripts.SETTLED
+    def require_a_factory(self) -> None:
+        """One that builds an instance of any tensor that the class takes."""
+        if self.is_live:
+            raise Skip(NEEDS_A_FACTORY)
+        if not self.info.from_dense:
+            raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
 
     def make_shaped(self, shape: tuple[int, ...]) -> Any:
         if self.info.shapes and shape not in self.info.shapes:
-            raise Skip("its info does not list such an input")
+            raise self.unlisted_input()
         return self._tried(self.recipe._replace(shape=shape).build)
 
     def make_variant(self, shape: Shape, variant: int) -> Any:
@@ -234,6 +249,8 @@ class Subject:
             if kind not in self._readable and not instance.is_meta and self.has_values:
                 self.read(instance)
                 self._readable.add(kind)
+        except Skip:
+            raise
         except Exception as error:
             raise Skip(f"it takes no such input ({summarize(error)[:80]})") from None
         if type(instance) is not self.cls:

@@ -35,6 +35,9 @@ def _of_tolerance(subject: Subject) -> Iterator[str]:
     info = subject.info
     if info.rtol is not None or info.atol is not None:
         yield f"declared tolerance: rtol={info.rtol or 0:g}, atol={info.atol or 0:g}"
+    elif subject.assumed_error:
+        step = f"{2 * subject.assumed_error:.1%} of the largest value"
+        yield f"lossy: going by the bits in its codes, it may be off by one step, {step}"
     elif subject.has_values and (error := subject.rounding_error(subject.dtype)) > 1e-6:
         yield f"lossy: what it encodes may be off by one step, {2 * error:.1%} of the largest value"
 

@@ -1,5 +1,6 @@
 """From what the user names to import addresses, and from addresses back to objects."""
 
+import contextlib
 import difflib
 import importlib
 import importlib.machinery
@@ -18,11 +19,14 @@ from subclass_lab._process import is_ctrl_c
 from subclass_lab._signals import described
 from subclass_lab.info import SubclassInfo
 from subclass_lab.results import LabError
-from subclass_lab.subject.address import Address, ImportCode, import_statement
+from subclass_lab.subject import live, saved_specimens
+from subclass_lab.subject.address import Address, ImportCode, import_statement, root_of
 from subclass_lab.subject.building import Given
+from subclass_lab.subject.specimen import Specimen
 from subclass_lab.zoo import subclass_db
 
 ZOO = "subclass_lab.zoo:subclass_db"
+_NAME_IT = "an instance or a model must be named, as in file.py:model"
 
 
 def parse(target: str) -> Address:
@@ -42,8 +46,8 @@ def parse(target: str) -> Address:
     return address._replace(root=root_of(import_home(address).__name__))
 
 
-def resolve(target: str) -> list[Address]:
-    """The subjects that a target stands for."""
+def resolve(target: str, folder: str | None = None) -> list[Address]:
+    """The subjects that a target stands for. Copies of live objects go into ``folder``."""
     base = parse(target)
     attribute = base.attribute
     if not attribute:
@@ -52,8 +56,10 @@ def resolve(target: str) -> list[Address]:
     if not all(map(str.isdecimal, positions)):
         raise LabError(f"in {target}, only a position such as [0] may follow the name")
     base = base._replace(attribute=name, indexes=tuple(map(int, positions)))
-    members = flatten(_member_at(base), target)
-    found = [base._replace(indexes=base.indexes + indexes) for indexes, _ in members]
+    found = [
+        base._replace(indexes=base.indexes + indexes, saved=saved_specimens.save(member, folder))
+        for indexes, member in flatten(_member_at(base), target)
+    ]
     if not found:
         raise LabError(f"{target} is empty")
     return found
@@ -61,7 +67,7 @@ def resolve(target: str) -> list[Address]:
 
 def flatten(obj: Any, label: str) -> Iterator[tuple[tuple[int, ...], Any]]:
     """The subjects in a subject, list or dict, with the indexes that lead to each."""
-    if (members := _members(obj)) is None:
+    if (members := _members(obj, label)) is None:
         as_given(obj, label)
         yield (), obj
         return
@@ -70,7 +76,11 @@ def flatten(obj: Any, label: str) -> Iterator[tuple[tuple[int, ...], Any]]:
             yield (index, *indexes), subject
 
 
-def _members(obj: Any) -> list[Any] | None:
+def _members(obj: Any, label: str = "the subject") -> list[Any] | None:
+    return live.specimens_in(obj, label) if live.is_live(obj) else _items(obj)
+
+
+def _items(obj: Any) -> list[Any] | None:
     if isinstance(obj, Mapping):
         return list(obj.values())
     return list(obj) if isinstance(obj, list | tuple) and not _is_info(obj) else None
@@ -85,7 +95,7 @@ def _is_info(obj: Any) -> bool:
 
 
 def as_given(obj: Any, label: str) -> Given:
-    if isinstance(obj, SubclassInfo):
+    if isinstance(obj, SubclassInfo | Specimen):
         return obj
     if _is_info(obj):
         return SubclassInfo(obj.name, obj.create_fn, obj.closed_under_ops)
@@ -96,9 +106,8 @@ def as_given(obj: Any, label: str) -> Given:
     if callable(obj):
         return obj
     raise LabError(
-        f"{label} is {'an instance of' if isinstance(obj, Tensor) else 'of type'} "
-        f"{type(obj).__name__}; expected a torch.Tensor subclass, a from_dense function, "
-        "a SubclassInfo, or a list or dict of them"
+        f"{label} is of type {type(obj).__name__}; expected a torch.Tensor subclass, an instance, "
+        "a model, a state dict, a from_dense function, a SubclassInfo, or a list or dict of them"
     )
 
 
@@ -113,16 +122,26 @@ def _member_at(address: Address) -> Any:
 
 
 def load(address: Address) -> Given:
+    if address.saved:
+        with contextlib.suppress(*[LabError] * bool(address.module)):  # it can still be imported
+            return saved_specimens.load(address.saved)
     return as_given(_member_at(address), f"{address.module}:{address.attribute}")
 
 
-def import_code(address: Address) -> ImportCode:
-    obj, expression = fetch(address), address.attribute
-    for index in address.indexes:
-        expression = f"list({expression}.values())" if isinstance(obj, Mapping) else expression
-        obj, expression = (_members(obj) or [])[index], f"{expression}[{index}]"
+def import_code(address: Address, picks_the_specimen: bool = True) -> ImportCode:
+    if address.saved and not address.module:
+        return saved_specimens.import_code(address.saved)
     name = address.attribute.partition(".")[0]
     statement = import_statement(address.module, name)
+    obj, expression = fetch(address), address.attribute
+    for index in address.indexes:
+        if live.is_live(obj):
+            if picks_the_specimen:
+                statement += f"\nfrom {live.__name__} import specimens_in"
+                expression = f"specimens_in({expression})[{index}]"
+            break
+        expression = f"list({expression}.values())" if isinstance(obj, Mapping) else expression
+        obj, expression = (_items(obj) or [])[index], f"{expression}[{index}]"
     if isinstance(obj, type) and obj in subclass_db:
         statement += "\nfrom subclass_lab.zoo import subclass_db"
         expression = f"subclass_db[{expression}]"
@@ -147,16 +166,6 @@ def _package_root(file: Path) -> Path:
 def _module_name(file: Path) -> str:
     parts = file.with_suffix("").relative_to(_package_root(file)).parts
     return ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
-
-
-def root_of(module: str) -> str | None:
-    """The directory that a module is imported from, unless it is installed."""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if not file or module.partition(".")[0] == "subclass_lab":
-        return None
-    path = Path(file).resolve()
-    root = path.parents[module.count(".") + (path.stem == "__init__")]
-    return None if root.name in ("site-packages", "dist-packages") else str(root)
 
 
 def import_home(address: Address) -> ModuleType:
@@ -221,7 +230,7 @@ def _defined_in(module: ModuleType, base: Address, target: str) -> list[Address]
             is_base = any(cls in other.__mro__[1:] for other in classes.values())
             found.append(base._replace(attribute=name, optional=is_base or bool(infos)))
     if not found:
-        raise LabError(f"{target} defines no torch.Tensor subclass and no SubclassInfo")
+        raise LabError(f"{target} defines no torch.Tensor subclass and no SubclassInfo; {_NAME_IT}")
     return found
 
 
@@ -274,7 +283,7 @@ def _find_in(module: ModuleType, obj: Any, deep: bool) -> tuple[str, tuple[int, 
             return name, ()
         # Positions in subclass_db depend on what else the process has imported.
         if deep and type(value) in (list, tuple, dict) and value is not subclass_db:
-            for index, member in enumerate(_members(value) or ()):
+            for index, member in enumerate(_items(value) or ()):
                 if member is obj:
                     return name, (index,)
     return None

@@ -27,8 +27,7 @@ def register(cls: Any, op: Any, handler: Callable[..., Any]) -> None:
 
 def _above_autograd(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    stock = Tensor.__torch_function__.__func__, _above_autograd  # type: ignore[attr-defined]
-    if any(getattr(one.__torch_function__, "__func__", stock[0]) not in stock for one in types):
+    if any(one is not cls and _has_another_handler(one) for one in types):
         return NotImplemented  # that class's handler gets its turn
     with dispatch.without_subclass_functions():
         handler = cls.handled_ops.get(func)
@@ -43,3 +42,8 @@ def _is_trained(cls: Any, arguments: Any) -> bool:
     """A handler computes from the parts, which would give the weight no gradient."""
     instances = (x for x in dispatch.tensors_in(arguments) if isinstance(x, cls))
     return torch.is_grad_enabled() and any(x.requires_grad for x in instances)
+
+
+def _has_another_handler(cls: type[Tensor]) -> bool:
+    usual = dispatch.function_handler_of(Tensor), dispatch.disabled_torch_function, _above_autograd
+    return dispatch.function_handler_of(cls) not in usual

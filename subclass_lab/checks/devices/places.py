@@ -15,7 +15,8 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, Violation, refusable
 from subclass_lab._torch import simulated
 from subclass_lab.oracle.values import mismatch
-from subclass_lab.subject.instances import VARIANT_SEED, Subject, probing
+from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.specimen import VARIANT_SEED
 from subclass_lab.subject.traits import trait
 
 CPU = torch.device("cpu")
@@ -41,8 +42,7 @@ def second_device(subject: Subject, needs_values: bool = True) -> torch.device:
 def built_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
     """By its own factory, from an input on that device."""
     recipe = subject.recipe._replace(seed=subject.recipe.seed + VARIANT_SEED * variant)
-    if not subject.info.from_dense:
-        raise Skip("create_fn takes only a shape; from_dense would allow other inputs")
+    subject.require_a_factory()
     return recipe.build(recipe.dense().to(device))
 
 

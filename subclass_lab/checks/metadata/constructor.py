@@ -26,7 +26,8 @@ _FROM_ITS_ATTRIBUTES = "type(x)(x.data, requires_grad=False, **vars(x))"
 
 
 def _factory(subject: Subject) -> Any:
-    if not subject.info.from_dense or subject.shape != subject.recipe.shape:
+    subject.require_a_factory()
+    if subject.shape != subject.recipe.shape:
         raise Skip("its factory does not take a tensor like its own value")
     return subject.info.from_dense
 

@@ -3,16 +3,17 @@
 from subclass_lab.info import SubclassInfo
 from subclass_lab.runner.cells import InfoSource
 from subclass_lab.subject import inference, targets
-from subclass_lab.subject.address import Address
+from subclass_lab.subject.address import Address, root_of
 from subclass_lab.subject.building import Given, info_template
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.specimen import Specimen
 
 
 def describe(address: Address, given: Given, subject: Subject | None, name: str) -> InfoSource:
-    _, statement, expression = targets.import_code(address)
-    root = targets.root_of(address.module)
+    _, statement, expression = targets.import_code(address, picks_the_specimen=False)
+    root = root_of(address.module)
     imports = statement.splitlines()
-    if isinstance(given, SubclassInfo):
+    if isinstance(given, SubclassInfo | Specimen):
         return InfoSource(name, imports, root, expression, subject is not None)
     if subject is None:
         return InfoSource(name, imports, root, info_template(given, expression), False)

@@ -30,6 +30,6 @@ class Planner:
         versions = {"torch": str(torch.__version__), "python": platform.python_version()}
         return versions | {"device": device}
 
-    def resolve(self, names: Sequence[str]) -> list[Address]:
-        found = (address for name in names or [targets.ZOO] for address in targets.resolve(name))
-        return list(dict.fromkeys(found))
+    def resolve(self, names: Sequence[str], folder: str) -> list[Address]:
+        found = (one for name in names or [targets.ZOO] for one in targets.resolve(name, folder))
+        return list({address._replace(saved=None): address for address in found}.values())

@@ -19,8 +19,7 @@ from subclass_lab._torch.shell import ShellKind
 from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
 from subclass_lab.runner.cells import Family, Profile
 from subclass_lab.runner.worker import overrides
-from subclass_lab.subject import targets
-from subclass_lab.subject.address import Address
+from subclass_lab.subject.address import Address, root_of
 from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
@@ -31,7 +30,7 @@ _BASES = AnnotatedTensor, EncodedTensor, ForwardingTensor
 
 def profile_of(subject: Subject, address: Address | None) -> Profile:
     info, modules = subject.info, [subject.cls.__module__, *([address.module] if address else [])]
-    roots = {module: root for module in modules if (root := targets.root_of(module))}
+    roots = {module: root for module in modules if (root := root_of(module))}
     expected, cls = dict(info.expected_failures), subject.cls
     code = (
         overrides.class_files(cls),

@@ -1,0 +1,71 @@
+"""Live instances in the place of a factory."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab._signals import Skip
+from subclass_lab.subject.replicas import replica
+
+NEEDS_A_FACTORY = "it needs a factory: a live instance has one shape and dtype; give a from_dense"
+VARIANT_SEED = 7919
+# Half the widest step, over the largest value: of int8, and of fp4, the coarsest format of 4 bits.
+_ERROR_OF_BYTES, _ERROR_OF_LESS = 1 / 254, 1 / 6
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    """Copies of some instances of one kind and shape. Its two factories are as in an info.
+
+    Attributes:
+        origin: where they were found, in words.
+        is_frozen: they are weights of a module, and none of their kind needs a gradient.
+    """
+
+    name: str
+    samples: tuple[Tensor, ...]
+    origin: str = ""
+    is_frozen: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n if type(n) is int else 1 for n in self.samples[0].shape)  # it may be ragged
+
+    def from_dense(self, dense: Tensor) -> Tensor:
+        """A copy, with these values written into it."""
+        is_alike = (tuple(dense.shape), dense.dtype) == (self.shape, self.samples[0].dtype)
+        is_usual = type(dense) is Tensor and dense.is_contiguous() and not dense.is_meta
+        if not (is_alike and is_usual) or dense.requires_grad or dense.is_conj():
+            raise Skip(NEEDS_A_FACTORY)
+        instance = self._copy(0, dense.device)
+        with torch.no_grad():
+            instance.copy_(dense)
+        return instance
+
+    def create_fn(self, shape: tuple[int, ...]) -> Tensor:
+        """A copy as it is. The seeds of successive variants pick successive samples."""
+        if tuple(shape) != self.shape:
+            raise Skip(NEEDS_A_FACTORY)
+        index = torch.initial_seed() // VARIANT_SEED % len(self.samples)
+        return self._copy(index, torch.get_default_device())
+
+    def _copy(self, index: int, device: torch.device) -> Tensor:
+        instance = replica(self.samples[index])
+        return instance if instance.device.type == device.type else instance.to(device)
+
+
+def error_of_its_codes(instance: Tensor) -> float:
+    """What rounding to expect of a format that cannot be tried out, from its bits per element."""
+    with contextlib.suppress(ValueError, ZeroDivisionError):  # it holds nothing
+        parts = [part for path, part in snapshot.tensors_with_memory(instance).items() if path]
+        codes = max(parts, key=lambda part: part.nbytes)
+        bits = 8 * codes.nbytes / instance.numel()
+        if instance.is_floating_point() and codes.dtype not in (torch.int64, torch.bool):
+            if not codes.is_floating_point() and codes.itemsize <= 4:
+                return _ERROR_OF_LESS if bits < 8 else _ERROR_OF_BYTES
+            if codes.itemsize == 1:
+                return _ERROR_OF_LESS if bits < 8 else torch.finfo(codes.dtype).eps / 2
+    return 0.0

@@ -1,0 +1,223 @@
+"""What happens around each call of a handler. The program's own tensors are only ever copied."""
+
+import contextlib
+import io
+import os
+import random
+import sys
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from subclass_lab._signals import Skip, summarize
+from subclass_lab._torch import dispatch, handlers, randomness, shell
+from subclass_lab._torch.shell import ShellKind
+from subclass_lab.oracle import calls
+from subclass_lab.oracle.calls import Trace
+from subclass_lab.oracle.operators import is_a_copy
+from subclass_lab.subject.inference import identical
+from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
+from subclass_lab.watching import sampling
+from subclass_lab.watching.findings import Finding, finding_of
+from subclass_lab.watching.reading import Readers
+
+_OUTSIDE, _IN_A_FUNCTION, _BELOW = range(3)
+_MOST_BYTES = 2**28
+_COPIES_KEPT = 16
+_TRACED = "it was being traced"
+
+
+@dataclass
+class Record:
+    """What one class met of one operator."""
+
+    calls: int = 0
+    compared: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    finding: Finding | None = None
+
+
+class _Place(threading.local):
+    depth = _OUTSIDE
+    faulty_calls = 0  # of operators with a finding, which explains what is built on them
+
+
+class Observer:
+    def __init__(self, on_finding: Callable[[Finding], Finding]) -> None:
+        self.records: dict[tuple[type, Any], Record] = {}
+        self.readers = Readers()
+        self.interposer = handlers.Interposer(self._on_call)
+        self._on_finding = on_finding
+        self._sampler, self._place, self._process = sampling.Sampler(), _Place(), os.getpid()
+        self._one_at_a_time = threading.Lock()
+        self._opaque: dict[type, str] = {}
+        self._copies: deque[tuple[Tensor, Trace]] = deque(maxlen=_COPIES_KEPT)
+
+    def _on_call(
+        self, level: str, cls: type, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        place, depth = self._place, _BELOW if level is handlers.DISPATCH else _IN_A_FUNCTION
+        outer = place.depth
+        if outer >= depth or not _is_watched(level, cls):
+            return run()
+        reason = sampling.why_not(func)
+        if reason is sampling.NOT_AN_OPERATION:
+            return run()
+        record = self.records.get((cls, func)) or self.records.setdefault((cls, func), Record())
+        record.calls += 1
+        if reason := self._opaque.get(cls, reason):
+            record.skipped[reason] += 1
+            if cls in self._opaque:
+                return run()  # so that the subclasses inside it are watched
+        place.depth = _BELOW
+        try:
+            place.faulty_calls += record.finding is not None
+            count = 0 if reason or record.finding else self._sampled(func, args, kwargs)
+            watched = count and self._before(cls, record, args, kwargs)
+            faulty_calls, place.depth = place.faulty_calls, depth
+            result = run()
+            place.depth = _BELOW
+            if watched and result is not NotImplemented and faulty_calls == place.faulty_calls:
+                is_above = level is handlers.FUNCTION and count == 1
+                self._after(record, Trace(cls, func, watched, (args, kwargs), result), is_above)
+            return result
+        finally:
+            place.depth = outer
+
+    def _sampled(self, func: Any, args: Any, kwargs: Any) -> int:
+        """How often this combination has come, if this call is to be compared; otherwise 0."""
+        try:
+            with dispatch.without_subclass_functions():
+                given = sampling.combination_of((*args, *kwargs, *kwargs.values()))
+            count = self._sampler.count((id(func), given))
+        except TypeError:  # symbolic sizes have no hash
+            return 1
+        return count if self._sampler.takes(count) else 0
+
+    def _before(self, cls: type, record: Record, args: Any, kwargs: Any) -> Any:
+        if os.getpid() != self._process:
+            return None
+        if handlers.is_being_traced():
+            record.skipped[_TRACED] += 1
+            return None
+        with self._aside(record), handlers.as_at_the_top_level():
+            try:
+                _require_copyable((args, kwargs))
+            except CannotCopy as problem:
+                self._opaque[cls] = str(problem)
+                raise
+            return replica((tuple(args), kwargs))
+        return None
+
+    def _after(self, record: Record, live: Trace, has_own_backward: bool) -> None:
+        read, needs_gradients = self.readers.read, torch.is_grad_enabled()
+        with self._aside(record), _leaving_no_trace():
+            with handlers.as_at_the_top_level():
+                after, result = replica(((tuple(live.after[0]), live.after[1]), live.result))
+                trace = live._replace(after=after, result=result)
+                twins = calls.twins_for(replica(trace.before), read)
+            with dispatch.without_dispatch_modes():  # but under the program's autocast
+                expected = calls.on_twins(trace.func, twins)
+            is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+            with handlers.as_at_the_top_level():
+                flaw = calls.flaw_in(
+                    trace._replace(before=replica(trace.before)), twins, expected, read
+                )
+                self._follow_views(live, trace)
+                tensors = dispatch.tensors_in(live.after)
+                trained = [shell.raw_property(x, "requires_grad") for x in tensors]
+                if not flaw and has_own_backward and needs_gradients and not is_cast:
+                    flaw = calls.flaw_in_gradients(trace, trained, read) if any(trained) else None
+                record.compared += 1
+                if flaw:
+                    record.finding = self._on_finding(
+                        finding_of(trace, flaw, self.readers, trained)
+                    )
+                    self._place.faulty_calls += 1
+            if record.compared == 1:
+                self.interposer.cover_all()
+
+    def _follow_views(self, live: Trace, trace: Trace) -> None:
+        """A view that is a copy does no harm until someone writes to it."""
+        args = live.after[0]
+        if getattr(live.func, "is_view", False) and isinstance(args[0], live.cls):
+            origin = next((origin for view, origin in self._copies if view is args[0]), None)
+            for view in dispatch.tensors_in(live.result):
+                if origin or is_a_copy(view, args[0]):
+                    self._copies.append((view, origin or trace))
+            return
+        for view, origin in self._copies:
+            for n in (n for n, x in enumerate(dispatch.tensors_in(live.after)) if x is view):
+                old, new = (dispatch.tensors_in(one)[n] for one in (trace.before, trace.after))
+                record = self.records[origin.cls, origin.func]
+                if not (record.finding or identical(*map(self.readers.read, (old, new)))):
+                    flaw = calls.flaw_in_the_view(origin, trace.func, self.readers.read)
+                    if flaw:
+                        record.finding = self._on_finding(finding_of(origin, flaw, self.readers))
+
+    @contextlib.contextmanager
+    def _aside(self, record: Record) -> Iterator[None]:
+        """Whatever goes wrong in here is a skip, and the program goes on."""
+        start = time.monotonic()
+        try:
+            with self._one_at_a_time, handlers.without_warnings():
+                yield
+        except (Skip, CannotCopy) as reason:
+            record.skipped[str(reason)] += 1
+        except Exception as error:
+            record.skipped[f"comparing it raised {summarize(error)[:100]}"] += 1
+        finally:
+            self._sampler.seconds_spent += time.monotonic() - start
+
+
+def _is_watched(level: str, cls: Any) -> bool:
+    """Torch's default handler above a class's own ``__torch_dispatch__`` adds nothing to see."""
+    if level is handlers.DISPATCH or not shell.has_dispatch(cls):
+        return cls is not Tensor
+    return dispatch.function_handler_of(cls) is not dispatch.function_handler_of(Tensor)
+
+
+def _require_copyable(arguments: Any) -> None:
+    """Raises CannotCopy for what holds of the whole class."""
+    leaves = dispatch.leaves_of(arguments)
+    if any(callable(one) or isinstance(one, torch.Generator) for one in leaves):
+        raise Skip("it takes a function or a generator")
+    tensors = tensors_of(arguments)
+    if any(type(x).__module__.startswith("torch.distributed") for x in tensors):
+        raise CannotCopy("it belongs to a process group")
+    kinds = [shell.kind_of(x) for x in tensors]
+    if ShellKind.INTERNAL in kinds:
+        raise Skip("an operand is ragged or fake")
+    stored = (x for x, kind in zip(tensors, kinds, strict=True) if kind is ShellKind.STORAGE)
+    if sum(shell.storage_of(x).nbytes() for x in stored) > _MOST_BYTES:
+        raise Skip(f"its operands hold more than {_MOST_BYTES // 2**20} MB")
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The class's code runs on copies here, and may print or draw random numbers."""
+    states = random.getstate(), np.random.get_state()
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = (_ForOtherThreads(stream) for stream in streams)
+    try:
+        with randomness.restoring():
+            yield
+    finally:
+        sys.stdout, sys.stderr = streams
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+class _ForOtherThreads(io.TextIOBase):
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._silenced = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._silenced else self._stream.write(text)
