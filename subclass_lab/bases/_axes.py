@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, operators
+from subclass_lab.bases._equality import are_equal
 
 _IN_PLACE = frozenset(
     [
@@ -75,6 +76,8 @@ _MOVING = _RESHAPING | frozenset(
         "vstack",
         "hstack",
         "flip",
+        "flipud",
+        "fliplr",
         "roll",
         "repeat",
         "expand",
@@ -162,7 +165,9 @@ def _moved(cls: Any, operation: str, call: tuple[Any, Any, Any], name: str, axis
 
 
 def _numbered(sources: list[Tensor], held: list[Any], axis: int, is_dense: bool) -> list[Tensor]:
+    """Sources with equal entries get equal numbers, so that they can be joined on another axis."""
     found, count = [], 0
+    is_one = all(are_equal(held[0], entries) for entries in held)
     for source, entries in zip(sources, held, strict=True):
         device = source.device if operators.has_values(source) else "cpu"
         shape = [int(n) for n in source.shape]
@@ -170,7 +175,7 @@ def _numbered(sources: list[Tensor], held: list[Any], axis: int, is_dense: bool)
         if entries is not None:
             along = [-1 if dim == axis % len(shape) else 1 for dim in range(len(shape))]
             numbers = torch.arange(count, count + len(entries), device=device).view(along)
-            count += len(entries)
+            count += 0 if is_one else len(entries)
         found.append(numbers.expand(shape).contiguous() if is_dense else numbers.expand(shape))
     return found
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from on_bases import Packed, RowScaled, Stochastic, TensorScaled, Tiled
-from subclass_lab.bases import EncodedTensor
+from subclass_lab.bases import EncodedTensor, field
 
 BY_ROWS = [RowScaled, Stochastic, Packed, Tiled]
 on_each_format = pytest.mark.parametrize("cls", [*BY_ROWS, TensorScaled])
@@ -184,3 +184,69 @@ def test_a_missing_function_or_a_wrong_dtype_is_named():
         type("Empty", (EncodedTensor,), {})(torch.ones(2))
     with pytest.raises(TypeError, match=r"cannot hold torch\.int64"):
         RowScaled(torch.arange(3))
+
+
+@pytest.mark.parametrize("cls", [RowScaled, Packed, TensorScaled])
+def test_weight_decay_does_not_wipe_the_residue(cls):
+    weight = torch.nn.Parameter(cls(torch.randn(16, 16)))
+    before, signs = weight.detach().to_dense(), torch.randn(16, 16).sign()
+    optimizer = torch.optim.AdamW([weight], lr=1e-3)
+    for _ in range(300):
+        weight.grad = signs
+        optimizer.step()
+    assert ((before - weight.detach().to_dense()) * signs).mean() == pytest.approx(0.3, rel=0.1)
+    assert not weight.detach().mul_(1e-3).residue.any()
+
+
+@pytest.mark.parametrize("height", [2, 3, 4, 32, 128, 300])
+def test_tiles_of_any_height_are_read_with_their_own_scale(height):
+    def encode(dense):
+        scales = torch.stack([tile.abs().max() for tile in dense.split(height)]) / 127
+        each = scales.repeat_interleave(height)[: len(dense), None]
+        return {"codes": (dense / each).round().to(torch.int8), "scales": scales}
+
+    def decode(codes, scales):
+        return codes * scales.repeat_interleave(height)[: len(codes), None]
+
+    dense = torch.ones(2 * height, 4)
+    dense[height:] = 100
+    x = a_format(encode, decode)(dense)
+    reads = x[-1] + 0, x[height:].clone()[0], F.embedding(torch.tensor(height), x)
+    assert [read.tolist() for read in reads] == [pytest.approx([100] * 4)] * 3
+
+
+def test_a_write_gets_to_nothing_that_encode_was_given_or_had():
+    shared, dense = torch.ones(1), torch.ones(2, 2)
+    cls = a_format(lambda x: {"a": x, "gain": shared}, lambda a, gain: a * gain)
+    x, other = cls(dense), cls(dense)
+    x.copy_(cls.from_parts({"a": dense * 2, "gain": shared * 3}, (2, 2), dense.dtype))
+    assert [one.sum().item() for one in (x, other, dense, shared)] == [24, 4, 4, 1]
+
+
+def test_fast_paths_that_would_be_wrong_are_passed_over():
+    class Fast(RowScaled):
+        pass
+
+    Fast.implements(torch.matmul)(lambda x, weight: torch.zeros(1))
+    Fast.implements(F.linear)(lambda x, weight: None)
+
+    class Negated(Fast):
+        decode = staticmethod(lambda codes, scales: -codes * scales)
+
+    x, dense = torch.ones(2, 2), torch.eye(2)
+    assert (x @ Fast(dense)).tolist() == [0]
+    assert (x @ Negated(dense)).equal(-x)
+    assert (x.requires_grad_() @ Fast(dense)).requires_grad
+    with pytest.raises(TypeError, match="of Fast returned None"):
+        F.linear(x, Fast(dense))
+
+
+def test_a_field_of_the_format():
+    class Gained(EncodedTensor):
+        gain: torch.Tensor
+        encode = staticmethod(lambda dense, gain: {"a": dense / gain})
+        decode = staticmethod(lambda a, gain: a * gain)
+
+    assert (Gained(torch.ones(2, 2), gain=torch.ones(2)).to("meta") + 1).is_meta
+    with pytest.raises(TypeError, match=r"cannot take Bad\.gain"):
+        type("Bad", (Gained,), {"gain": field(axis=0), "__annotations__": {"gain": list}})

@@ -100,6 +100,9 @@ def test_weights_with_other_fields_share_an_optimizer(cls):
         ("x.chunk(2)[1]", "cd"),
         ("torch.cat([x[2:], x[:1]])", "cda"),
         ("(x * 2).sin()", "abcd"),
+        ("torch.cat([x, x.clone()], 1)", "abcd"),
+        ("torch.cat([x[:1], x[:1]])", "aa"),
+        ("torch.cat([x[:2], x[2:]], 1)", None),
         ("x[:, :4].t()", None),
         ("x[:, :4].sum(0)", None),
         ("x[:, :4] @ x[:, :4]", None),
@@ -163,3 +166,10 @@ def test_what_is_and_is_not_a_field():
     assert Child(torch.ones(1)).cos().time == 2.0
     with pytest.raises(TypeError, match="needs a public name and a type hint"):
         type("Bad", (AnnotatedTensor,), {"unit": field("m")})
+
+
+@where_results_are_instances
+@pytest.mark.parametrize("make", [float, torch.tensor])
+def test_nan_agrees_with_nan(cls, make):
+    x, y = (scan(cls, unit=make(float("nan"))) for _ in range(2))
+    assert (x + y).unit != (x + y).unit

@@ -22,6 +22,7 @@ from subclass_lab.bases._encoded import fast_paths, format, rows, windows
 from subclass_lab.bases._encoded.bands import RESIDUE_DTYPE, Band
 from subclass_lab.bases._encoded.copies import ON_THE_PARTS
 from subclass_lab.bases._encoded.format import Format, Parts, attribute_for
+from subclass_lab.bases._equality import are_equal
 from subclass_lab.bases._traceable import FieldedWrapper
 from subclass_lab.bases._wrapper import like_base
 
@@ -63,7 +64,10 @@ class EncodedTensor(FieldedWrapper):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        inherited = (vars(base).get("handled_ops", {}) for base in reversed(cls.__mro__))
+        # A handler knows what the parts mean, so it is of no use to a child that decodes anew.
+        decoder = next((base for base in cls.__mro__ if "decode" in vars(base)), object)
+        alike = [b for b in cls.__mro__ if issubclass(b, decoder) or not hasattr(b, "decode")]
+        inherited = (vars(base).get("handled_ops", {}) for base in reversed(alike))
         cls.handled_ops = {op: handler for table in inherited for op, handler in table.items()}
         if hasattr(cls, "encode") and hasattr(cls, "decode"):
             cls._part_names = format.usual_part_names(cls)
@@ -139,7 +143,7 @@ class EncodedTensor(FieldedWrapper):
         if not cls.can_hold(dense.dtype):
             raise TypeError(f"a {cls.__name__} cannot hold {dense.dtype}; see can_hold")
         ours = Format.of(cls, fields)
-        if type(dense) is cls and _fields.are_equal(dense._settings(), ours.settings):
+        if type(dense) is cls and are_equal(dense._settings(), ours.settings):
             result = dense._window(dense)
         else:
             parts = ours.encode(dense.to_dense() if isinstance(dense, EncodedTensor) else dense)

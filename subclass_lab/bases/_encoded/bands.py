@@ -79,17 +79,19 @@ class Band:
         is_step = (step < _SMALL * before.norm()) | (stored == before).all()
         is_spoilt = is_step & (error > _NOTICEABLE * step)
         kept = self._residue()
-        if operators.has_values(is_spoilt):
-            if not is_spoilt:
+        # Once there is a residue, each step carries it on: weight decay rounds well, for one.
+        carries = is_spoilt if kept is None else is_step
+        if operators.has_values(carries):
+            if not carries:
                 return nearest, None
         elif kept is None:  # a graph cannot add a tensor to its input
             operators.assert_when_run(~is_spoilt, _LOST_IN_A_GRAPH)
             return nearest, None
         if kept is not None:
-            after = after + kept * is_spoilt
+            after = after + kept * carries
             nearest = self._format.encode(after)
             stored = self._format.decode(nearest, after.shape, self.values.dtype).to(precise)
-        return nearest, ((after - stored) * is_spoilt).to(RESIDUE_DTYPE)
+        return nearest, ((after - stored) * carries).to(RESIDUE_DTYPE)
 
 
 _LOST_IN_A_GRAPH = (

@@ -12,7 +12,7 @@ from subclass_lab._torch import operators, randomness
 from subclass_lab.bases._encoded import windows
 from subclass_lab.bases._encoded.bands import Band, residue_of
 from subclass_lab.bases._encoded.format import Parts
-from subclass_lab.bases._fields import are_equal
+from subclass_lab.bases._equality import are_equal
 
 aten = torch.ops.aten
 _AS_IT_IS = (None, torch.preserve_format)

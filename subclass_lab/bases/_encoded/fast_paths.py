@@ -15,6 +15,8 @@ def register(cls: Any, op: Any, handler: Callable[..., Any]) -> None:
     if not (overloads or callable(op)):
         raise TypeError(f"{cls.__name__}.implements needs an operator or a function, got {op!r}")
     functions = [] if overloads else [op]
+    if functions and op is getattr(torch, name := getattr(op, "__name__", ""), None):
+        functions += [getattr(Tensor, name)] if hasattr(Tensor, name) else []
     # Such as linear: autograd takes it apart before __torch_dispatch__ could see it.
     usual = [one for one in overloads if not one.name().endswith("out")]
     if usual and all(map(operators.has_composite_kernel, usual)):
@@ -32,16 +34,17 @@ def _above_autograd(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any
     with dispatch.without_subclass_functions():
         handler = cls.handled_ops.get(func)
         is_for_here = handler and not operators.overloads_of(func)
-        if is_for_here and not _is_trained(cls, (args, kwargs)):
+        tensors = dispatch.tensors_in((args, kwargs)) if is_for_here else []
+        trained = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
+        # A handler computes from the parts, which would give the weight no gradient.
+        if is_for_here and not any(isinstance(x, cls) for x in trained):
             result = handler(*args, **kwargs)
-            return func(*args, **kwargs) if result is NotImplemented else result
+            if result is None and func is not Tensor.__setitem__:
+                raise TypeError(f"the handler {handler.__name__} of {cls.__name__} returned None")
+            is_cut = trained and not any(x.requires_grad for x in dispatch.tensors_in(result))
+            if result is not NotImplemented and not is_cut:
+                return result
         return func(*args, **kwargs)
-
-
-def _is_trained(cls: Any, arguments: Any) -> bool:
-    """A handler computes from the parts, which would give the weight no gradient."""
-    instances = (x for x in dispatch.tensors_in(arguments) if isinstance(x, cls))
-    return torch.is_grad_enabled() and any(x.requires_grad for x in instances)
 
 
 def _has_another_handler(cls: type[Tensor]) -> bool:

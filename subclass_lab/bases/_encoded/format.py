@@ -29,7 +29,7 @@ class Format:
     def encode(self, dense: Tensor) -> Parts:
         cls = self.cls
         dense = dense.to(cls.encodes_in(dense.dtype)).contiguous()
-        parts = cls.encode(dense, **self._wanted_by(cls.encode, self.settings))
+        parts = cls.encode(dense, **self._wanted_by(cls.encode, self._settings_on(dense.device)))
         if not isinstance(parts, Mapping) or not parts:
             raise TypeError(
                 f"{cls.__name__}.encode must return a dict of tensors, got {parts!r:.80}"
@@ -40,14 +40,15 @@ class Format:
                     f"{cls.__name__}.encode must return tensors, but {name!r} is a "
                     f"{type(part).__name__}. decode may take `shape`, `dtype` and any field instead"
                 )
-        return {name: part.contiguous() for name, part in parts.items()}
+        # A write must not get to the input, or to a codebook that all instances were given.
+        return {n: part.clone(memory_format=torch.contiguous_format) for n, part in parts.items()}
 
     def decode(self, parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Contiguous. It may be one of the parts, so it must not be written to."""
         cls, first = self.cls, next(iter(parts.values()))
         if 0 in shape:
             return torch.empty(shape, dtype=dtype, device=first.device)
-        offered = {**self.settings, "shape": torch.Size(shape), "dtype": dtype}
+        offered = {**self._settings_on(first.device), "shape": torch.Size(shape), "dtype": dtype}
         dense = cls.decode(**parts, **self._wanted_by(cls.decode, offered))
         if not isinstance(dense, Tensor) or dense.shape != tuple(shape):
             got = f"the shape {tuple(dense.shape)}" if isinstance(dense, Tensor) else repr(dense)
@@ -66,6 +67,11 @@ class Format:
                 raise ValueError(f"a {self.cls.__name__} cannot hold NaN or infinity")
         return parts
 
+    def _settings_on(self, device: torch.device) -> dict[str, Any]:
+        """A field does not follow an instance to meta, where it would be lost."""
+        given = self.settings.items()
+        return {name: one.to(device) if isinstance(one, Tensor) else one for name, one in given}
+
     @staticmethod
     def _wanted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
         return {name: offered[name] for name in parameters_of(function) if name in offered}
@@ -80,7 +86,13 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
 def setting_names(cls: Any) -> tuple[str, ...]:
     """The fields that belong to the format."""
     taken = parameters_of(cls.encode)[1:] + parameters_of(cls.decode)
-    return tuple(name for name in cls._field_names if name in taken)
+    names = tuple(name for name in cls._field_names if name in taken)
+    for name in (name for name in names if cls._fields[name].axis is not None):
+        raise TypeError(
+            f"encode and decode see the whole array, so they cannot take {cls.__name__}.{name}, "
+            "which follows the axis of a view; return it from encode as a part"
+        )
+    return names
 
 
 def usual_part_names(cls: Any) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from subclass_lab.bases._encoded.format import Format, Parts
 
 _HEIGHTS = (1, 2, 4, 8, 16, 32, 64, 128)  # of a block of rows that share a scale
 _MOST_KEPT = 1024
+_TALL, _MOST_ELEMENTS = 264, 2**21  # of a sample, which must span the largest usual tile twice
 _found: dict[Any, "RowLayout | None"] = {}
 
 
@@ -21,6 +22,7 @@ class RowLayout(NamedTuple):
 
     height: int
     entries: dict[str, int]
+    shapes: dict[str, torch.Size]  # in the trial
 
     @property
     def shares_a_part(self) -> bool:
@@ -36,8 +38,10 @@ class RowLayout(NamedTuple):
 
     def fits(self, parts: Parts, rows: int) -> bool:
         return parts.keys() == self.entries.keys() and all(
-            not n or part.shape[:1] == (rows // self.height * n,)
-            for part, n in ((parts[name], n) for name, n in self.entries.items())
+            parts[name].shape[:1] == (rows // self.height * n,)
+            if n
+            else parts[name].shape == self.shapes[name]
+            for name, n in self.entries.items()
         )
 
 
@@ -53,8 +57,8 @@ def layout_of(format: Format, parts: Parts, shape: Sequence[Any], dtype: Any) ->
             if len(_found) >= _MOST_KEPT:
                 _found.clear()
             _found[key] = _tried(format, height, shape[1:], dtype, device)
-        if layout := _found[key]:
-            return layout if layout.fits(parts, shape[0]) else None
+        if (layout := _found[key]) and layout.fits(parts, shape[0]):
+            return layout
     return None
 
 
@@ -63,18 +67,21 @@ def _tried(
 ) -> RowLayout | None:
     # A format may refuse such a shape in any way, and may draw random numbers.
     with contextlib.suppress(Exception), dispatch.without_modes(), randomness.restoring():
-        sample = _sample((3 * height, *rest), "cpu" if device.type == "meta" else device).to(dtype)
-        two, three = format.encode(sample[: 2 * height]), format.encode(sample)
+        bands = max(3, math.ceil(min(_TALL, _MOST_ELEMENTS / math.prod(rest)) / height))
+        place = "cpu" if device.type == "meta" else device
+        sample = _sample((bands * height, *rest), place).to(dtype)
+        two, three = (format.encode(sample[: n * height]) for n in (2, 3))
         entries = {name: _entries_per_band(two[name], three[name]) for name in three}
-        layout = RowLayout(height, entries)
-        pruned = format.encode(sample * (sample > 0))
-        is_steady = all(pruned[name].shape == part.shape for name, part in three.items())
-        if not is_steady or min(entries.values()) < 0 or not any(entries.values()):
+        layout = RowLayout(height, entries, {name: part.shape for name, part in three.items()})
+        if min(entries.values()) < 0 or not any(entries.values()):
             return None
-        whole = format.decode(three, sample.shape, dtype)
-        for start in range(0, len(sample), height):
-            band = layout.cut(three, range(start, start + height))
-            if not format.decode(band, (height, *rest), dtype).equal(whole[start : start + height]):
+        tall, pruned = format.encode(sample), format.encode(sample.clamp(min=0))
+        if not all(layout.fits(parts, len(sample)) for parts in (tall, pruned)):
+            return None
+        whole = format.decode(tall, sample.shape, dtype).split(height)
+        for band in {0, 1, 2, bands // 2, bands - 1}:
+            cut = layout.cut(tall, range(band * height, (band + 1) * height))
+            if not format.decode(cut, (height, *rest), dtype).equal(whole[band]):
                 return None
         return layout
     return None

@@ -69,7 +69,7 @@ _SMALL_RATE, _USUAL_SIZE = 5e-5, 0.02
 _FEWEST_STEPS, _MOST_STEPS = 10, 400
 _AT_A_SMALL_RATE: dict[str, Any] = {
     "sgd": lambda x: torch.optim.SGD([x], _SMALL_RATE),
-    "adamw": lambda x: torch.optim.AdamW([x], _SMALL_RATE, weight_decay=0),
+    "adamw": lambda x: torch.optim.AdamW([x], _SMALL_RATE),
 }
 
 
