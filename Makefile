@@ -33,6 +33,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/reducers.py
 	$(BIN)/python benchmarks/bases.py
+	$(BIN)/python benchmarks/watch.py
 	$(BIN)/python benchmarks/runs.py
 
 ecosystem:

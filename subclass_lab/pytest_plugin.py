@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--lab-checks", action="append", default=[], help="a file or module of checks")
     group.addoption("--lab-baseline", metavar="FILE", help="fail only on what differs from it")
     flag("--lab-update-baseline", help="accept this run's results into it")
+    flag("--lab-watch", help="compare each operator that a test calls on a subclass with its twin")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,6 +36,10 @@ def pytest_configure(config: pytest.Config) -> None:
     _sessions.append(session)
     if any(config.getoption(f"lab_{name}") for name in ("baseline", "update_baseline", "checks")):
         session.lab()  # a bad file is one error, before any test
+    if config.getoption("lab_watch"):
+        from subclass_lab._plugin.watching import Watching
+
+        config.pluginmanager.register(Watching(session.lab().strict))
 
 
 class _Session:

@@ -1,6 +1,7 @@
 """One call of a user's program, against the same call on dense twins. It sees copies only."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from subclass_lab import snapshot
 from subclass_lab._causes import Aspect
 from subclass_lab._signals import Skip
 from subclass_lab._torch import dispatch, modes, randomness
-from subclass_lab.oracle.tolerance import Computation, sensitivity
+from subclass_lab.oracle.encodings import is_like_noise
+from subclass_lab.oracle.tolerance import Computation, magnitude, sensitivity
 from subclass_lab.oracle.twins import Operand, difference, disagreements, strided_like
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.subject import inference, traits
@@ -103,6 +105,10 @@ def flaw_in(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw |
         got = result if flaw.operand is None else operands[flaw.operand][1]
         if _is_within_noise(trace, flaw.operand, dispatch.map_tensors(read, got), read):
             return None
+    is_gross = flaw and flaw.operand is None and flaw.problem.aspect is Aspect.ELEMENTS
+    if flaw and is_gross and _is_as_if_it_rounded_its_inputs(trace, expected, read):
+        text = f"{flaw.problem}, as if it had rounded its plain operands too"
+        return Flaw(dataclasses.replace(flaw.problem, aspect=Aspect.PRECISION, text=text))
     return flaw
 
 
@@ -162,6 +168,22 @@ def _is_within_noise(trace: Trace, operand: int | None, got: Any, read: Read) ->
         raise Skip("torch leaves a part of its result unwritten")
     allowed = sensitivity(compute, inputs, usual)
     return bool(usual) and not mismatch(dispatch.tensors_in(got), usual, allowed)
+
+
+def _is_as_if_it_rounded_its_inputs(trace: Trace, due: Any, read: Read) -> bool:
+    """Dynamic quantization does so by design, and outliers in real activations make that coarse."""
+    if not (type(trace.result) is Tensor and trace.result.is_floating_point()):
+        return False
+    subject = _subject_for(trace, None)
+    error = subject.rounding_error(subject.dtype)
+
+    def rounded(x: Tensor) -> Tensor:
+        if isinstance(x, trace.cls) or not x.is_floating_point() or x.dim() < 2:
+            return read(x)
+        return read(x) + (2 * torch.rand_like(x) - 1) * error * magnitude(x)
+
+    args, kwargs = dispatch.map_tensors(rounded, trace.before)
+    return is_like_noise(trace.result, due, trace.func(*args, **kwargs))
 
 
 def flaw_in_gradients(trace: Trace, trained: list[bool], read: Read) -> Flaw | None:

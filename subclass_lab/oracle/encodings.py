@@ -17,6 +17,7 @@ from subclass_lab.subject.instances import Subject, probing
 _NEAREST, _ONE_STEP = 1.1, 2.5
 _BY_CHANCE = 1e-7  # how seldom unbiased errors may look biased
 _FEWEST_VALUES = 4  # that can show a bias
+_AS_NOISY, _LEANING = 1.5, 0.5  # over the length of the noise; over that of the errors
 
 
 class Inconclusive(Skip):
@@ -75,6 +76,16 @@ def lean_of(values: Tensor, due: Tensor) -> float:
     errors, signs = (values - due)[values != 0], due.sign()[values != 0]
     typical = float(errors.square().mean().sqrt().nan_to_num(0))
     return max(abs(float(e.mean())) for e in (errors, errors * signs)) / (typical + 1e-300)
+
+
+def is_like_noise(value: Tensor, due: Tensor, noisy: Tensor) -> bool:
+    """Whether it is about as near to ``due`` as ``noisy``, and neither scaled nor shifted."""
+    noise = torch.sub(*_finite_parts(noisy, due))
+    value, due = _finite_parts(value, due)
+    errors = value - due
+    leanings = (abs(errors @ way) / way.norm() for way in (due, torch.ones_like(due)))
+    is_near = errors.norm() <= _AS_NOISY * noise.norm()
+    return bool(is_near and all(one <= _LEANING * errors.norm() for one in leanings))
 
 
 def _own_encoding(subject: Subject, due: Tensor) -> Tensor | None:

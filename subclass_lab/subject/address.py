@@ -4,6 +4,7 @@ import contextlib
 import keyword
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,3 +60,10 @@ def root_of(module: str) -> str | None:
     path = Path(file).resolve()
     root = path.parents[module.count(".") + (path.stem == "__init__")]
     return None if root.name in ("site-packages", "dist-packages") else str(root)
+
+
+def roots_for(modules: Iterable[str]) -> list[str]:
+    """What another process needs on its path to import these, and whatever they import."""
+    entries = map(os.path.abspath, sys.path)
+    own = [one for one in entries if not one.startswith((sys.prefix, sys.base_prefix))]
+    return list(dict.fromkeys([*own, *filter(None, map(root_of, sorted(modules)))]))

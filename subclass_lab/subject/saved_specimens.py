@@ -8,7 +8,7 @@ from typing import Any
 
 from subclass_lab._signals import described
 from subclass_lab.results import LabError
-from subclass_lab.subject.address import ImportCode, root_of
+from subclass_lab.subject.address import ImportCode, roots_for
 from subclass_lab.subject.replicas import CannotCopy, pickled
 from subclass_lab.subject.specimen import Specimen
 
@@ -25,14 +25,16 @@ def save(member: Any, folder: str | None) -> str | None:
         return None
     path = Path(folder, f"specimen-{uuid.uuid4().hex[:8]}.pickle")
     path.write_bytes(data)
-    roots = {root for module in modules if (root := root_of(module))}
-    path.with_suffix(".roots").write_text("\n".join(roots), encoding="utf-8")
+    path.with_suffix(".roots").write_text("\n".join(roots_for(modules)), encoding="utf-8")
     return str(path)
 
 
+def _roots_of(path: str) -> list[str]:
+    return Path(path).with_suffix(".roots").read_text(encoding="utf-8").splitlines()
+
+
 def load(path: str) -> Specimen:
-    roots = Path(path).with_suffix(".roots").read_text(encoding="utf-8").splitlines()
-    sys.path[:0] = [root for root in roots if root not in sys.path]
+    sys.path[:0] = [root for root in _roots_of(path) if root not in sys.path]
     try:
         return pickle.loads(Path(path).read_bytes())
     except Exception as error:
@@ -41,5 +43,6 @@ def load(path: str) -> Specimen:
 
 def import_code(path: str) -> ImportCode:
     loading = f"pickle.loads(Path({path!r}).read_bytes())"
-    statement = f"import pickle\nfrom pathlib import Path\n\nSPECIMEN = {loading}"
+    statement = "import pickle\nimport sys\nfrom pathlib import Path\n\n"
+    statement += f"sys.path += {_roots_of(path)!r}\nSPECIMEN = {loading}"
     return ImportCode("SPECIMEN", statement, "SPECIMEN")

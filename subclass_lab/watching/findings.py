@@ -16,7 +16,7 @@ from subclass_lab._torch import dispatch, operators
 from subclass_lab.oracle.calls import Flaw, Trace
 from subclass_lab.results import printable
 from subclass_lab.subject import inference
-from subclass_lab.subject.address import root_of
+from subclass_lab.subject.address import roots_for
 from subclass_lab.subject.replicas import CannotCopy, pickled
 from subclass_lab.watching.reading import Readers
 
@@ -143,7 +143,8 @@ def _script(
         leaves = [n for n, is_trained in enumerate(trained) if is_trained]
         steps = [f"for n in {leaves}:", "    operands[n].requires_grad_()"]
         steps += [f"results = [y for y in tree_leaves({call}) if torch.is_tensor(y)]"]
-        steps += ["sum(y.sin().sum() for y in results if y.requires_grad).backward()"]
+        steps += ["start = torch.zeros((), requires_grad=True)  # in case no result needs one"]
+        steps += ["sum((y.sin().sum() for y in results if y.requires_grad), start).backward()"]
         steps += [f"return operands[{flaw.operand}].grad"]
     elif flaw.is_through_a_view:
         steps = [f"tree_leaves({call})[0].mul_(2).add_(1)", "return operands[0]"]
@@ -153,7 +154,7 @@ def _script(
         steps = [call, f"return operands[{flaw.operand}]"]
     allowed = flaw.problem.allowed
     return _SCRIPT.format(
-        roots=sorted({root for module in modules if (root := root_of(module))}),
+        roots=roots_for(modules),
         definitions=definitions,
         reading=_reading(readers.found[trace.cls][0]),
         steps="\n".join(f"    {step}" for step in steps),

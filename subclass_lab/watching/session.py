@@ -6,6 +6,7 @@ import platform
 import re
 import tempfile
 from collections.abc import Iterator
+from inspect import isfunction
 from pathlib import Path
 from typing import Self
 
@@ -15,12 +16,14 @@ from subclass_lab import _files
 from subclass_lab._torch import dispatch, handlers, shell
 from subclass_lab.results import BUILD_ID, LabError, Report, Result, plural, printable
 from subclass_lab.runner.advice import ADVICE
+from subclass_lab.watching import sampling
 from subclass_lab.watching.findings import Finding
 from subclass_lab.watching.observer import Observer, Record
 
 RULE = "An operator gives, writes and leaves alone what it does for plain tensors."
 NOTHING_SEEN = "no operator was called on a torch.Tensor subclass, so there was nothing to watch"
 _BOILERPLATE = re.compile(r"^aten\.|^torch\.(nn\.functional\.|Tensor\.)?|\.default$")
+_TRUSTED = ("builtins", "torch", "subclass_lab")
 _open: list["Watch"] = []
 
 
@@ -58,7 +61,7 @@ class Watch:
         results, notes = [], dict[str, list[str]]()
         for cls, records in by_class.items():
             name = cls.__name__ if cls.__name__ not in notes else f"{cls.__name__} ({len(notes)})"
-            notes[name] = list(_summary(records))
+            notes[name] = [*_summary(records), *_unseen_methods(cls)]
             results += [_result(name, cls, *item) for item in sorted(records.items())]
         if self._graphs > 0:
             unseen = f"it made {plural(self._graphs, 'graph')}; what it traced was not seen"
@@ -107,10 +110,11 @@ def _why_skipped(record: Record) -> str:
     return record.skipped.most_common(1)[0][0] if record.skipped else "the class raised or declined"
 
 
-def _summary(records: dict[str, Record]) -> Iterator[str]:
-    def listed(names: list[str]) -> str:
-        return ", ".join(sorted({_BOILERPLATE.sub("", name) for name in names}))
+def listed(operators: list[str]) -> str:
+    return ", ".join(sorted({_BOILERPLATE.sub("", name) for name in operators}))
 
+
+def _summary(records: dict[str, Record]) -> Iterator[str]:
     calls, compared = (sum(getattr(r, n) for r in records.values()) for n in ("calls", "compared"))
     if compared:
         names = listed([name for name, record in records.items() if record.compared])
@@ -120,6 +124,15 @@ def _summary(records: dict[str, Record]) -> Iterator[str]:
         if record.skipped or not record.compared:
             reasons.setdefault(_why_skipped(record), []).append(name)
     yield from (f"skipped, as {reason}: {listed(names)}" for reason, names in reasons.items())
+
+
+def _unseen_methods(cls: type) -> Iterator[str]:
+    """An override runs above the handlers, so only the operators that it calls are compared."""
+    own = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _TRUSTED]
+    names = [name for base in own for name, member in vars(base).items() if isfunction(member)]
+    methods = [name for name in names if callable(getattr(torch.Tensor, name, None))]
+    if computing := [n for n in methods if not sampling.why_not(getattr(torch.Tensor, n))]:
+        yield f"not compared as a whole, as it overrides them: {listed(computing)}"
 
 
 def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record) -> Result:

@@ -31,6 +31,8 @@ _BASES = AnnotatedTensor, EncodedTensor, ForwardingTensor
 def profile_of(subject: Subject, address: Address | None) -> Profile:
     info, modules = subject.info, [subject.cls.__module__, *([address.module] if address else [])]
     roots = {module: root for module in modules if (root := root_of(module))}
+    if address and address.root:  # a saved specimen is loaded without its module
+        roots[address.module] = address.root
     expected, cls = dict(info.expected_failures), subject.cls
     code = (
         overrides.class_files(cls),

@@ -1,0 +1,145 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from broken.aliasing import RunsEveryWriteTwice
+from broken.serialization import ForgetsTags
+from lab import TESTS, invoke, judged, read_results, statuses
+from live_model import MODEL, PLAIN, Sealed, holding
+from on_bases import RowScaled, WrappedTagged
+from sound import Labelled, Measured
+from subclass_lab import check_subclass, fuzz_subclass, snapshot
+from subclass_lab.subject.live import specimens_in
+from subclass_lab.subject.replicas import replica
+
+FILE = Path(__file__).with_name("live_model.py")
+ROUND_TRIP = "serialization.save-round-trip"
+
+
+def measured(shape, unit="kg", dtype=torch.float32):
+    instance = Measured(torch.randn(shape, dtype=dtype))
+    instance.unit = unit
+    return instance
+
+
+def kinds_in(obj):
+    return [(one.name, one.shape) for one in specimens_in(obj)]
+
+
+def test_each_class_and_configuration_counts_once_by_its_smallest_instance():
+    weights = [measured((64, 8)), measured((4, 8)), measured((6, 8), "m")]
+    weights += [measured((5, 8), dtype=torch.float64), RowScaled(torch.randn(3, 8))]
+    due = [*(("Measured", (rows, 8)) for rows in (4, 6, 5)), ("RowScaled", (3, 8))]
+    assert kinds_in(dict(enumerate(weights))) == due
+
+
+def test_a_name_on_each_instance_is_no_configuration():
+    assert len(kinds_in({n: measured((4,), f"layer {n}") for n in range(20)})) == 1
+
+
+def test_a_model_and_its_state_dict_hold_the_same():
+    due = [("Measured", (4, 8)), ("ForgetsTags", (4, 8))]
+    assert kinds_in(MODEL) == kinds_in({"model": MODEL.state_dict(), "epoch": 3}) == due
+
+
+@pytest.mark.parametrize("cls", [Measured, Labelled, RowScaled, ForgetsTags, Sealed])
+def test_a_copy_is_equal_and_shares_nothing(cls):
+    original = cls(torch.randn(4, 8))
+    copy = replica(original)
+    assert snapshot.diff(snapshot.take(original), snapshot.take(copy)) == []
+    assert not snapshot.shared_memory(original, copy)
+
+
+@pytest.mark.parametrize("obj", [PLAIN, PLAIN.state_dict(), PLAIN.weight], ids=type)
+def test_no_subclass_is_a_clear_error(obj):
+    with pytest.raises(ValueError, match=r"plain tensors?, and no torch\.Tensor subclass"):
+        check_subclass(obj)
+
+
+def test_other_values_are_written_into_a_copy():
+    assert statuses(measured((4, 8)), "module.load-state-dict") == {"pass"}
+    assert "fail" in statuses(RunsEveryWriteTwice(torch.randn(4, 8)), "aliasing.in-place-lands")
+
+
+def test_a_cell_that_needs_a_factory_says_so():
+    for instance, check in [
+        (Sealed(torch.randn(4, 8)), "module.load-state-dict"),
+        (measured((4, 8)), "ops.special-shapes"),
+    ]:
+        results = list(judged(instance, check))
+        assert {(r.status, "needs a factory" in r.message) for r in results} == {("skip", True)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [WrappedTagged, RowScaled, Labelled])
+def test_a_sound_instance_has_no_finding_and_stays_as_it_was(cls):
+    instance = cls(torch.randn(6, 8))
+    before = snapshot.take(instance)
+    report = check_subclass(instance, skip="ops.opinfo,compile,distributed,libraries,devices")
+    assert report.ok, str(report)
+    assert sum(result.status == "pass" for result in report.results) > 200
+    assert snapshot.diff(before, snapshot.take(instance)) == []
+
+
+@pytest.mark.slow
+def test_a_class_defined_in_a_function_is_checked_on_copies_too():
+    class Local(RunsEveryWriteTwice):
+        pass
+
+    instance = Local(torch.ones(4, 8))
+    assert not check_subclass(instance, only="aliasing.in-place-lands").ok
+    assert instance.wrapped.eq(1).all()
+
+
+def require_failing_scripts(folder):
+    [script] = folder.glob("fail-*.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd="/")
+    assert "AssertionError" in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_a_model_from_python(tmp_path):
+    model = holding(measured((4, 8)), ForgetsTags(torch.randn(4, 8)))
+    report = check_subclass(model, only=ROUND_TRIP, repro_dir=tmp_path)
+    assert {result.subject for result in report.failures} == {"ForgetsTags"}
+    assert "a copy of 1.weight, of the shape (4, 8)" in report.notes["ForgetsTags"][0]
+    require_failing_scripts(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_from_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    options = "--json", tmp_path / "r.json", "--repro-dir", tmp_path
+    assert invoke("check", f"{FILE}:MODEL", "--only", ROUND_TRIP, *options).exit_code == 1
+    failed = [r for r in read_results(tmp_path / "r.json") if r["status"] == "fail"]
+    assert {r["subject"] for r in failed} == {"ForgetsTags"}
+    assert "live_model.py:MODEL[1]" in failed[0]["rerun"]
+    require_failing_scripts(tmp_path)
+    done = invoke("check", f"{FILE}:PLAIN")
+    assert (done.exit_code, "holds only plain tensors" in done.output) == (2, True)
+
+
+@pytest.mark.slow
+def test_fuzzing_an_instance(tmp_path):
+    report = fuzz_subclass(RunsEveryWriteTwice(torch.randn(4, 8)), repro_dir=tmp_path)
+    assert report.exit_code == 1
+    require_failing_scripts(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_in_pytest(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}:{FILE.parent}")
+    pytester.makepyfile(
+        f"""
+        from live_model import MODEL
+        from subclass_lab import parametrize_with_checks
+
+        @parametrize_with_checks(MODEL, only="{ROUND_TRIP}[as_param=False,option=mmap,reducer=lab]")
+        def test_subclass(case):
+            case.run()
+        """
+    )
+    pytester.runpytest_subprocess("--lab-isolate").assert_outcomes(passed=1, failed=1)
