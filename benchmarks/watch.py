@@ -61,7 +61,7 @@ def time_ratio(make: Callable[[Tensor], Tensor]) -> float:
             training(make)(STEPS)
 
     plain, watched = best_times(
-        lambda: under(contextlib.nullcontext), lambda: under(watch), rounds=2
+        lambda: under(contextlib.nullcontext), lambda: under(watch), rounds=3
     )
     return watched / plain
 

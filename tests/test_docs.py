@@ -13,7 +13,7 @@ from subclass_lab import Result, SubclassInfo, _config
 from subclass_lab._workflows import WORKFLOWS
 from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
-from subclass_lab.cli import check, fuzz
+from subclass_lab.cli import check, fuzz, watch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,6 +52,7 @@ def test_links_lead_somewhere(page):
         ("running.md", _config.KEYS),
         ("readiness.md", WORKFLOWS),
         ("fuzzing.md", [param.opts[0] for param in fuzz.params[1:]]),
+        ("watch.md", [param.opts[0] for param in watch.params[:-2]]),
     ],
 )
 def test_the_reference_is_complete(page, names):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from subclass_lab._torch import dispatch
 
@@ -37,12 +38,16 @@ class Interposer:
         self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # the original, and ours
 
     def __enter__(self) -> None:
+        built: set[type] = set()
+
         def on_new_class(cls: type, **options: Any) -> None:
             super(Tensor, cls).__init_subclass__(**options)  # type: ignore[arg-type, misc]
             self.cover(cls)
 
         def on_new_wrapper(cls: type, *args: Any, **options: Any) -> Any:
-            self.cover(cls)  # its handler may have been assigned after the class statement
+            if cls not in built:  # its handler may have been assigned after the class statement
+                built.add(cls)
+                self.cover(cls)
             return dispatch.make_wrapper_subclass(cls, *args, **options)  # type: ignore[type-var]
 
         self._replace(Tensor, "__init_subclass__", classmethod(on_new_class))
@@ -83,11 +88,11 @@ class Interposer:
 
         @functools.wraps(original)
         def handler(*given: Any, **named: Any) -> Any:
-            if torch.compiler.is_compiling() or named or len(given) < start + 3:
+            if is_compiling() or named or len(given) < start + 3:
                 return original(*given, **named)
-            func, types, args, *rest = given[start:]
-            kwargs = rest[0] if rest else None
-            owner = given[0] if start else types[0]
+            func, args = given[start], given[start + 2]
+            kwargs = given[start + 3] if len(given) > start + 3 else None
+            owner = given[0] if start else given[1][0]  # the first of its types
             cls = owner if isinstance(owner, type) else type(owner)
             return on_call(name, cls, func, args, kwargs or {}, functools.partial(original, *given))
 

@@ -14,7 +14,7 @@ from subclass_lab._causes import Aspect
 from subclass_lab._signals import Skip
 from subclass_lab._torch import dispatch, modes, randomness
 from subclass_lab.oracle.encodings import is_like_noise
-from subclass_lab.oracle.tolerance import Computation, magnitude, sensitivity
+from subclass_lab.oracle.tolerance import Computation, is_declared, magnitude, sensitivity
 from subclass_lab.oracle.twins import Operand, difference, disagreements, strided_like
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.subject import inference, traits
@@ -46,6 +46,10 @@ class Flaw(NamedTuple):
     is_gradient: bool = False
     is_through_a_view: bool = False
 
+    @property
+    def is_mild(self) -> bool:
+        return self.problem.aspect is Aspect.PRECISION
+
 
 def twins_for(arguments: Arguments, read: Read) -> Arguments:
     twin_of = functools.cache(lambda key: strided_like(read(tensors[key]), tensors[key]))
@@ -67,14 +71,16 @@ def on_twins(func: Any, twins: Arguments) -> Any:
 
 def flaw_in(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw | None:
     """``twins`` have been through the call, and gave ``expected``. Raises Skip."""
-    operands = list(zip(*map(dispatch.tensors_in, (trace.before, trace.after, twins)), strict=True))
+    now = list(zip(*map(dispatch.tensors_in, (trace.after, twins)), strict=True))
     result, expected = _comparable(trace.result, expected, dispatch.tensors_in(twins))
-    apart = [n for n, (_, ours, twin) in enumerate(operands) if not _holds(ours, twin, read)]
+    apart = [n for n, (ours, twin) in enumerate(now) if not _holds(ours, twin, read)]
     pairs = list(zip(dispatch.leaves_of(result), dispatch.leaves_of(expected), strict=False))
     is_complete = len(dispatch.leaves_of(result)) == len(dispatch.leaves_of(expected))
     if not apart and is_complete and all(_holds(*pair, read) for pair in pairs):
         return None
 
+    trace = trace._replace(before=replica(trace.before))  # reading may fill a cache
+    operands = [(x, *pair) for x, pair in zip(dispatch.tensors_in(trace.before), now, strict=True)]
     earlier = [read(before) for before, _, _ in operands]
     written = [n for n, one in enumerate(operands) if not inference.identical(earlier[n], one[2])]
     # Twins share no memory, so they cannot tell what an alias of a written operand should hold.
@@ -100,7 +106,7 @@ def flaw_in(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw |
         if not is_same:
             problem = difference(_subject_for(trace, got), got, due, Computation(earlier))
             flaws += [Flaw(problem)] if problem else []
-    flaw = min(flaws, key=lambda one: one.problem.aspect is Aspect.PRECISION, default=None)
+    flaw = min(flaws, key=lambda one: one.is_mild, default=None)
     if flaw and flaw.problem.aspect in (Aspect.ELEMENTS, Aspect.PRECISION, Aspect.NON_FINITE):
         got = result if flaw.operand is None else operands[flaw.operand][1]
         if _is_within_noise(trace, flaw.operand, dispatch.map_tensors(read, got), read):
@@ -124,7 +130,7 @@ def _holds(ours: Any, due: Any, read: Read) -> bool:
     if not (isinstance(ours, Tensor) and isinstance(due, Tensor)):
         return not (isinstance(ours, Tensor) or isinstance(due, Tensor)) and ours == due
     is_described = (ours.shape, ours.dtype) == (due.shape, due.dtype)
-    return is_described and inference.identical(read(ours), due.to_dense())
+    return is_described and not mismatch(read(ours), due.to_dense())
 
 
 def _subject_for(trace: Trace, preferred: Any) -> Subject:
@@ -175,7 +181,7 @@ def _is_as_if_it_rounded_its_inputs(trace: Trace, due: Any, read: Read) -> bool:
     if not (type(trace.result) is Tensor and trace.result.is_floating_point()):
         return False
     subject = _subject_for(trace, None)
-    error = subject.rounding_error(subject.dtype)
+    error = 0.0 if is_declared(subject) else subject.rounding_error(subject.dtype)
 
     def rounded(x: Tensor) -> Tensor:
         if isinstance(x, trace.cls) or not x.is_floating_point() or x.dim() < 2:

@@ -96,8 +96,7 @@ def finding_of(trace: Trace, flaw: Flaw, readers: Readers, trained: Sequence[boo
         script = _script(trace, flaw, readers, modules, trained)
     except CannotCopy as problem:
         operands, script, message = b"", None, f"{message}. There is no script, since {problem}"
-    is_mild = flaw.problem.aspect is Aspect.PRECISION
-    return Finding(_cause(name, flaw), is_mild, message, _users_line(), script, operands)
+    return Finding(_cause(name, flaw), flaw.is_mild, message, _users_line(), script, operands)
 
 
 def _cause(operator: str, flaw: Flaw) -> Cause:

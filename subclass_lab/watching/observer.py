@@ -30,7 +30,7 @@ from subclass_lab.watching.reading import Readers
 
 _OUTSIDE, _IN_A_FUNCTION, _BELOW = range(3)
 _MOST_BYTES = 2**28
-_COPIES_KEPT = 16
+_COPIES_KEPT, _MOST_KNOWN = 16, 10_000
 _TRACED = "it was being traced"
 
 
@@ -42,6 +42,16 @@ class Record:
     compared: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     finding: Finding | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """An imprecise operator is still compared, since it may be wrong too."""
+        return self.finding is not None and not self.finding.is_mild
+
+
+_Known = tuple[
+    Any, Record | None, str | None
+]  # it holds the operator, so that its id stays its own
 
 
 class _Place(threading.local):
@@ -57,20 +67,22 @@ class Observer:
         self._on_finding = on_finding
         self._sampler, self._place, self._process = sampling.Sampler(), _Place(), os.getpid()
         self._one_at_a_time = threading.Lock()
+        self._known: dict[Any, _Known] = {}
         self._opaque: dict[type, str] = {}
         self._copies: deque[tuple[Tensor, Trace]] = deque(maxlen=_COPIES_KEPT)
 
     def _on_call(
         self, level: str, cls: type, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
+        """Most calls are repeats that only pass through, and this is all that they cost."""
         place, depth = self._place, _BELOW if level is handlers.DISPATCH else _IN_A_FUNCTION
         outer = place.depth
-        if outer >= depth or not _is_watched(level, cls):
+        if outer >= depth:
             return run()
-        reason = sampling.why_not(func)
-        if reason is sampling.NOT_AN_OPERATION:
+        key = depth, cls, id(func)  # an operator's own hash runs Python code
+        _, record, reason = self._known.get(key) or self._meet(key, level, cls, func)
+        if record is None:
             return run()
-        record = self.records.get((cls, func)) or self.records.setdefault((cls, func), Record())
         record.calls += 1
         if reason := self._opaque.get(cls, reason):
             record.skipped[reason] += 1
@@ -78,28 +90,31 @@ class Observer:
                 return run()  # so that the subclasses inside it are watched
         place.depth = _BELOW
         try:
-            place.faulty_calls += record.finding is not None
-            count = 0 if reason or record.finding else self._sampled(func, args, kwargs)
-            watched = count and self._before(cls, record, args, kwargs)
-            faulty_calls, place.depth = place.faulty_calls, depth
-            result = run()
-            place.depth = _BELOW
-            if watched and result is not NotImplemented and faulty_calls == place.faulty_calls:
-                is_above = level is handlers.FUNCTION and count == 1
-                self._after(record, Trace(cls, func, watched, (args, kwargs), result), is_above)
-            return result
+            if record.finding and record.has_failed:
+                place.faulty_calls += 1
+            elif not reason and (count := self._sampler.taken(key, args, kwargs)):
+                before = self._before(cls, record, args, kwargs)
+                faulty_calls, place.depth = place.faulty_calls, depth
+                result = run()
+                place.depth = _BELOW
+                if before and result is not NotImplemented and faulty_calls == place.faulty_calls:
+                    is_above = level is handlers.FUNCTION and count == 1
+                    self._after(record, Trace(cls, func, before, (args, kwargs), result), is_above)
+                return result
+            if depth != _BELOW:
+                place.depth = depth
+            return run()
         finally:
             place.depth = outer
 
-    def _sampled(self, func: Any, args: Any, kwargs: Any) -> int:
-        """How often this combination has come, if this call is to be compared; otherwise 0."""
-        try:
-            with dispatch.without_subclass_functions():
-                given = sampling.combination_of((*args, *kwargs, *kwargs.values()))
-            count = self._sampler.count((id(func), given))
-        except TypeError:  # symbolic sizes have no hash
-            return 1
-        return count if self._sampler.takes(count) else 0
+    def _meet(self, key: Any, level: str, cls: type, func: Any) -> _Known:
+        reason = sampling.why_not(func)
+        if reason is sampling.NOT_AN_OPERATION or not _is_watched(level, cls):
+            return func, None, None  # not kept: a property's getter is a new object each time
+        known = func, self.records.setdefault((cls, func), Record()), reason
+        if len(self._known) < _MOST_KNOWN:
+            self._known[key] = known
+        return known
 
     def _before(self, cls: type, record: Record, args: Any, kwargs: Any) -> Any:
         if os.getpid() != self._process:
@@ -127,20 +142,17 @@ class Observer:
                 expected = calls.on_twins(trace.func, twins)
             is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
             with handlers.as_at_the_top_level():
-                flaw = calls.flaw_in(
-                    trace._replace(before=replica(trace.before)), twins, expected, read
-                )
+                flaw = calls.flaw_in(trace, twins, expected, read)
                 self._follow_views(live, trace)
                 tensors = dispatch.tensors_in(live.after)
                 trained = [shell.raw_property(x, "requires_grad") for x in tensors]
                 if not flaw and has_own_backward and needs_gradients and not is_cast:
                     flaw = calls.flaw_in_gradients(trace, trained, read) if any(trained) else None
                 record.compared += 1
-                if flaw:
-                    record.finding = self._on_finding(
-                        finding_of(trace, flaw, self.readers, trained)
-                    )
-                    self._place.faulty_calls += 1
+                if flaw and not (flaw.is_mild and record.finding):
+                    found = finding_of(trace, flaw, self.readers, trained)
+                    record.finding = self._on_finding(found)
+                self._place.faulty_calls += flaw is not None
             if record.compared == 1:
                 self.interposer.cover_all()
 

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,13 +11,14 @@ from torch import Tensor
 from subclass_lab._torch import dispatch, operators
 
 _MOST_COMBINATIONS = 100_000
-_ALWAYS = frozenset({1, 2, *(4**n for n in range(2, 16))})
+_ALWAYS = frozenset(32**n for n in range(8))
+_FEW_COMBINATIONS = 64  # until then each second call is compared too, where a stale cache shows
 # Other repeats are compared while all comparisons have taken no longer than this.
 _GRACE_SECONDS, _SHARE_OF_THE_TIME = 0.5, 0.05
 _LARGEST_DIMENSION = 4  # a larger int is taken for an index or a size
 _OF_MEMORY = ("empty", "strided", "resize", "storage", "pin", "stream")
 _ITS_OWN_MEANING = ("to_dense", "dequantize", "values", "indices", "coalesce", "set", "data")
-_NO_OPERATION = ("backward", "requires_grad", "retain_grad", "retains_grad", "len")
+_NO_OPERATION = ("backward", "requires_grad", "retain_grad", "retains_grad", "len", "str", "format")
 _OTHER_NAMES = ("getitem", "setitem", "truediv", "floordiv", "mod", "invert", "type", "cpu", "cuda")
 _CASTS = ("float", "double", "half", "bfloat16", "int", "long", "bool", "tolist")
 _OF_FUNCTIONS = ("torch.nn.functional", "torch.functional")
@@ -53,8 +53,10 @@ def combination_of(values: Any) -> Hashable:
     for value in values:
         cls = type(value)
         if isinstance(value, Tensor):
-            is_strided = value.layout is torch.strided and not value.is_nested
-            found += (cls, value.dtype, value.shape, value.stride()) if is_strided else (cls,)
+            try:
+                found += cls, value.dtype, value.shape, value.stride()
+            except Exception:  # ragged and compressed tensors have no strides
+                found.append(cls)
         elif cls is list or cls is tuple:
             found.append(combination_of(value))
         elif cls is int:
@@ -66,16 +68,22 @@ def combination_of(values: Any) -> Hashable:
 
 class Sampler:
     def __init__(self) -> None:
-        self._seen: Counter[int] = Counter()
+        self._seen: dict[int, int] = {}
         self._start = time.monotonic()
         self.seconds_spent = 0.0
 
-    def count(self, combination: Hashable) -> int:
-        if len(self._seen) >= _MOST_COMBINATIONS:
+    def taken(self, operator: Hashable, args: Any, kwargs: Any) -> int:
+        """How often this combination has come, if this call is to be compared; otherwise 0."""
+        with dispatch.without_subclass_functions():
+            given = combination_of((*args, *kwargs, *kwargs.values()) if kwargs else args)
+        try:
+            key = hash((operator, given))
+        except TypeError:  # symbolic sizes
+            return 1
+        count = self._seen[key] = self._seen.get(key, 0) + 1
+        if count == 1 and len(self._seen) > _MOST_COMBINATIONS:
             self._seen.clear()
-        self._seen[key := hash(combination)] += 1
-        return self._seen[key]
-
-    def takes(self, count: int) -> bool:
+        if count in _ALWAYS or (count == 2 and len(self._seen) <= _FEW_COMBINATIONS):
+            return count
         allowed = _GRACE_SECONDS + _SHARE_OF_THE_TIME * (time.monotonic() - self._start)
-        return count in _ALWAYS or self.seconds_spent < allowed
+        return count if self.seconds_spent < allowed else 0

@@ -103,7 +103,7 @@ def _merge(records: dict[str, Record], name: str, record: Record) -> None:
     total.calls += record.calls
     total.compared += record.compared
     total.skipped += record.skipped
-    total.finding = total.finding or record.finding
+    total.finding = record.finding if record.has_failed else total.finding or record.finding
 
 
 def _why_skipped(record: Record) -> str:

@@ -150,8 +150,8 @@ def test_repeats_are_sampled_and_a_late_fault_still_shows():
 
     with watch() as run:
         x = GoesWrongLater(torch.ones(3))
-        for step in range(5000):
-            GoesWrongLater.is_late = step > 2000
+        for step in range(1100):
+            GoesWrongLater.is_late = step > 1000
             x.neg()
     assert flagged(run.report) == {"aten.neg.default": "fail"}
     assert "There is no script" in run.report.failures[0].message
@@ -179,6 +179,16 @@ def with_outliers(cls):
 def test_rounded_activations_warn_and_hide_nothing_else(spoil, status):
     cls = type("Dynamic", (faults.RoundsActivations,), {"spoil": staticmethod(spoil)})
     assert flagged(watched(with_outliers, cls)) == {"aten.mm.default": status}
+
+
+def test_an_imprecise_operator_is_still_compared():
+    class WrongForTwoRows(faults.RoundsActivations):
+        spoil = staticmethod(lambda y: -y if len(y) == 2 else y)
+
+    with watch() as run:
+        with_outliers(WrongForTwoRows)
+        torch.randn(2, 8) @ WrongForTwoRows(torch.randn(8, 8))
+    assert flagged(run.report) == {"aten.mm.default": "fail"}
 
 
 def test_what_it_cannot_compare_is_listed_and_does_not_pass():
