@@ -10,7 +10,7 @@ def as_markdown(checks):
         "Generated from the checks' docstrings; refresh it with",
         "`EXPECTTEST_ACCEPT=1 .venv/bin/pytest tests/test_docs.py`.",
         "`subclass-lab explain CHECK` adds the reason and the fix.",
-        "[Results](results.md#levels) says what each level means.",
+        "[Results](results.md#refusals-and-accidents) says what each level means.",
     ]
     for area, members in itertools.groupby(checks, lambda check: check.area):
         lines += ["", f"## {area}", "", "| check | what must hold | level | parameters |"]

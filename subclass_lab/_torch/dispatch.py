@@ -33,6 +33,7 @@ __all__ = [
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+with_subclass_functions = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 without_dispatch_modes = _disable_current_modes
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 

@@ -20,6 +20,7 @@ from subclass_lab._torch import dispatch
 DISPATCH, FUNCTION = "__torch_dispatch__", "__torch_function__"
 _TORCHS_OWN = ("torch._subclasses", "torch.nn.parameter", "torch.fx", "torch._functorch")
 _MISSING = object()
+_allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 with torch.inference_mode(False):
     _USUAL_KEYS = (
         torch._C._dispatch_tls_local_include_set(),
@@ -107,6 +108,7 @@ def is_being_traced() -> bool:
         any(mode is not None for mode in modes)
         or torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
         or torch._C._functorch.peek_interpreter_stack() is not None
+        or not _allows_hooks()  # as under func.grad
         or torch._C._is_tracing()
     )
 
@@ -123,7 +125,7 @@ def as_at_the_top_level() -> Iterator[None]:
         torch.inference_mode(False),
         torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
         dispatch.without_dispatch_modes(),
-        torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+        dispatch.with_subclass_functions(),
         torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
         torch.no_grad(),
     ):

@@ -97,3 +97,8 @@ name_of_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def is_aten(name: str) -> bool:
     return bool(overloads_of(getattr(torch.ops.aten, name, None)))
+
+
+def returns_a_workspace(func: Any) -> bool:
+    """A vendor's kernel may return bytes for its backward pass, not all of which it has written."""
+    return getattr(func, "__name__", "").lstrip("_").startswith(("mkldnn_", "cudnn_", "miopen_"))

@@ -7,7 +7,9 @@
 ``following``    the same over several steps, each of which a lossy class rounds
 ``programs``     lines of torch code, run on both
 ``operators``    each operator on the way, to find the first that goes wrong
-``calls``        one call of a watched program
+``traces``       copies of one call of a watched program
+``allowances``   why such a call may differ from its twin's
+``calls``        the verdict on it
 ``state``        the attributes of two instances
 ``combining``    the attributes of a result, against those of operands that differ
 ``memory``       the tensors that are alive after a loop, against those before it

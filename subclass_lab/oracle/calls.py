@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,29 +11,16 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._causes import Aspect
 from subclass_lab._signals import Skip
-from subclass_lab._torch import dispatch, modes, randomness
-from subclass_lab.oracle.encodings import is_like_noise
-from subclass_lab.oracle.tolerance import Computation, is_declared, magnitude, sensitivity
-from subclass_lab.oracle.twins import Operand, difference, disagreements, strided_like
+from subclass_lab._torch import dispatch, operators, randomness
+from subclass_lab.oracle import allowances
+from subclass_lab.oracle.encodings import nearest_rounding
+from subclass_lab.oracle.operators import is_a_copy
+from subclass_lab.oracle.tolerance import Computation
+from subclass_lab.oracle.traces import Arguments, Read, Trace, subject_for, twins_for
+from subclass_lab.oracle.twins import Operand, difference, disagreements
 from subclass_lab.oracle.values import Mismatch, mismatch
-from subclass_lab.subject import inference, traits
-from subclass_lab.subject.building import build_subject
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject import inference
 from subclass_lab.subject.replicas import replica
-from subclass_lab.subject.specimen import Specimen
-
-Arguments = tuple[Any, dict[str, Any]]
-Read = Callable[[Tensor], Tensor]
-
-
-class Trace(NamedTuple):
-    """A call's arguments before and after it, and its result."""
-
-    cls: type[Tensor]
-    func: Any
-    before: Arguments
-    after: Arguments
-    result: Any
 
 
 class Flaw(NamedTuple):
@@ -45,16 +31,12 @@ class Flaw(NamedTuple):
     is_written: bool = False
     is_gradient: bool = False
     is_through_a_view: bool = False
+    is_shared: bool = False  # the result shares this operand's memory
+    output: int | None = None  # its position among several results
 
     @property
     def is_mild(self) -> bool:
         return self.problem.aspect is Aspect.PRECISION
-
-
-def twins_for(arguments: Arguments, read: Read) -> Arguments:
-    twin_of = functools.cache(lambda key: strided_like(read(tensors[key]), tensors[key]))
-    tensors = {id(x): x for x in dispatch.tensors_in(arguments)}
-    return dispatch.map_tensors(lambda x: twin_of(id(x)), arguments)
 
 
 def on_twins(func: Any, twins: Arguments) -> Any:
@@ -72,7 +54,7 @@ def on_twins(func: Any, twins: Arguments) -> Any:
 def flaw_in(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw | None:
     """``twins`` have been through the call, and gave ``expected``. Raises Skip."""
     now = list(zip(*map(dispatch.tensors_in, (trace.after, twins)), strict=True))
-    result, expected = _comparable(trace.result, expected, dispatch.tensors_in(twins))
+    result, expected = _comparable(trace, expected, dispatch.tensors_in(twins))
     apart = [n for n, (ours, twin) in enumerate(now) if not _holds(ours, twin, read)]
     pairs = list(zip(dispatch.leaves_of(result), dispatch.leaves_of(expected), strict=False))
     is_complete = len(dispatch.leaves_of(result)) == len(dispatch.leaves_of(expected))
@@ -96,30 +78,53 @@ def flaw_in(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw |
     flaws = []
     for n in (n for n in apart if n not in aliases):
         before, ours, twin = operands[n]
-        subject = _subject_for(trace, before)
-        operand = {"x": Operand(ours, twin, earlier[n])}
-        for found in disagreements(subject, operand, computation=Computation(earlier)):
-            _require_no_shared_scale(subject, before, ours, twin)
-            flaws.append(Flaw(found.problem, n, n in written))
-    for got, due in pairs if is_complete else [(result, expected)]:
+        if problem := _problem_in_operand(
+            trace, n, before, Operand(ours, twin, earlier[n]), earlier
+        ):
+            flaws.append(Flaw(problem, n, n in written))
+    for index, (got, due) in enumerate(pairs if is_complete else [(result, expected)]):
         is_same = is_complete and _holds(got, due, read)
         if not is_same:
-            problem = difference(_subject_for(trace, got), got, due, Computation(earlier))
-            flaws += [Flaw(problem)] if problem else []
+            problem = difference(subject_for(trace, got), got, due, Computation(earlier))
+            output = index if is_complete and len(pairs) > 1 else None
+            flaws += [Flaw(problem, output=output)] if problem else []
     flaw = min(flaws, key=lambda one: one.is_mild, default=None)
     if flaw and flaw.problem.aspect in (Aspect.ELEMENTS, Aspect.PRECISION, Aspect.NON_FINITE):
         got = result if flaw.operand is None else operands[flaw.operand][1]
-        if _is_within_noise(trace, flaw.operand, dispatch.map_tensors(read, got), read):
+        if allowances.is_within_noise(trace, flaw.operand, dispatch.map_tensors(read, got), read):
             return None
     is_gross = flaw and flaw.operand is None and flaw.problem.aspect is Aspect.ELEMENTS
-    if flaw and is_gross and _is_as_if_it_rounded_its_inputs(trace, expected, read):
+    if flaw and is_gross and allowances.is_as_if_it_rounded_its_inputs(trace, expected, read):
         text = f"{flaw.problem}, as if it had rounded its plain operands too"
         return Flaw(dataclasses.replace(flaw.problem, aspect=Aspect.PRECISION, text=text))
     return flaw
 
 
-def _comparable(result: Any, expected: Any, twins: list[Tensor]) -> tuple[Any, Any]:
+def _problem_in_operand(
+    trace: Trace, n: int, before: Tensor, operand: Operand, earlier: list[Tensor]
+) -> Mismatch | None:
+    subject = subject_for(trace, before)
+    found = next(disagreements(subject, {"x": operand}, computation=Computation(earlier)), None)
+    problem = found.problem if found else None
+    if not (isinstance(before, subject.cls) and subject.rounding_error(subject.dtype)):
+        return problem
+    if problem is None and allowances.stands_still(subject, operand):
+        problem = Mismatch(Aspect.LOST_WRITE, "the write was silently lost")
+    if problem is None or allowances.is_carried_over(trace, n, subject, operand):
+        return None
+    allowances.require_no_shared_scale(subject, before, operand.ours, operand.twin)
+    if problem.aspect is Aspect.LOST_WRITE:  # so that its script passes once the write lands
+        return dataclasses.replace(problem, allowed=nearest_rounding(subject, operand.twin))
+    return problem
+
+
+def _comparable(trace: Trace, expected: Any, twins: list[Tensor]) -> tuple[Any, Any]:
     """Nothing, where the result is an operand or no number."""
+    result = trace.result
+    if operators.returns_a_workspace(trace.func):
+        result, expected = dispatch.map_tensors(
+            lambda x: None if x.dtype is torch.uint8 else x, (result, expected)
+        )
     leaves = dispatch.leaves_of(expected)
     is_numeric = all(isinstance(one, Tensor | int | float | complex | None) for one in leaves)
     is_operand = any(expected is twin for twin in twins)
@@ -131,65 +136,6 @@ def _holds(ours: Any, due: Any, read: Read) -> bool:
         return not (isinstance(ours, Tensor) or isinstance(due, Tensor)) and ours == due
     is_described = (ours.shape, ours.dtype) == (due.shape, due.dtype)
     return is_described and not mismatch(read(ours), due.to_dense())
-
-
-def _subject_for(trace: Trace, preferred: Any) -> Subject:
-    """Its format is tried out on an instance like the one that is judged."""
-    candidates = dispatch.tensors_in((preferred, trace.before))
-    instances = [x for x in candidates if isinstance(x, trace.cls)]
-    best = next((x for x in instances if x.numel() and x.is_floating_point()), instances[0])
-    subject = build_subject(Specimen(trace.cls.__name__, (best,)), str(best.device), 0)
-    if reason := traits.why_no_dense_twin(subject):
-        raise Skip(reason)
-    if traits.is_keyed(subject):
-        raise Skip("it looks rows up by key")
-    return subject
-
-
-def _require_no_shared_scale(subject: Subject, before: Tensor, after: Tensor, due: Tensor) -> None:
-    """A part of a lossy tensor is rounded by a scale that larger values outside it may set."""
-    parts = snapshot.tensors_with_memory(before).values()
-    is_a_part = max((part.numel() for part in parts), default=0) > before.numel()
-    if is_a_part and subject.rounding_error(subject.dtype) and isinstance(before, subject.cls):
-        with contextlib.suppress(RuntimeError, ValueError, TypeError):
-            (again := replica(before)).copy_(due)
-            if inference.identical(subject.read(again), subject.read(after)):
-                raise Skip("it wrote to a part of a lossy tensor, whose scale is not known")
-
-
-def _is_within_noise(trace: Trace, operand: int | None, got: Any, read: Read) -> bool:
-    """Whether plain tensors differ as much, after a change in the last bits of their inputs."""
-
-    def compute(inputs: list[Tensor]) -> Any:
-        stream = iter(inputs)
-        args, kwargs = dispatch.map_tensors(lambda _: next(stream), trace.before)
-        result = trace.func(*args, **kwargs)
-        return result if operand is None else inputs[operand]
-
-    inputs = dispatch.tensors_in(twins_for(trace.before, read))
-    usual = dispatch.tensors_in(compute([x.clone() for x in inputs]))
-    with modes.filling_empty_tensors():
-        filled = dispatch.tensors_in(compute([x.clone() for x in inputs]))
-    if mismatch(filled, usual):
-        raise Skip("torch leaves a part of its result unwritten")
-    allowed = sensitivity(compute, inputs, usual)
-    return bool(usual) and not mismatch(dispatch.tensors_in(got), usual, allowed)
-
-
-def _is_as_if_it_rounded_its_inputs(trace: Trace, due: Any, read: Read) -> bool:
-    """Dynamic quantization does so by design, and outliers in real activations make that coarse."""
-    if not (type(trace.result) is Tensor and trace.result.is_floating_point()):
-        return False
-    subject = _subject_for(trace, None)
-    error = 0.0 if is_declared(subject) else subject.rounding_error(subject.dtype)
-
-    def rounded(x: Tensor) -> Tensor:
-        if isinstance(x, trace.cls) or not x.is_floating_point() or x.dim() < 2:
-            return read(x)
-        return read(x) + (2 * torch.rand_like(x) - 1) * error * magnitude(x)
-
-    args, kwargs = dispatch.map_tensors(rounded, trace.before)
-    return is_like_noise(trace.result, due, trace.func(*args, **kwargs))
 
 
 def flaw_in_gradients(trace: Trace, trained: list[bool], read: Read) -> Flaw | None:
@@ -212,7 +158,7 @@ def flaw_in_gradients(trace: Trace, trained: list[bool], read: Read) -> Flaw | N
             continue
         if got is None:
             return Flaw(Mismatch(Aspect.NO_GRADIENT, "it gets none"), n, is_gradient=True)
-        if problem := difference(_subject_for(trace, got), got, due, Computation([due])):
+        if problem := difference(subject_for(trace, got), got, due, Computation([due])):
             return Flaw(problem, n, is_gradient=True)
     return None
 
@@ -226,4 +172,22 @@ def flaw_in_the_view(trace: Trace, writer: Any, read: Read) -> Flaw | None:
     if not (views[0].numel() and inference.identical(read(args[0]), before)):
         return None
     text = f"its view is a copy, so the write of {dispatch.name_of_operator(writer)} is lost"
-    return Flaw(Mismatch(Aspect.LOST_WRITE, text), 0, True, is_through_a_view=True)
+    allowed = nearest_rounding(subject_for(trace, args[0]), 4 * before.abs() + 2)  # two writes
+    return Flaw(Mismatch(Aspect.LOST_WRITE, text, allowed=allowed), 0, True, is_through_a_view=True)
+
+
+def flaw_in_the_memory(trace: Trace, twins: Arguments, expected: Any, read: Read) -> Flaw | None:
+    """Whether a write to an operand gets to a result, which for plain tensors is a copy."""
+    results, operands = dispatch.tensors_in(trace.result), dispatch.tensors_in(trace.after)
+    for (n, x), result in itertools.product(enumerate(operands), results):
+        if not (isinstance(x, trace.cls) and result.numel()) or is_a_copy(result, x):
+            continue
+        if snapshot.shared_memory(dispatch.tensors_in(expected), dispatch.tensors_in(twins)):
+            return None
+        with contextlib.suppress(Exception):
+            operand, copy = replica((x, result))
+            operand.mul_(2).add_(1)
+            if not inference.identical(read(copy), read(result)):
+                text = "it shares an operand's memory, so a later write to one changes the other"
+                return Flaw(Mismatch(Aspect.ELEMENTS, text), n, is_shared=True)
+    return None

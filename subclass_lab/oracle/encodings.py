@@ -78,6 +78,15 @@ def lean_of(values: Tensor, due: Tensor) -> float:
     return max(abs(float(e.mean())) for e in (errors, errors * signs)) / (typical + 1e-300)
 
 
+def is_within_a_step(subject: Subject, value: Tensor, due: Tensor) -> bool:
+    step = _ONE_STEP * subject.rounding_error(due.dtype) * magnitude(due)
+    return bool(step) and not mismatch(value, due, Tolerance(0.0, step))
+
+
+def nearest_rounding(subject: Subject, due: Tensor) -> Tolerance:
+    return Tolerance(0.0, _NEAREST * subject.rounding_error(due.dtype) * magnitude(due))
+
+
 def is_like_noise(value: Tensor, due: Tensor, noisy: Tensor) -> bool:
     """Whether it is about as near to ``due`` as ``noisy``, and neither scaled nor shifted."""
     noise = torch.sub(*_finite_parts(noisy, due))

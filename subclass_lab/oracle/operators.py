@@ -64,6 +64,10 @@ class Auditor:
         """For where no call is seen to go wrong: a random one, for one, has no twin."""
         return self._unchecked.get(_stretch())
 
+    @property
+    def has_seen_a_copied_view(self) -> bool:
+        return bool(self._copies)
+
     def on_call(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
         subject, tensors = self._subject, dispatch.tensors_in((args, kwargs))
         if self.culprit:

@@ -15,6 +15,7 @@ from subclass_lab._signals import Skip, Violation, gathered
 from subclass_lab._torch import shell
 from subclass_lab.oracle.values import Mismatch, expect_close
 from subclass_lab.snapshot import Difference, Snapshot
+from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
 
@@ -129,20 +130,6 @@ def keeps_type(subject: Subject, instance: Tensor) -> bool:
 
 
 @InScripts.LEFT_OUT
-def is_packed(tensor: Tensor) -> bool:
-    """Whether the elements fill a block of memory, in any order."""
-    if shell.kind_of(tensor) is shell.ShellKind.COMPOUND:
-        return True
-    described = shell.shell_of(tensor)
-    pairs = zip(described.stride, described.size, strict=True)
-    step = 1
-    for stride, size in sorted(p for p in pairs if type(p[0]) is type(p[1]) is int and p[1] > 1):
-        if stride != step:
-            return False
-        step *= size
-    return True
-
-
 def geometry_mismatch(tensor: Tensor, required: bool = False) -> Mismatch | None:
     """How a wrapper misreports the strides or offset of the tensor that it stands for.
 

@@ -11,9 +11,9 @@ from subclass_lab._script_forms import script_form_of
 from subclass_lab._signals import Signal, Thrown, expect_none
 from subclass_lab._torch import dispatch
 from subclass_lab.oracle.encodings import encoded_mismatch, plain_mismatch
-from subclass_lab.oracle.state import is_packed
 from subclass_lab.oracle.tolerance import ONE_STEP, Computation, tolerance
 from subclass_lab.oracle.values import Mismatch, mismatch
+from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject.inference import identical, is_inexact, relative_error
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import lost_write_cause

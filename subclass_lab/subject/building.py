@@ -82,13 +82,14 @@ def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subje
     if subject and subject.encoding_error < inference.LOSSY_LIMIT:
         values = "other values are written into it"
     else:
+        why = "leaves other values in it" if subject else "raises"
+        values = f"copy_ from a plain tensor {why}, so it keeps its own"
         try:
             info = SubclassInfo(specimen.name, specimen.create_fn, **declared)
             subject = _probe(info, specimen, device, seed)
         except _Unusable as problem:
             raise LabError(f"cannot check {specimen.name}: copying it {problem}") from None
         subject.assumed_error = error_of_its_codes(first)
-        values = "it takes no plain values, so it keeps its own"
     subject.is_live = True
     subject.notes.insert(0, f"{specimen.origin}; {values}")
     if specimen.is_frozen and subject.is_lossy and not info.autograd:

@@ -1,5 +1,6 @@
 """The kinds of subclass that an instance, a module or a state dict holds."""
 
+import contextlib
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,7 @@ from subclass_lab import snapshot
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.results import LabError
 from subclass_lab.snapshot import walking
+from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
 from subclass_lab.subject.specimen import Specimen
 
@@ -126,6 +128,16 @@ def _sizes_of(instance: Tensor) -> tuple[int, ...]:
     return () if instance.is_nested else tuple(instance.shape)
 
 
+def _packed(copy: Tensor) -> Tensor:
+    """The checks make views of their own. With gaps or overlaps, plain tensors fail them too."""
+    if shell.kind_of(copy) is shell.ShellKind.INTERNAL or is_packed(copy):
+        return copy
+    with contextlib.suppress(Exception), dispatch.with_subclass_functions():
+        if type(packed := copy.contiguous()) is type(copy):
+            return packed
+    return copy
+
+
 def _specimen(members: list[Named], is_strict: bool, is_in_a_module: bool) -> Specimen:
     def size(member: Named) -> tuple[bool, int]:
         count = math.prod(_sizes_of(member[1]))
@@ -136,7 +148,9 @@ def _specimen(members: list[Named], is_strict: bool, is_in_a_module: bool) -> Sp
     samples = tuple(map(replica, [smallest, *alike][:_SAMPLES]))
     origin = f"a copy of {name or 'the instance'}, of the shape {_sizes_of(smallest)}"
     origin += f", the smallest of {len(members)} of its kind" * (len(members) > 1)
+    if (packed := tuple(map(_packed, samples))) and packed[0] is not samples[0]:
+        origin += ", made contiguous"
     origin += ", which differ in numbers or text" * (not is_strict)
     weights = [x for _, x in members if is_in_a_module and isinstance(x, nn.Parameter)]
     is_frozen = bool(weights) and not any(shell.raw_property(x, "requires_grad") for x in weights)
-    return Specimen(type(smallest).__name__, samples, origin, is_frozen)
+    return Specimen(type(smallest).__name__, packed, origin, is_frozen)

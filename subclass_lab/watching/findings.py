@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import reprlib
 import sys
 import sysconfig
 import traceback
@@ -13,7 +14,8 @@ import torch
 from subclass_lab import _location
 from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._torch import dispatch, operators
-from subclass_lab.oracle.calls import Flaw, Trace
+from subclass_lab.oracle.calls import Flaw
+from subclass_lab.oracle.traces import Trace
 from subclass_lab.results import printable
 from subclass_lab.subject import inference
 from subclass_lab.subject.address import roots_for
@@ -21,7 +23,7 @@ from subclass_lab.subject.replicas import CannotCopy, pickled
 from subclass_lab.watching.reading import Readers
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_MOST_SHAPES = 6
+_MOST_OF_A_LIST = 4
 _SCRIPT = """\
 import pickle
 import sys
@@ -82,15 +84,8 @@ class Finding(NamedTuple):
 
 
 def finding_of(trace: Trace, flaw: Flaw, readers: Readers, trained: Sequence[bool] = ()) -> Finding:
-    name, tensors = dispatch.name_of_operator(trace.func), dispatch.tensors_in(trace.before)
-    shown = [f"{type(x).__name__} {x.dtype} {tuple(x.shape)}" for x in tensors[:_MOST_SHAPES]]
-    shapes = ", ".join(shown + ["..."] * (len(tensors) > _MOST_SHAPES)).replace("torch.", "")
-    part = "its result" if flaw.operand is None else f"its tensor {flaw.operand + 1}"
-    if flaw.is_gradient:
-        part = f"the gradient of {part}"
-    elif flaw.operand is not None and not flaw.is_written:
-        part += ", which it should leave alone"
-    message = f"{name}({shapes}): {part}: {flaw.problem}"
+    name = dispatch.name_of_operator(trace.func)
+    message = f"{name}({_arguments(trace)}): {_part(flaw)}: {flaw.problem}"
     try:
         operands, modules = pickled(trace.before)
         script = _script(trace, flaw, readers, modules, trained)
@@ -99,7 +94,32 @@ def finding_of(trace: Trace, flaw: Flaw, readers: Readers, trained: Sequence[boo
     return Finding(_cause(name, flaw), flaw.is_mild, message, _users_line(), script, operands)
 
 
+def _arguments(trace: Trace) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{type(value).__name__} {value.dtype} {tuple(value.shape)}"
+        if isinstance(value, list | tuple):
+            more = ["..."] * (len(value) > _MOST_OF_A_LIST)
+            return f"[{', '.join([*map(shown, value[:_MOST_OF_A_LIST]), *more])}]"
+        return reprlib.repr(value)
+
+    args, kwargs = trace.before
+    named = [f"{key}={shown(value)}" for key, value in kwargs.items() if value is not None]
+    return ", ".join([*map(shown, args), *named]).replace("torch.", "")
+
+
+def _part(flaw: Flaw) -> str:
+    if flaw.operand is None or flaw.is_shared:
+        return "its result" if flaw.output is None else f"its result {flaw.output + 1}"
+    part = f"its tensor {flaw.operand + 1}"
+    if flaw.is_gradient:
+        return f"the gradient of {part}"
+    return part if flaw.is_written else f"{part}, which it should leave alone"
+
+
 def _cause(operator: str, flaw: Flaw) -> Cause:
+    if flaw.is_shared:
+        return Cause(Fault.RESULTS_SHARE)
     aspect = flaw.problem.aspect
     shared = {Aspect.PRECISION: Fault.IMPRECISE, Aspect.NO_GRADIENT: Fault.GRAPH_CUT}
     if aspect is Aspect.LOST_WRITE:
@@ -145,6 +165,9 @@ def _script(
         steps += ["start = torch.zeros((), requires_grad=True)  # in case no result needs one"]
         steps += ["sum((y.sin().sum() for y in results if y.requires_grad), start).backward()"]
         steps += [f"return operands[{flaw.operand}].grad"]
+    elif flaw.is_shared:
+        steps = [f"results = tree_leaves({call})", f"operands[{flaw.operand}].mul_(2).add_(1)"]
+        steps += ["return results"]
     elif flaw.is_through_a_view:
         steps = [f"tree_leaves({call})[0].mul_(2).add_(1)", "return operands[0]"]
     elif flaw.operand is None:

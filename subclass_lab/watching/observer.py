@@ -20,8 +20,8 @@ from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch import dispatch, handlers, randomness, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.oracle import calls
-from subclass_lab.oracle.calls import Trace
 from subclass_lab.oracle.operators import is_a_copy
+from subclass_lab.oracle.traces import Trace, twins_for
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
 from subclass_lab.watching import sampling
@@ -98,8 +98,8 @@ class Observer:
                 result = run()
                 place.depth = _BELOW
                 if before and result is not NotImplemented and faulty_calls == place.faulty_calls:
-                    is_above = level is handlers.FUNCTION and count == 1
-                    self._after(record, Trace(cls, func, before, (args, kwargs), result), is_above)
+                    trace = Trace(cls, func, before, (args, kwargs), result)
+                    self._after(record, trace, count == 1, level is handlers.FUNCTION)
                 return result
             if depth != _BELOW:
                 place.depth = depth
@@ -131,13 +131,13 @@ class Observer:
             return replica((tuple(args), kwargs))
         return None
 
-    def _after(self, record: Record, live: Trace, has_own_backward: bool) -> None:
+    def _after(self, record: Record, live: Trace, is_first: bool, is_above_autograd: bool) -> None:
         read, needs_gradients = self.readers.read, torch.is_grad_enabled()
         with self._aside(record), _leaving_no_trace():
             with handlers.as_at_the_top_level():
                 after, result = replica(((tuple(live.after[0]), live.after[1]), live.result))
                 trace = live._replace(after=after, result=result)
-                twins = calls.twins_for(replica(trace.before), read)
+                twins = twins_for(replica(trace.before), read)
             with dispatch.without_dispatch_modes():  # but under the program's autocast
                 expected = calls.on_twins(trace.func, twins)
             is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
@@ -146,7 +146,9 @@ class Observer:
                 self._follow_views(live, trace)
                 tensors = dispatch.tensors_in(live.after)
                 trained = [shell.raw_property(x, "requires_grad") for x in tensors]
-                if not flaw and has_own_backward and needs_gradients and not is_cast:
+                if not flaw and is_first and not getattr(trace.func, "is_view", False):
+                    flaw = calls.flaw_in_the_memory(trace, twins, expected, read)
+                if not flaw and is_first and is_above_autograd and needs_gradients and not is_cast:
                     flaw = calls.flaw_in_gradients(trace, trained, read) if any(trained) else None
                 record.compared += 1
                 if flaw and not (flaw.is_mild and record.finding):

@@ -64,6 +64,19 @@ def test_other_values_are_written_into_a_copy():
     assert "fail" in statuses(RunsEveryWriteTwice(torch.randn(4, 8)), "aliasing.in-place-lands")
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: RowScaled(torch.randn(8, 32)).t()[2:6],
+        lambda: WrappedTagged(torch.randn(1, 4)).expand(3, 4),
+        lambda: WrappedTagged(torch.tensor(2.0)),
+    ],
+    ids=["with gaps", "expanded", "scalar"],
+)
+def test_an_unusual_instance_is_not_blamed_for_what_plain_tensors_do(make):
+    assert "fail" not in statuses(make(), "aliasing")
+
+
 def test_a_cell_that_needs_a_factory_says_so():
     for instance, check in [
         (Sealed(torch.randn(4, 8)), "module.load-state-dict"),

@@ -5,6 +5,7 @@ import torch
 from broken.rewriting import Rewriting
 from formats import Coded
 from sound import Labelled, Measured
+from subclass_lab.bases import EncodedTensor
 
 
 class IgnoresAlpha(Rewriting):
@@ -44,6 +45,37 @@ class SineHasNoSlope(Labelled):
     def call(cls, func, types, args, kwargs):
         result = super().call(func, types, args, kwargs)
         return result.detach() + (args[0] - args[0].detach()) if func is torch.sin else result
+
+
+class CloneIsAnAlias(Rewriting):
+    rewrites = {"clone": lambda func, x, **kwargs: x.detach()}
+
+
+class CloneOnlyDetaches(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        return super().call(
+            torch.detach if func is torch.Tensor.clone else func, types, args, kwargs
+        )
+
+
+class IgnoresAdamsStep(Coded):
+    @classmethod
+    def compute(cls, func, args, kwargs):
+        return args[0] if func is torch.ops.aten.addcdiv_.default else func(*args, **kwargs)
+
+
+class Float8(EncodedTensor):
+    """Sound. Its one scale moves with each write, and its residue makes up for that."""
+
+    @staticmethod
+    def encode(dense):
+        scale = dense.abs().amax().clamp(min=1e-12) / 448
+        return {"codes": (dense / scale).to(torch.float8_e4m3fn), "scale": scale}
+
+    @staticmethod
+    def decode(codes, scale):
+        return codes.float() * scale
 
 
 class RoundsActivations(Coded):

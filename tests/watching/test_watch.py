@@ -1,5 +1,6 @@
 import json
 import random
+import runpy
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from broken.aliasing import RunsEveryWriteTwice, SelectCopies
 from broken.autograd import CatDetaches
 from broken.cache import RemembersItsSum
 from broken.rewriting import Rewriting
+from formats import Coded, Dithered, Nibbles
 from programs import edit, train
 from sound import Labelled, Measured, Sized
 from subclass_lab import watch, zoo
@@ -90,7 +92,18 @@ def one_odd_call(odd):
     return program
 
 
+def step_of(codes):
+    def program(cls):
+        x = cls(torch.randn(16, 16))
+        x.addcdiv_(torch.randn(16, 16).sign(), torch.ones(16, 16), value=codes * float(x.unit))
+
+    return program
+
+
 FAULTS = [
+    (faults.CloneIsAnAlias, on_ones(torch.clone), "aten.clone.default"),
+    (faults.CloneOnlyDetaches, on_ones(lambda x: x.clone()), "torch.Tensor.clone"),
+    (faults.IgnoresAdamsStep, step_of(0.7), "aten.addcdiv_.default"),
     (faults.IgnoresAlpha, edit, "aten.add.Tensor"),
     (faults.SpoilsItsOperand, on_ones(lambda x: x @ torch.ones(3, 2)), "aten.mm.default"),
     (faults.WrongInTheBackwardPass, train, "aten.threshold_backward.default"),
@@ -129,9 +142,46 @@ def test_a_finding_has_the_line_and_the_shapes():
     [result] = report.failures
     assert "programs.py" in result.location
     assert "torch.add(x, y, alpha=2)" in result.location
-    assert "IgnoresAlpha float32 (4, 8), IgnoresAlpha float32 (4, 8)" in result.message
+    assert "IgnoresAlpha float32 (4, 8), IgnoresAlpha float32 (4, 8), alpha=2" in result.message
     schema = Path(subclass_lab.__file__).with_name("report.schema.json").read_text()
     jsonschema.validate(json.loads(report.to_json()), json.loads(schema))
+
+
+@pytest.mark.parametrize("codes", [0.1, 0.45, 0.7, 3])
+@pytest.mark.parametrize("cls", [Coded, Dithered, Nibbles])
+def test_a_small_step_that_is_rounded_is_no_finding(cls, codes):
+    assert watched(step_of(codes), cls).ok
+
+
+@pytest.mark.slow
+def test_the_script_of_a_lost_lossy_write_passes_once_it_lands(monkeypatch):
+    [result] = watched(step_of(5), faults.IgnoresAdamsStep).failures
+    monkeypatch.setattr("sys.path", sys.path[:])
+    with pytest.raises(AssertionError, match="not close"):
+        runpy.run_path(result.repro)
+    monkeypatch.delattr(faults.IgnoresAdamsStep, "compute")
+    runpy.run_path(result.repro)
+
+
+@pytest.mark.parametrize(("sign", "due"), [(1, {}), (-1, {"aten.add_.Tensor": "fail"})])
+def test_a_kept_remainder_is_no_finding_and_hides_no_wrong_step(sign, due):
+    class Stepped(faults.Float8):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.add_.Tensor:
+                args = args[0], sign * args[1]
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    x = Stepped(torch.randn(8, 16))
+    steps = [x.to_dense().sign() * 0.004] * 30 + [x.to_dense() * 0.06]
+    found = [flagged(watched(x.add_, step)) for step in steps]
+    assert (found[-1], any(found)) == (due, bool(due))
+
+
+def test_the_unwritten_workspace_of_an_lstm_is_no_finding():
+    lstm = torch.nn.LSTM(8, 8)
+    report = watched(lambda: lstm(Measured(torch.randn(3, 2, 8)))[0].sum().backward())
+    assert report.ok, str(report)
 
 
 def test_a_method_that_it_overrides_is_named_as_unseen():

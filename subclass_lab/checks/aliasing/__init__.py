@@ -7,6 +7,7 @@ from torch import Tensor
 
 from subclass_lab._causes import Fault
 from subclass_lab._check import Param, check
+from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.checks.aliasing import quiet_writes  # noqa: F401
@@ -14,6 +15,7 @@ from subclass_lab.oracle.operators import is_a_copy
 from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
 from subclass_lab.oracle.twins import difference, twin_of
 from subclass_lab.oracle.values import expect_close
+from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject.forms import maker
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
@@ -50,8 +52,15 @@ _VIEWS: dict[str, Any] = {
 VIEW = Param("view", _VIEWS)
 
 
+@InScripts.SETTLED
+def _require_its_twins_strides(subject: Subject) -> None:
+    if subject.is_live and not is_packed(subject.make()):
+        raise Skip("it needs a factory: this instance is a view with gaps, unlike its plain twin")
+
+
 def _view_of(subject: Subject, x: Any, view: str) -> Any:
     """Skips the cell unless the expression is a view for a plain tensor like this one."""
+    _require_its_twins_strides(subject)
     twin = twin_of(subject, x)
     try:
         expected = run(view, {"x": twin})
@@ -273,6 +282,7 @@ def in_place_view(subject: Subject, operation: str) -> None:
     Wrappers: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``, and give ``detach``
     an inner tensor of its own.
     """
+    _require_its_twins_strides(subject)
     twins = Twins(subject, cause=Fault.IN_PLACE_VIEW)
     twins.expect((f"{operation}; x.shape", f"{operation}; x * 1"))
     twins.expect(f"alias = x.detach(); {operation}; alias.shape, alias")

@@ -37,6 +37,8 @@ def own_value_changes_nothing(subject: Subject, written: str) -> None:
     for program in lines(written):
         x = subject.make()
         value = subject.read(x)
+        if error_in(program, {"x": value.clone(), "p": value.clone()}):
+            continue  # as a slice of a scalar
         with torch.no_grad():
             error = error_in(program, {"x": x, "p": value.clone()})
         if error:

@@ -23,6 +23,7 @@ from subclass_lab.subject.traits import cuts_the_graph, drops_keywords, is_keyed
 # Runs a cell inside a context, up to the problem of that number, and calls back at each problem.
 Attempt = Callable[[Cell, Any, int | None, Callable[[], object]], Outcome]
 
+_COPIED_VIEW = Cause(Fault.VIEWS_ARE_COPIES)
 _LOOKUPS = ("aten.select.", "aten.index.", "aten.index_select.", "torch.Tensor.__getitem__")
 _SETTLED = {Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NAMES_LOST}
 _SETTLED |= {Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE}
@@ -159,7 +160,9 @@ class Diagnosis:
         writes_are_wrong = True in _general_path(self.subject, self.class_files, level).wrong
 
         def note() -> None:
-            culprits.append(auditor.culprit or (auditor.latest_write if writes_are_wrong else None))
+            is_explained = auditor.has_seen_a_copied_view and problem.cause == _COPIED_VIEW
+            guess = auditor.latest_write if writes_are_wrong and not is_explained else None
+            culprits.append(auditor.culprit or guess)
 
         again = self.attempt(cell, watching, problem.number, note)
         return culprits[-1] if culprits and again.failed else None
