@@ -10,6 +10,9 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 TORCH_REQUIREMENT := $(if $(filter torch%,$(TORCH)),$(TORCH),torch==$(TORCH))
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' | cksum))
 
+# The tests start hundreds of interpreters, which should not each compile the lab again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run quick test baseline lint bench ecosystem
 
 run: $(INSTALLED)

@@ -45,7 +45,7 @@ def test_findings_as_an_author_sees_them(monkeypatch):
         "serialization.hooks-are-not-saved[as_param=False,reducer=torch,transport=save]",
     ]
     assert_expected_inline(
-        "\n".join(lines[:18]),
+        "\n".join(lines[:19]),
         """\
 RemembersHooks  built with RemembersHooks(dense); read with .to_dense()
 ForgetsTags     built with ForgetsTags(dense); read with .to_dense()
@@ -62,7 +62,8 @@ FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__
   at     broken/serialization.py:15: return {**vars(self), "tags": []}
   fix    Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every
          attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only
-         plain classes and functions, and edit a copy of `__dict__`, never the live instance.
+         plain classes and functions, and edit a copy of `__dict__`, never the live instance. Or inherit
+         `subclass_lab.bases.ForwardingTensor`: a class on it passed this cell.
   cells  4, in serialization.weights-only (4)
   rerun  subclass-lab check broken.serialization:ForgetsTags --only 'serialization.weights-only[as_param=False,reducer=torch]'""",
     )

@@ -11,6 +11,7 @@ import on_bases
 from lab import judged
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab.checks import AREAS
+from subclass_lab.subject import targets
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "on_the_bases.py"
 READY = {"ddp": "distributed", "fsdp2": "distributed", "dcp": "distributed"}
@@ -28,7 +29,8 @@ def problems(results):
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("name", ["Int8", "Measured", "Audio"])
 def test_the_examples(name, part):
-    report = check_subclass(f"{EXAMPLES}:{name}", only=PARTS[part], jobs=1)
+    [address] = targets.resolve(f"{EXAMPLES}:{name}")
+    report = check_subclass(targets.load(address), only=PARTS[part], jobs=1)
     assert problems(report.results) == []
     if name != "Audio" and torch.__version__ >= "2.13":
         needed = [workflow for workflow, area in READY.items() if area == part]

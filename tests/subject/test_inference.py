@@ -65,7 +65,8 @@ def test_a_class_that_needs_more_gets_a_template():
 cannot check Pair:
 Pair(dense) raised on torch.float32 (4, 6): TypeError: Pair.__init__() missing 1 required positional argument: 'second'
 
-Say how to build and read it, and name INFO as the target:
+Name an instance of it as the target, or a model or state dict that holds one.
+Or say how to build and read it, and name INFO:
 
     INFO = SubclassInfo(
         'Pair',

@@ -77,7 +77,7 @@ def test_targets(target, names):
         ("empty.py", "defines no torch.Tensor subclass"),
         ("mine:NONE", "mine:NONE is empty"),
         ("mine:NUMBER", "mine:NUMBER is of type int; expected"),
-        ("mine:INSTANCE", "is an instance of Tensor"),
+        ("mine:INSTANCE", "is a plain tensor"),
         ("pathlib:Path", "is the class Path, not a torch.Tensor subclass"),
     ],
 )
