@@ -82,7 +82,7 @@ class Scan(AnnotatedTensor):
     unit: str = "m"
     tags: list[str] = field(["raw"])
     affine: torch.Tensor | None = None
-    names: list[str] | None = field(None, axis=0)
+    ids: list[str] | None = field(None, axis=0)
     quality: float = field(1.0, combine=min)
 
 
@@ -90,7 +90,7 @@ class WrappedScan(ForwardingTensor):
     unit: str = "m"
     tags: list[str] = field(["raw"])
     affine: torch.Tensor | None = None
-    names: list[str] | None = field(None, axis=0)
+    ids: list[str] | None = field(None, axis=0)
     quality: float = field(1.0, combine=min)
 
 
@@ -98,7 +98,7 @@ class EncodedScan(RowScaled):
     unit: str = "m"
     tags: list[str] = field(["raw"])
     affine: torch.Tensor | None = None
-    names: list[str] | None = field(None, axis=0)
+    ids: list[str] | None = field(None, axis=0)
     quality: float = field(1.0, combine=min)
 
 

@@ -16,7 +16,7 @@ BASES = [AnnotatedTensor, EncodedTensor, ForwardingTensor]
 
 
 def scan(cls, **fields):
-    usual = {"unit": "s", "tags": ["a"], "affine": torch.eye(2), "names": list("abcd")}
+    usual = {"unit": "s", "tags": ["a"], "affine": torch.eye(2), "ids": list("abcd")}
     return cls(torch.randn(4, 8), **usual | fields)
 
 
@@ -45,7 +45,7 @@ def through_safetensors(x, folder):
 def test_a_copy_has_fields_of_its_own(cls, copier, tmp_path):
     x = scan(cls)
     y = copier(x, tmp_path)
-    assert (type(y), y.unit, y.tags, y.names) == (cls, "s", ["a"], list("abcd"))
+    assert (type(y), y.unit, y.tags, y.ids) == (cls, "s", ["a"], list("abcd"))
     assert y.tolist() == x.tolist()
     y.tags.append("b")
     y.affine.zero_()
@@ -90,7 +90,7 @@ def test_weights_with_other_fields_share_an_optimizer(cls):
 
 @where_results_are_instances
 @pytest.mark.parametrize(
-    ("program", "names"),
+    ("program", "ids"),
     [
         ("x[1:3]", "bc"),
         ("x[::2, 1:]", "ac"),
@@ -110,13 +110,13 @@ def test_weights_with_other_fields_share_an_optimizer(cls):
         ("torch.cat([x, torch.ones(1, 8)])", None),
     ],
 )
-def test_a_field_on_an_axis_follows_or_is_dropped(cls, program, names):
-    assert eval(program, {"x": scan(cls), "torch": torch}).names == (names and list(names))
+def test_a_field_on_an_axis_follows_or_is_dropped(cls, program, ids):
+    assert eval(program, {"x": scan(cls), "torch": torch}).ids == (ids and list(ids))
 
 
 def test_the_rows_of_an_encoded_tensor_keep_their_entries():
-    x = scan(EncodedScan, names=torch.arange(4))
-    assert (x[1:3].clone().names.tolist(), x.t().names) == ([1, 2], None)
+    x = scan(EncodedScan, ids=torch.arange(4))
+    assert (x[1:3].clone().ids.tolist(), x.t().ids) == ([1, 2], None)
 
 
 @on_each_base
@@ -140,8 +140,8 @@ def test_bad_arguments_are_named(cls):
         cls(torch.ones(2), units="m")
     with pytest.raises(TypeError, match="built from a tensor, got a list"):
         cls([1.0])
-    with pytest.raises(ValueError, match="names needs an entry for each position on axis 0"):
-        cls(torch.ones(2), names=["one"])
+    with pytest.raises(ValueError, match="ids needs an entry for each position on axis 0"):
+        cls(torch.ones(2), ids=["one"])
 
 
 @pytest.mark.parametrize("base", BASES)
