@@ -25,6 +25,7 @@ from subclass_lab.subject import writes
 from subclass_lab.subject.forms import fresh_then_copied
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import is_too_large_to_list
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import WRITE, WRITES, overwrite
 
@@ -178,8 +179,9 @@ def _uses(subject: Subject) -> dict[str, Callable[[Any], Any]]:
         "x.t().contiguous()": lambda x: x.t().contiguous(),
         "x[0]": lambda x: x[0],
         "x.double()": lambda x: x.double(),
-        "x.tolist()": lambda x: x.tolist(),
     }
+    if not is_too_large_to_list(subject):
+        uses["x.tolist()"] = lambda x: x.tolist()
     return uses | ({"use(x)": subject.info.use} if subject.info.use else {})
 
 

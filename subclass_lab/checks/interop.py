@@ -18,7 +18,7 @@ from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
+from subclass_lab.subject.traits import is_too_large_to_list, lost_write_cause, require_dense_twin
 from subclass_lab.zoo.controls import WrapperControl
 
 
@@ -324,4 +324,6 @@ def converts(subject: Subject, to: tuple[str, ...]) -> None:
     Fix: override the method in that line to decode first; torch's own reads the storage, or
     refuses. That is ``tolist``, ``numpy``, ``item``, or ``__format__`` for a number in an f-string.
     """
+    if to in (_EXPORTS["tolist"], _EXPORTS["sequence"]) and is_too_large_to_list(subject):
+        raise Skip("it is too large to compare as a Python list; give a smaller instance")
     Twins(subject).expect(to)

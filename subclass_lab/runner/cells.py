@@ -9,6 +9,7 @@ from subclass_lab.results import matches
 from subclass_lab.subject.address import Address
 
 Labels = tuple[tuple[str, str], ...]
+_ELEMENTS_PER_TIME_LIMIT = 2**20  # a live weight can be so large that slow looks like stuck
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,9 @@ class Cell:
         shown = ",".join(f"{name}={label}" for name, label in self.labels)
         return f"{self.check}[{shown}]" if shown else self.check
 
-    def time_limit(self, settings: Settings) -> float:
-        return settings.timeout + self.patience * (10 if settings.thorough else 1)
+    def time_limit(self, settings: Settings, profile: "Profile | None") -> float:
+        scale = max(1, profile.elements // _ELEMENTS_PER_TIME_LIMIT) if profile else 1
+        return settings.timeout * scale + self.patience * (10 if settings.thorough else 1)
 
     @property
     def can_crash_torch(self) -> bool:
@@ -115,6 +117,7 @@ class Profile(NamedTuple):
     ranks: int | None = None
     most_ranks: tuple[float, str] = (0, "")
     base: str | None = None
+    elements: int = 0  # of its usual instance
 
 
 class InfoSource(NamedTuple):

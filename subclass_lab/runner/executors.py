@@ -228,7 +228,7 @@ class WorkerExecutor(Executor):
         return profile
 
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
-        stalls, limit = self._stalls, cell.time_limit(self.settings)
+        stalls, limit = self._stalls, cell.time_limit(self.settings, self.profile)
         if stalls.hangs[cell.area] >= _HANGS_PER_AREA:
             return not_run(f"not run: {_HANGS_PER_AREA} cells of this area timed out")
         allowed = max(_LEAST_SECONDS_LOST, _HANGS_PER_AREA * limit)

@@ -73,7 +73,8 @@ class LocalExecutor(Executor):
             return Outcome("skip", "it can crash the process, and this platform cannot fork")
         with contextlib.closing(Worker(self._host_in_a_fork, forked=True)) as worker:
             try:
-                return worker.call("run", cell, with_mixin, timeout=cell.time_limit(self.settings))
+                limit = cell.time_limit(self.settings, self.profile)
+                return worker.call("run", cell, with_mixin, timeout=limit)
             except (Died, TimedOut) as stop:
                 return stopped(stop)
 

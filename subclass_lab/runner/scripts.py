@@ -80,7 +80,7 @@ class ScriptJob(NamedTuple):
 
 def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> str | None:
     """A plain torch script that has been seen to fail as the cell does."""
-    limit = cell.time_limit(executor.settings)
+    limit = cell.time_limit(executor.settings, executor.profile)
     executor = executor.for_cell(cell)
     if cell.ranks:
         return None if cell.source else _of_ranks(executor, cell, kind)
@@ -99,7 +99,7 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
 
 
 def _of_ranks(group: Executor, cell: Cell, kind: str | None) -> str | None:
-    limit = cell.time_limit(group.settings)
+    limit = cell.time_limit(group.settings, group.profile)
     with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
         if not (text := group.call("rank_script", cell, timeout=limit)):
             return None

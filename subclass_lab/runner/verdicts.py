@@ -135,7 +135,8 @@ class Judge:
 
     def _explained(self, problem: Outcome) -> Outcome:
         if problem.ending not in _STOPS:
-            limit = 10 * self.cell.time_limit(self.executor.settings)  # it is traced, several times
+            # It is traced, several times.
+            limit = 10 * self.cell.time_limit(self.executor.settings, self.executor.profile)
             with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
                 alone = self.executor if self.cell.ranks else self.executor.for_cell(self.cell)
                 return alone.call("explained", self.cell, problem, timeout=limit)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject, probing
 
 T = TypeVar("T")
+_MOST_LISTED = 2**16
 
 
 def trait(probe: Callable[[Subject], T]) -> Callable[[Subject], T]:
@@ -237,3 +239,8 @@ def _is_default(cls: Any, name: str, value: Any) -> bool:
 def _defaults_of(function: Callable[..., Any]) -> list[Any]:
     by_keyword = getattr(function, "__kwdefaults__", None) or {}
     return [*(getattr(function, "__defaults__", None) or ()), *by_keyword.values()]
+
+
+def is_too_large_to_list(subject: Subject) -> bool:
+    """Python lists of a real weight take minutes to compare, and gigabytes."""
+    return math.prod(subject.shape) > _MOST_LISTED

@@ -7,11 +7,13 @@ import torch
 
 from broken.aliasing import RunsEveryWriteTwice
 from broken.serialization import ForgetsTags
-from lab import TESTS, invoke, judged, read_results, statuses
+from lab import TESTS, cells, invoke, judged, read_results, statuses
 from live_model import MODEL, PLAIN, Sealed, holding
 from on_bases import RowScaled, WrappedTagged
 from sound import Labelled, Measured
 from subclass_lab import check_subclass, fuzz_subclass, snapshot
+from subclass_lab.runner.cells import Settings
+from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject.live import specimens_in
 from subclass_lab.subject.replicas import replica
 
@@ -156,3 +158,17 @@ def test_a_model_in_pytest(pytester, monkeypatch):
         """
     )
     pytester.runpytest_subprocess("--lab-isolate").assert_outcomes(passed=1, failed=1)
+
+
+@pytest.mark.parametrize(("rows", "status"), [(4, "pass"), (300, "skip")])
+def test_only_a_large_instance_is_spared_the_lists(rows, status):
+    instance = Labelled(torch.randn(rows, 256))
+    assert statuses(instance, "interop.converts[to=tolist]") == {status}
+    assert statuses(instance, "interop.converts[to=item]") == {"pass"}
+
+
+@pytest.mark.parametrize(("rows", "seconds"), [(4, 60), (2**10, 120)])
+def test_the_time_limit_grows_with_a_large_instance(rows, seconds):
+    [specimen] = specimens_in(Labelled(torch.ones(rows, 2**11)))
+    profile = LocalExecutor(specimen, Settings()).open()
+    assert cells(ROUND_TRIP)[0].time_limit(Settings(), profile) == seconds

@@ -1,6 +1,7 @@
 """What the runner needs to know of a subject: its family, above all."""
 
 import contextlib
+import math
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         info.ranks,
         _most_ranks(subject),
         _fitting_base(subject),
+        math.prod(subject.shape),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
