@@ -61,8 +61,11 @@ def rows_keep_their_entries(subject: Subject, by: tuple[str, ...]) -> None:
         for name in names:
             held = getattr(result, name, None)
             if held is not None:
-                entries = _entries(getattr(x, name)) + _entries(getattr(y, name))
+                of_x, of_y = getattr(x, name), getattr(y, name)
+                entries = _entries(of_x) + _entries(of_y)
                 got, due = _entries(held), [entries[row] for row in picked]
+                if got != due and isinstance(of_x, torch.Tensor) and of_x.shape == x.shape:
+                    due = _entries(run(program, {"x": of_x, "y": of_y}))  # one for each element
                 message = (
                     f"`{program}` has the {name} {', '.join(got):.60}, not {', '.join(due):.60}"
                 )
