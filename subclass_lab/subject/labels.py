@@ -35,6 +35,8 @@ def edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> list
     options = traits.default_attributes(subject)
     for name, old in snapshot.attributes(x).items():
         new = _edited(old, with_numbers or (type(old) is float and name in options))
+        if type(old) is int and name.startswith("_"):  # its own count, which no user sets
+            continue
         if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
             continue
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:

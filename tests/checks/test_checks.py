@@ -5,7 +5,7 @@ import torch
 
 from broken import CAUGHT_BY, parent_of
 from lab import cells, hosting, judged, require_a_sound_torch, statuses
-from sound import SOUND
+from sound import SOUND, Labelled
 from subclass_lab import parametrize_with_checks
 from subclass_lab.checks import CHECKS
 
@@ -70,3 +70,20 @@ def test_a_leaked_mode_does_not_reach_the_next_cell():
     assert torch.get_default_dtype() is torch.float32
     assert torch.is_grad_enabled()
     assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+
+
+@pytest.mark.parametrize(("name", "due"), [("_axes", {"pass"}), ("axes", {"fail"})])
+def test_a_private_count_is_no_label_to_edit(name, due):
+    class Counts(Labelled):
+        def __init__(self, dense):
+            super().__init__(dense)
+            setattr(self, name, self.dim())
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            if isinstance(result, cls):
+                setattr(result, name, result.dim())
+            return result
+
+    assert statuses(Counts, "metadata.operands-are-untouched") == due
