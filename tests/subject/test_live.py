@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from broken.aliasing import RunsEveryWriteTwice
+from broken.devices import KeepsATableOnTheCpu
 from broken.serialization import ForgetsTags
 from lab import TESTS, cells, invoke, judged, read_results, statuses
 from live_model import MODEL, PLAIN, Sealed, holding
 from on_bases import RowScaled, WrappedTagged
 from sound import Labelled, Measured
 from subclass_lab import check_subclass, fuzz_subclass, snapshot
+from subclass_lab._torch import simulated
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject.live import specimens_in
@@ -172,3 +174,39 @@ def test_the_time_limit_grows_with_a_large_instance(rows, seconds):
     [specimen] = specimens_in(Labelled(torch.ones(rows, 2**11)))
     profile = LocalExecutor(specimen, Settings()).open()
     assert cells(ROUND_TRIP)[0].time_limit(Settings(), profile) == seconds
+
+
+def test_a_part_that_stays_on_the_cpu_is_a_warning_if_the_value_does_without_it():
+    checks = (
+        "devices.move-takes-everything[direction=out,spelling=device]",
+        "nothing-stays-on-the-cpu",
+    )
+    results = judged(KeepsATableOnTheCpu(torch.randn(4, 8)), *checks)
+    assert [result.status for result in results] == ["pass", "warn"]
+
+
+def test_a_part_that_the_value_needs_must_move():
+    class KeepsItsCodes(Measured):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            if func is torch.ops.aten._to_copy.default:
+                result.wrapped = args[0].wrapped.clone()
+            return result
+
+    cell = "devices.move-takes-everything[direction=out,spelling=device]"
+    assert statuses(KeepsItsCodes(torch.randn(4, 8)), cell) == {"fail"}
+
+
+@pytest.mark.skipif(bool(simulated.why_impossible()), reason="nothing is read on meta")
+def test_so_must_a_scale():
+    class KeepsItsScales(RowScaled):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            if func is torch.ops.aten._to_copy.default:
+                result.scales = args[0].scales.clone()
+            return result
+
+    cell = "devices.move-takes-everything[direction=out,spelling=device]"
+    assert statuses(KeepsItsScales(torch.randn(4, 8)), cell) == {"fail"}

@@ -182,7 +182,7 @@ def nothing_stays_on_the_cpu(subject: Subject) -> None:
     """
     _, accelerator = places.ends(subject, "out", needs_values=False)
     with refusable():
-        x = places.built_on(subject, accelerator)
+        x = places.as_it_comes_on(subject, accelerator)
     for path, part in snapshot.tensors_with_memory(x, subject.info.ignore).items():
         if path in places.kept_on_the_cpu(subject) and part.is_cpu:
             raise Violation(f"on {accelerator}, its {path} is on the CPU", None, path)

@@ -46,15 +46,23 @@ def built_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
     return recipe.build(recipe.dense().to(device))
 
 
+def as_it_comes_on(subject: Subject, device: torch.device) -> Any:
+    """A live instance has no factory to say what belongs there, only a move."""
+    return subject.make().to(device) if subject.is_live else built_on(subject, device)
+
+
 @trait
 def kept_on_the_cpu(subject: Subject) -> frozenset[str]:
     """Parts that its factory leaves there, and that its value does without, such as an affine."""
     with contextlib.suppress(Exception):
         there = second_device(subject, needs_values=False)
-        x = subject.make() if there == CPU else built_on(subject, there)
+        x = subject.make() if there == CPU else as_it_comes_on(subject, there)
         if x.is_meta or not subject.read(x).is_cpu:
             parts = snapshot.tensors_with_memory(x).items()
-            return frozenset(path for path, part in parts if part.is_cpu)
+            left = frozenset(path for path, part in parts if part.is_cpu)
+            # If nothing has moved, reading has only copied the value across.
+            if snapshot.tensors_with_memory(subject.make()).keys() - left:
+                return left
     return frozenset()
 
 
