@@ -40,6 +40,10 @@ class Skip(Signal):
     """The property does not apply to this subject."""
 
 
+class NotRun(Skip):
+    """The property applies, but cannot be tried here, so its workflows are untried."""
+
+
 class Repeated(Skip):
     """The cell would only show a broken basic fact again."""
 

@@ -66,7 +66,10 @@ def statuses(subject, *selectors, **options):
 
 
 def require_a_sound_torch(sound_class, check):
-    if all(result.status == "upstream" for result in judged(sound_class, check)):
+    results = list(judged(sound_class, check))
+    if all(result.message.startswith("this torch's") for result in results):
+        pytest.skip(results[0].message)
+    if all(result.status == "upstream" for result in results):
         pytest.skip("this torch fails the whole check, for the control too")
 
 

@@ -29,6 +29,11 @@ def most_ranks(device: str) -> tuple[float, str]:
     return 0, f"this torch has no backend for ranks on {device}"
 
 
+def fsdp_can_gather(device: str) -> bool:
+    """It records events on a stream, which that of the CPU could not do in torch 2.6."""
+    return device != "cpu" or hasattr(torch.cpu.Stream, "record_event")
+
+
 def preload() -> None:
     for name in _SLOW_IMPORTS * dist.is_available():
         importlib.import_module(f"torch.distributed.{name}")

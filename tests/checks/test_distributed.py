@@ -7,15 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from broken import CAUGHT_BY
 from broken import distributed as broken
 from broken.rewriting import Rewriting
-from lab import TESTS, cells, judged, statuses
+from lab import TESTS, cells, judged, require_a_sound_torch, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._areas import LOOPBACK
+from subclass_lab._torch.distributed import fsdp_can_gather
 from subclass_lab.results import findings
 from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
@@ -23,6 +25,7 @@ from subclass_lab.subject import targets
 from subclass_lab.zoo import QuantizedTensor
 
 pytestmark = pytest.mark.slow
+gathers = pytest.mark.skipif(not fsdp_can_gather("cpu"), reason="this FSDP2 needs a GPU to gather")
 
 
 def own_findings(subject, *selectors):
@@ -37,10 +40,11 @@ def own_findings(subject, *selectors):
             ["collectives-land", "dtensor-distributes"],
             "what a collective writes is lost",
         ),
-        (
+        pytest.param(
             broken.SendsItsShardAsItIs,
             ["distributed.fsdp-*[*"],
             "its all-gather hook sends a short shard",
+            marks=gathers,
         ),
         (broken.NewZerosArePlain, ["distributed.fsdp-*"], "its shards lose the class"),
         (
@@ -55,11 +59,13 @@ def test_one_mistake_is_one_finding(cls, checks, heading):
     assert [finding[0].heading for finding in own_findings(cls, *checks)] == [heading]
 
 
+@gathers
 def test_sound_hooks_pass_in_either_signature_where_that_can_work():
     assert statuses(broken.Hooked, "distributed.fsdp-*") == {"pass"}
     assert statuses(broken.SendsItsShardAsItIs, "distributed.fsdp-*=even]") == {"pass"}
 
 
+@gathers
 def test_what_torch_says_about_a_hook_is_no_refusal():
     class ReturnsOnlyTheTensor(broken.Hooked):
         def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
@@ -69,6 +75,7 @@ def test_what_torch_says_about_a_hook_is_no_refusal():
     assert finding[0].heading == "its all-gather hooks go wrong"
 
 
+@gathers
 def test_nor_is_an_error_of_torchs_inside_a_hook():
     class TakesAMaximum(broken.Hooked):
         def fsdp_pre_all_gather(self, mesh, size, stride, module, policy):
@@ -132,6 +139,13 @@ def test_without_torch_distributed_the_area_skips(monkeypatch):
     assert {(r.status, r.message) for r in results} == {("skip", reason)}
 
 
+def test_a_torch_that_cannot_gather_is_not_the_fault_of_the_class(monkeypatch):
+    monkeypatch.delattr(torch.cpu.Stream, "record_event", raising=False)
+    report = check_subclass(type("New", (broken.Hooked,), {}), only="distributed.fsdp-*")
+    assert {result.status for result in report.results} == {"pass", "skip"}
+    assert report.readiness["New"]["fsdp2"]["status"] == "untried"
+
+
 def in_a_group_of_one():
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     dist.init_process_group("gloo", os.environ["MEETING_PLACE"], rank=0, world_size=1)
@@ -161,6 +175,7 @@ def test_a_setup_that_cannot_run_twice_costs_only_these_cells(monkeypatch, tmp_p
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_what_each_rank_runs_fails_until_the_class_is_fixed(check, cls):
+    require_a_sound_torch(broken.Hooked, check)
     [cell], executor = cells(check), LocalExecutor(cls, Settings(), targets.locate(cls))
     executor.open()
     ranks = executor.for_cell(cell)

@@ -43,6 +43,8 @@ def _allowing_the_classes_in(x: Any, path: str) -> Any:
 
 def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
     """Torch gathers the errors of all ranks into one, which is no Exception."""
+    from unittest import mock
+
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:
@@ -51,12 +53,11 @@ def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
         failures = gathered.failures
     else:
         return
-    try:  # alone, for an error that still has its traceback
-        function(*args, checkpoint_id=options["checkpoint_id"], no_dist=True)
+    try:  # alone, for an error that still has its traceback; torch 2.6 has no no_dist
+        with mock.patch.object(dist, "is_initialized", lambda: False):
+            function(*args, checkpoint_id=options["checkpoint_id"])
     except CheckpointException as own:
         failures = own.failures
-    except TypeError:  # an older torch cannot
-        pass
     raise failures[min(failures)][0]
 
 

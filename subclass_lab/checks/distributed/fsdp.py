@@ -12,6 +12,7 @@ from subclass_lab._causes import GATHER_HOOKS, Fault
 from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
 from subclass_lab._signals import (
+    NotRun,
     Skip,
     Thrown,
     Violation,
@@ -19,6 +20,7 @@ from subclass_lab._signals import (
     expect_none,
     refusable,
 )
+from subclass_lab._torch import distributed
 from subclass_lab.checks.distributed import steps
 from subclass_lab.checks.distributed.steps import PATIENCE, RANKS, SHARDS
 from subclass_lab.subject.instances import Subject
@@ -56,7 +58,14 @@ def _labels(subject: Subject) -> dict[str, str]:
 
 
 @InScripts.SETTLED
+def _require_gathering(subject: Subject) -> None:
+    if not distributed.fsdp_can_gather(subject.device.type):
+        raise NotRun("this torch's FSDP2 cannot gather on the CPU")
+
+
+@InScripts.SETTLED
 def _require_hooks(subject: Subject) -> None:
+    _require_gathering(subject)
     if not hasattr(subject.cls, _HOOKS[0]):
         raise Skip("it has no all-gather hooks")
 
@@ -127,6 +136,7 @@ def fsdp_gathers_the_weight(subject: Subject, shards: str) -> None:
     """
     from torch.distributed.tensor import DTensor
 
+    _require_gathering(subject)
     shape = steps.weight_shape(subject, shards)
     alone = steps.linear_layer(subject, subject.make_variant(shape, 0), False)
     batch = steps.batch_for(subject, alone, dist.get_rank())
@@ -184,6 +194,7 @@ def fsdp_trains(subject: Subject, shards: str) -> None:
     Why: the optimizer writes to one view of a shard, and the next gather reads another.
     Fix: let views of a shard share its memory, and let a step land in it.
     """
+    _require_gathering(subject)
     shape, rank = steps.weight_shape(subject, shards), dist.get_rank()
     alone = steps.linear_layer(subject, subject.make_variant(shape, 0), subject.trains)
     batches = [steps.batch_for(subject, alone, rank).requires_grad_() for _ in range(2)]

@@ -10,10 +10,11 @@ import torch
 
 from subclass_lab import _signals, snapshot
 from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._outcomes import Outcome, Symptom, repeating, stopped
+from subclass_lab._outcomes import Outcome, Symptom, not_run, repeating, stopped
 from subclass_lab._process import Died, RemoteError, TimedOut
 from subclass_lab._signals import (
     LabBug,
+    NotRun,
     Raised,
     RaisedAlone,
     Refused,
@@ -47,6 +48,8 @@ class Describer:
         if isinstance(error, RaisedAlone) and error.__cause__:
             alone = self(error.__cause__, program)
             return alone._replace(message=f"{alone.message}; the other ranks went on")
+        if isinstance(error, NotRun):
+            return not_run(str(error))
         if isinstance(error, Repeated):
             return repeating(error.fault)
         if isinstance(error, Skip | snapshot.TooLarge):
