@@ -76,9 +76,8 @@ class _Machine(stateful.RuleBasedStateMachine):
 
     def _live_pool(self) -> Pool | None:
         batch = self._batch
-        if self._is_over or (
-            batch.counts["ran"] + batch.counts["refused"] and time.monotonic() > batch.deadline
-        ):
+        # Only a whole batch without an operation shows that the class refuses them all.
+        if self._is_over or (batch.counts["operations"] and time.monotonic() > batch.deadline):
             return None
         if self._pool is None:
             self._slate.enter_context(batch.clean_slate())

@@ -262,3 +262,10 @@ FOUND = [
 def test_what_the_search_found_in_the_zoo(cls, steps):
     pool = Pool(build_subject(zoo.subclass_db[cls], "cpu", 0))
     assert [pool.take(step) for step in steps] == ["ran"] * len(steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_running_out_of_time_is_not_taken_for_a_refusal(seed):
+    [result] = fuzz_subclass(Measured, seconds=0.001, seed=seed).results
+    assert result.status == "pass"
