@@ -38,5 +38,8 @@ def _expect_one_answer(subject: Subject, program: str, name: str, other: object)
 
 @InScripts.LEFT_OUT
 def _message(program: str, name: str, usual: object, other: object) -> str:
-    given = f"x.{name} is {usual!r:.40} and y.{name} is {other!r:.40}"
+    if isinstance(other, dict):  # whose first 40 characters would be those of the usual one
+        given = f"y.{name} has an entry that x.{name} lacks"
+    else:
+        given = f"x.{name} is {usual!r:.40} and y.{name} is {other!r:.40}"
     return f"{given}, yet `{program}` has just one of them"

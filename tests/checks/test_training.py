@@ -1,6 +1,7 @@
 """What the training checks let pass, and what they do not."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from broken.training import Sampled, TakesTheFirstRate
 from lab import judged, statuses
@@ -67,3 +68,22 @@ def test_a_coarse_format_learns_only_with_its_residue():
 
     infos = [SubclassInfo("4-bit", from_dense=c, shapes=[(8, 16)]) for c in (Packed, Forgetful)]
     assert [statuses(info, "learns-at-a-small-rate") for info in infos] == [{"pass"}, {"fail"}]
+
+
+def test_dicts_that_differ_late_are_not_shown_as_equal():
+    class Scan(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            scans = [one for one in tree_leaves(args) if isinstance(one, Scan)]
+            if isinstance(result, Scan) and scans:
+                result.meta = getattr(scans[0], "meta", None)
+            return result
+
+    def scan(dense):
+        x = dense.as_subclass(Scan)
+        x.meta = {"affine": torch.eye(4)}
+        return x
+
+    [result] = judged(SubclassInfo("scan", from_dense=scan), "differing-labels-are-not-merged")
+    assert result.message.startswith("y.meta has an entry that x.meta lacks, yet `")
