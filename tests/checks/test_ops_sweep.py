@@ -7,8 +7,9 @@ from broken.rewriting import Rewriting
 from lab import judged, statuses
 from sound import Measured
 from subclass_lab import SubclassInfo, check_subclass, zoo
-from subclass_lab.checks.ops.trials import OPERATORS
+from subclass_lab.checks.ops.trials import OPERATORS, fitted_trials
 from subclass_lab.results import operator_coverage
+from subclass_lab.subject.building import build_subject
 
 aten = torch.ops.aten
 
@@ -109,3 +110,16 @@ def test_a_weight_of_one_shape_meets_the_operators_that_models_use(name, operato
     wrong = {op: lambda func, *args, **kwargs: -func(*args, **kwargs) for op in (operator, "addmm")}
     broken = type("Negates", (Rewriting,), {"rewrites": wrong})
     assert [sweep(weight(cls), name)[0].status for cls in (Measured, broken)] == ["pass", "fail"]
+
+
+def test_a_sample_that_would_grow_too_large_is_never_built(monkeypatch):
+    sizes, index_select = [], torch.Tensor.index_select
+
+    def counted(tensor, dim, index):
+        sizes.append(tensor.numel() // tensor.shape[dim] * len(index))
+        return index_select(tensor, dim, index)
+
+    subject = build_subject(SubclassInfo("x", from_dense=Measured, shapes=[(256, 256)]), "cpu", 0)
+    monkeypatch.setattr(torch.Tensor, "index_select", counted)
+    assert list(fitted_trials(subject, OPERATORS["matmul"]))
+    assert 0 < max(sizes) <= 10**6

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -127,12 +128,14 @@ def _resized(subject: Subject, arguments: Any, position: int) -> Any:
     sizes = dict(zip(shape, subject.shape, strict=False))
     if tuple(map(sizes.get, shape)) != subject.shape or min(shape, default=0) < 2:
         return None
+    # Counted first: a cube with the side of a real weight would not fit in memory.
+    elements = sum(math.prod(sizes.get(n, n) for n in t.shape) for t in tensors_in(arguments))
+    if elements > 50 * _LARGEST_INPUT:
+        return None
     resized = []
     for tensor in tensors_in(arguments):
         for dim, size in enumerate(tensor.shape):
-            if (
-                size in sizes
-            ):  # by repeating its slices, which keeps values in the operator's domain
+            if size in sizes:  # repeating its slices keeps values in the operator's domain
                 tensor = tensor.index_select(
                     dim, torch.arange(sizes[size], device=tensor.device) % size
                 )
@@ -140,8 +143,7 @@ def _resized(subject: Subject, arguments: Any, position: int) -> Any:
         resized.append(tensor % min(subject.shape) if is_index else tensor)
     if not is_inexact(resized[position]):  # the class may hold indices, which must stay in range
         resized[position] = subject.plain()
-    is_small = sum(tensor.numel() for tensor in resized) <= 50 * _LARGEST_INPUT
-    return replaced(arguments, resized) if is_small else None
+    return replaced(arguments, resized)
 
 
 def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:
