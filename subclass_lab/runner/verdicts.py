@@ -136,7 +136,7 @@ class Judge:
     def _explained(self, problem: Outcome) -> Outcome:
         if problem.ending not in _STOPS:
             # It is traced, several times.
-            limit = 10 * self.cell.time_limit(self.executor.settings, self.executor.profile)
+            limit = 10 * self.cell.time_limit(self.executor.settings, self.profile)
             with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
                 alone = self.executor if self.cell.ranks else self.executor.for_cell(self.cell)
                 return alone.call("explained", self.cell, problem, timeout=limit)
