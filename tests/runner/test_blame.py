@@ -195,3 +195,19 @@ def test_a_base_is_offered_only_where_a_class_on_it_passes():
     [not_helped] = judged(Sized, "serialization.out-of-band[*reducer=torch*]")
     assert "inherit `subclass_lab.bases.ForwardingTensor`" in helped.fix
     assert (not_helped.status, "bases" in not_helped.fix) == ("upstream", False)
+
+
+def test_a_property_that_a_branch_reads_is_not_taken_for_the_handler():
+    class CoshIsOff(Measured):
+        @property
+        def offset(self):
+            return 1
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.cosh.default:
+                return cls(func(args[0].wrapped) + args[0].offset)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    [result] = judged(CoshIsOff, "ops.opinfo[op=cosh]")
+    assert (result.status, "return cls(func(" in result.location) == ("fail", True)

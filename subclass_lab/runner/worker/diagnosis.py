@@ -184,6 +184,8 @@ class Diagnosis:
         # A closure is a decorator's wrapper or a comprehension, and not the handler.
         named = [frame for frame in lines if "<locals>" not in frame.function]
         handler = next((f for f in named if (f.file, f.function) not in functions), None)
+        if handler and overrides.is_a_property(self.subject.cls, handler):
+            handler = None  # a branch of the dispatcher reads it, and does the work itself
         line = handler or next(iter(named or lines), None)
         if culprit.fault:
             return Cause(culprit.fault), line

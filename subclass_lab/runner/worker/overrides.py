@@ -68,6 +68,11 @@ def definitions(cls: type, names: Iterable[str]) -> dict[CodeType, str]:
     return {code: name for member, name in own if (code := _code_of(member))}
 
 
+def is_a_property(cls: type, frame: Frame) -> bool:
+    names = [n for b in _own_bases(cls) for n, one in vars(b).items() if isinstance(one, property)]
+    return frame.function in map(label, definitions(cls, names))
+
+
 def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
     """Those of the methods whose override never hands over to the method of that name."""
     found = definitions(cls, names)
