@@ -138,6 +138,10 @@ def dense_onto_sparse_grad(subject: Subject) -> None:
     """)
 
 
+# Unscaled, the sum over a long row is so large that its last bits decide the sine.
+_LAYER = "(F.linear({}, x) / p.shape[-1] ** 0.5).sin()"
+
+
 @check(level="optional")
 def double_backward(subject: Subject) -> None:
     """Gradients of gradients equal those of plain tensors.
@@ -145,10 +149,10 @@ def double_backward(subject: Subject) -> None:
     Why: gradient penalties and meta-learning differentiate twice.
     Fix: write the ``backward`` of a custom Function with differentiable operations.
     """
-    Twins(subject, backward=True).expect("""
+    Twins(subject, backward=True).expect(f"""
         torch.autograd.grad((x * p).sin().sum(), x, create_graph=True)[0] ** 2
         torch.autograd.grad((x * x * x).sum(), x, create_graph=True)
-        torch.autograd.grad(F.linear(p, x).sin().sum(), p, create_graph=True)[0] ** 2
+        torch.autograd.grad({_LAYER.format("p")}.sum(), p, create_graph=True)[0] ** 2
     """)
 
 
@@ -190,7 +194,7 @@ def forward_mode(subject: Subject) -> None:
     """
     if subject.autograd == "none":
         raise Skip("it takes no part in autograd")
-    programs = ["torch.func.jvp(lambda w: F.linear(w, x).sin(), (p,), (p * 2,))"]
+    programs = [f"torch.func.jvp(lambda w: {_LAYER.format('w')}, (p,), (p * 2,))"]
     programs += ["torch.func.jvp(lambda t: (t * p).sin(), (x,), (y,))"] * subject.trains
     Twins(subject).expect(programs)
 

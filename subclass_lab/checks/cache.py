@@ -39,7 +39,7 @@ def _ask_from_python(tensor: Tensor) -> None:
 
 def _ask_from_cpp(tensor: Tensor) -> None:
     # Both call sizes() in C++; either may then fail for want of an operator or of real memory.
-    for call in (shell.to_dlpack, lambda t: torch.kron(t, t)):
+    for call in (shell.to_dlpack, lambda t: torch.kron(t, torch.ones(1))):
         with contextlib.suppress(Exception), torch.no_grad():
             call(tensor)
 

@@ -124,6 +124,7 @@ class Auditor:
         is_operand = any(expected is operand.twin for operand in operands.values())
         if is_operand or not _holds_values(expected):
             got = expected = None
+        terms += dispatch.tensors_in(expected)
         found = disagreements(self._subject, operands, got, expected, Computation(terms))
         return next((one for one in found if one.problem.aspect is not Aspect.PRECISION), None)
 

@@ -35,6 +35,7 @@ from subclass_lab._signals import (
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.oracle.following import Rerun, beyond_rounding
+from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements, twin_of
 from subclass_lab.subject.forms import Make, maker
@@ -157,6 +158,11 @@ def supported_results(
 
 
 @InScripts.LEFT_OUT
+def _is_too_large(subject: Subject, program: str, plain: dict[str, Tensor]) -> bool:
+    return outgrows_memory(subject, functools.partial(run, program), plain)
+
+
+@InScripts.LEFT_OUT
 def _is_mild(found: Disagreement) -> bool:
     return found.problem.aspect is Aspect.PRECISION
 
@@ -194,6 +200,8 @@ class Twins:
         """None if the program ran, or why it did not."""
         subject = self.subject
         ours, plain, after = self._operands(program)
+        if _is_too_large(subject, program, plain):
+            return Skip("at this size, its result would not fit in memory")
         try:
             expected = self._run(program, plain)
         except (NameError, SyntaxError) as error:

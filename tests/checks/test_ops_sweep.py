@@ -123,3 +123,12 @@ def test_a_sample_that_would_grow_too_large_is_never_built(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "index_select", counted)
     assert list(fitted_trials(subject, OPERATORS["matmul"]))
     assert 0 < max(sizes) <= 10**6
+
+
+def test_a_result_that_would_fill_memory_is_not_blamed_on_a_large_instance():
+    instance = Measured(torch.randn(256, 256))
+    ended = {r.id: r.status for r in sweep(instance, "diag_embed", "sin")}
+    assert ended == {
+        "ops.opinfo[op=diag_embed]": "skip",
+        "ops.opinfo[op=sin]": "pass",
+    }

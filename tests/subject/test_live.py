@@ -210,3 +210,33 @@ def test_so_must_a_scale():
 
     cell = "devices.move-takes-everything[direction=out,spelling=device]"
     assert statuses(KeepsItsScales(torch.randn(4, 8)), cell) == {"fail"}
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "pass"), (1.001, "fail")])
+def test_the_order_of_a_long_sum_is_no_fault(gain, status):
+    class SumsBackwards(Measured):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                if func is torch.nn.functional.linear:
+                    return func(args[0].flip(-1), args[1].flip(-1)) * gain
+                return func(*args, **(kwargs or {}))
+
+    instance = SumsBackwards(torch.randn(64, 2048))
+    assert statuses(instance, "autograd.double-backward", "autograd.forward-mode") == {status}
+
+
+def test_a_product_that_would_fill_memory_is_left_out_and_the_rest_is_tried():
+    sizes = []
+
+    class SumsWrongly(Measured):
+        @classmethod
+        def compute(cls, func, args, kwargs):
+            result = func(*args, **kwargs)
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result + 1 if func is torch.ops.aten.sum.dim_IntList else result
+
+    instance = SumsWrongly(torch.randn(64, 128))
+    [result] = judged(instance, "ops.views-feed-every-consumer[view=halved]")
+    assert (result.status, result.kind, "r.sum(-1)" in result.message) == ("fail", "wrong", True)
+    assert 0 < max(sizes) <= 2**22

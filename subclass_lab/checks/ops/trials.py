@@ -16,6 +16,7 @@ from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
+from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.traits import trait
@@ -81,7 +82,7 @@ def trials(subject: Subject, op: Any) -> Iterator[Trial]:
         if not subject.thorough:
             samples = _varied(samples, chooser, _SAMPLES_TRIED if is_main else 1)
         for index, sample in enumerate(samples):
-            arguments = _fitted(subject, sample)
+            arguments = _fitted(subject, op, sample)
             yield Trial(arguments)
             if len(operand_positions(arguments)) > 1 and (is_main or subject.thorough):
                 yield Trial(arguments, wrapped="all" if index % 2 == 0 else "others")
@@ -119,7 +120,8 @@ def fitted_trials(subject: Subject, op: Any) -> Iterator[Trial]:
             is_wanted = tensor.dtype is subject.dtype and tried[position] < _FITTED_TRIALS
             if is_wanted and (fitted := _resized(subject, arguments, position)):
                 tried[position] += 1
-                yield Trial(fitted, wrapped=position)
+                if _stays_small(subject, op, fitted):
+                    yield Trial(fitted, wrapped=position)
 
 
 def _resized(subject: Subject, arguments: Any, position: int) -> Any:
@@ -233,7 +235,7 @@ def instance_like(subject: Subject, dense: Tensor) -> Any:
     raise Skip("it takes no input like this operator's samples")
 
 
-def _fitted(subject: Subject, arguments: Any) -> Any:
+def _fitted(subject: Subject, op: Any, arguments: Any) -> Any:
     """The sample at the subject's own shape, if its tensors are all alike and it takes no other."""
     tensors = tensors_in(arguments)
     if {(t.shape, t.dtype) for t in tensors} != {(tensors[0].shape, subject.dtype)}:
@@ -241,4 +243,9 @@ def _fitted(subject: Subject, arguments: Any) -> Any:
     with contextlib.suppress(Skip):
         instance_like(subject, copy_of(tensors[0]))
         return arguments
-    return replaced(arguments, [subject.plain(variant=n) for n in range(len(tensors))])
+    fitted = replaced(arguments, [subject.plain(variant=n) for n in range(len(tensors))])
+    return fitted if _stays_small(subject, op, fitted) else arguments
+
+
+def _stays_small(subject: Subject, op: Any, arguments: Any) -> bool:
+    return not outgrows_memory(subject, lambda on: op.op(on[0], *on[1], **on[2]), arguments)
