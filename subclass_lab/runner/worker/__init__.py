@@ -1,7 +1,8 @@
 """All that runs in a child process. Without isolation, the same code runs in the caller's."""
 
+import contextlib
+import importlib
 import pkgutil
-import sys
 import threading
 from typing import Any
 
@@ -11,7 +12,7 @@ def start(name: str, *args: Any) -> Any:
     import torch
 
     torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
-    if tqdm := sys.modules.get("tqdm"):  # torch imports it, if it is installed
+    with contextlib.suppress(ImportError):  # torch uses it, if it is installed
         # Its own lock is a semaphore, which Python reports as leaked when a worker is ended.
-        tqdm.tqdm.set_lock(threading.RLock())
+        importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
     return pkgutil.resolve_name(f"{__name__}.{name}")(*args)
