@@ -12,7 +12,11 @@ def start(name: str, *args: Any) -> Any:
     import torch
 
     torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
-    with contextlib.suppress(ImportError):  # torch uses it, if it is installed
-        # Its own lock is a semaphore, which Python reports as leaked when a worker is ended.
-        importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
+    give_tqdm_a_thread_lock()
     return pkgutil.resolve_name(f"{__name__}.{name}")(*args)
+
+
+def give_tqdm_a_thread_lock() -> None:
+    """Its own is a semaphore, which Python reports as leaked when the process is ended."""
+    with contextlib.suppress(ImportError):  # torch uses it, if it is installed
+        importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
