@@ -138,7 +138,10 @@ def test_pytorchs_own_database(tmp_path):
 
     report = tmp_path / "r.json"
     target = "torch.testing._internal.common_subclass:subclass_db"
-    assert invoke("check", target, "--only", CORE, "--json", report).exit_code == 0
+    # Pickling one of them in a cycle recurses without end, and ever more slowly. From Python 3.14
+    # only a full C stack stops that, so it is a true hang, with or without the lab.
+    skip = ["--skip", "serialization.self-reference"] * (sys.version_info >= (3, 14))
+    assert invoke("check", target, "--only", CORE, *skip, "--json", report).exit_code == 0
     results = read_results(report)
     assert {result["subject"] for result in results} == {x.name for x in subclass_db.values()}
     passed = [result["id"] for result in results if result["status"] == "pass"]

@@ -58,7 +58,7 @@ def test_it_takes_what_a_gpu_takes(x):
 def saved(x, **options):
     stream = io.BytesIO()
     torch.save(x, stream, **options)
-    return torch.load(io.BytesIO(stream.getvalue()))
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
 def test_storages(x):
