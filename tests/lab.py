@@ -6,6 +6,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,7 +68,8 @@ def statuses(subject, *selectors, **options):
 
 def require_a_sound_torch(sound_class, check):
     results = list(judged(sound_class, check))
-    if all(result.message.startswith("this torch's") for result in results):
+    is_too_old = re.compile("this torch's|torch .* cannot simulate a device").match
+    if all(is_too_old(result.message) for result in results):
         pytest.skip(results[0].message)
     if all(result.status == "upstream" for result in results):
         pytest.skip("this torch fails the whole check, for the control too")

@@ -134,6 +134,12 @@ def test_without_it_meta_shows_what_it_can(info, words):
     assert (skipped.status, words in skipped.message) == ("skip", True)
 
 
+def test_meta_alone_does_not_show_that_offloading_works():
+    sound = SubclassInfo("old", from_dense=Measured, setup=drop_the_hook)
+    state = check_subclass(sound, only="devices").readiness["old"]["offload"]
+    assert (state["status"], "cannot simulate" in state["reason"]) == ("untried", True)
+
+
 @pytest.mark.parametrize("device", ["gpu", "sim:3", "hpu"])
 def test_a_bad_device_names_the_good_ones(device):
     done = invoke("check", "--device", device)

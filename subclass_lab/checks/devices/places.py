@@ -12,7 +12,7 @@ from subclass_lab import snapshot
 from subclass_lab._causes import Cause, Fault
 from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, refusable
+from subclass_lab._signals import NotRun, Skip, Violation, refusable
 from subclass_lab._torch import simulated
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.instances import Subject, probing
@@ -35,7 +35,7 @@ def second_device(subject: Subject, needs_values: bool = True) -> torch.device:
     if not (reason := simulated.why_impossible()):
         return simulated.simulated_device()
     if needs_values:
-        raise Skip(reason)
+        raise NotRun(reason)
     return torch.device("meta")
 
 
