@@ -125,6 +125,7 @@ def drop_the_hook():
 
 TAKEN = SubclassInfo("taken", from_dense=broken.LeavesItsScaleBehind, setup=take_the_backend)
 OLD = SubclassInfo("old", from_dense=broken.LeavesItsScaleBehind, setup=drop_the_hook)
+OLD_AND_SOUND = SubclassInfo("old", from_dense=Measured, setup=drop_the_hook)
 
 
 @pytest.mark.parametrize(("info", "words"), [(TAKEN, "'npu' has taken"), (OLD, "cannot simulate")])
@@ -135,8 +136,7 @@ def test_without_it_meta_shows_what_it_can(info, words):
 
 
 def test_meta_alone_does_not_show_that_offloading_works():
-    sound = SubclassInfo("old", from_dense=Measured, setup=drop_the_hook)
-    state = check_subclass(sound, only="devices").readiness["old"]["offload"]
+    state = check_subclass(OLD_AND_SOUND, only="devices").readiness["old"]["offload"]
     assert (state["status"], "cannot simulate" in state["reason"]) == ("untried", True)
 
 

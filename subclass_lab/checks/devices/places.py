@@ -84,6 +84,18 @@ def expect_on(
             raise Violation(
                 f"{what} reports {device}, but its {path} is on {part.device}", cause, path
             )
+    for path, part in _emptied_parts(subject, x).items():
+        if part.device.type != device.type:
+            raise Violation(f"{what} reports {device}, but its {path} is on meta", cause, path)
+
+
+@InScripts.FINDS_PARTS
+def _emptied_parts(subject: Subject, x: Tensor) -> dict[str, Tensor]:
+    """Those on ``meta`` that hold values in a new instance."""
+    parts = snapshot.walk(x, subject.info.ignore)
+    found = {path: part for path, part in parts if type(part) is Tensor and part.is_meta}
+    held = snapshot.tensors_with_memory(subject.make()) if found else {}
+    return {path: part for path, part in found.items() if path in held}
 
 
 @InScripts.LEFT_OUT
