@@ -126,10 +126,10 @@ def test_a_signal_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_pat
 
 
 def test_endless_allocation_is_stopped(monkeypatch):
-    monkeypatch.setattr(_process, "MOST_GROWTH", 2**28)
+    monkeypatch.setattr(_process, "MOST_GROWTH", 2**29)  # importing a CUDA build takes half of it
     report = check_subclass(hazards.AllocatesWithoutEnd, only=CELLS)
     assert [result.kind for result in report.results] == ["crash"] * 4 + [None] * 4
-    assert "took more than 0.25 GiB" in report.results[0].message
+    assert "took more than 0.5 GiB" in report.results[0].message
 
 
 def test_a_class_that_hangs_in_every_cell_is_given_up():

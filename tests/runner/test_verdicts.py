@@ -153,9 +153,9 @@ def test_a_graph_break_is_the_controls_fault_too():
 def test_a_compiled_cell_passes_only_if_the_users_own_call_does():
     torch.compiler.reset()
     try:
-        torch.compile(lambda x: x * 2, backend="aot_eager")(Labelled(torch.ones(3)))
+        torch.compile(lambda x: x * 2, backend="aot_eager", fullgraph=True)(Labelled(torch.ones(3)))
         works = True
-    except TypeError:
+    except (TypeError, torch._dynamo.exc.Unsupported):
         works = False
     assert (statuses(Labelled, "compile.forward[backend=aot_eager,*]") == {"pass"}) == works
 

@@ -323,8 +323,12 @@ def test_it_says_what_compile_hid(cls):
     def step(x):
         return (x * 2).sin()
 
-    torch.compiler.reset()
     x = cls(torch.randn(3))
+    try:
+        torch.compile(step, backend="eager", fullgraph=True)(x)
+    except torch._dynamo.exc.Unsupported:
+        pytest.skip("this torch cannot trace it, even unwatched")
+    torch.compiler.reset()
     with watch() as run:
         result = torch.compile(step, backend="eager", fullgraph=True)(x)
         assert result.tolist() == step(x).tolist()
