@@ -111,6 +111,8 @@ def fitted_trials(subject: Subject, op: Any) -> Iterator[Trial]:
     """
     if subject.dtype not in opinfo.dtypes_of(op, subject.device):
         return
+    if op.name == "linalg.ldl_solve":  # resizing spoils its pivots, which torch 2.6 does not check
+        return
     tried: Counter[int] = Counter()
     for arguments in _samples(subject, op, subject.dtype):
         tensors = tensors_in(arguments)
