@@ -6,9 +6,9 @@ from typing import Any
 
 from subclass_lab._run import Run
 from subclass_lab.results import LabError, Report
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.plan import plan_for_objects, targets_in
 from subclass_lab.runner.selection import Selection
+from subclass_lab.vocabulary.cells import Settings
 
 
 def check_subclass(

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from subclass_lab._workflows import workflows_named
 from subclass_lab.baseline import comparing, document, expected
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
 from subclass_lab.results import BUILD_ID, LabError, Report, Result, printable
 from subclass_lab.runner import scripts
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.jobs import CellJob, NotesJob, SearchJob
 from subclass_lab.runner.plan import Plan, Target, distinct_names
 from subclass_lab.runner.readiness import readiness_of
 from subclass_lab.runner.scheduler import Job, Scheduler
 from subclass_lab.runner.scripts import ScriptJob
+from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.workflows import workflows_named
 
 _IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
 

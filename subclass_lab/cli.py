@@ -15,8 +15,8 @@ import click
 
 if TYPE_CHECKING:
     from subclass_lab.results import Report
-    from subclass_lab.runner.cells import Settings
     from subclass_lab.runner.selection import Selection
+    from subclass_lab.vocabulary.cells import Settings
 
 __all__ = ["main"]
 
@@ -53,10 +53,10 @@ def main() -> None:
 
 def _read_config(context: click.Context, _: click.Parameter, is_ignored: bool) -> None:
     if not is_ignored and not context.resilient_parsing:
-        from subclass_lab import _config
+        from subclass_lab.user_files.config import load_defaults
 
         with _without_traceback():
-            defaults = _config.load(Path.cwd())
+            defaults = load_defaults(Path.cwd())
         if context.command.name == "fuzz":  # its reports must not replace those of `check`
             defaults = {key: defaults[key] for key in _SHARED_DEFAULTS if key in defaults}
         context.default_map = defaults
@@ -88,7 +88,7 @@ def _seconds(name: str, default: float, help: str) -> Callable[[F], F]:
 
 
 def _settings(options: dict[str, Any]) -> "Settings":
-    from subclass_lab.runner.cells import Settings
+    from subclass_lab.vocabulary.cells import Settings
 
     if any(map(math.isnan, (options["timeout"], options.get("seconds", 0)))):
         raise click.UsageError("a time must be a number, not nan")
@@ -106,24 +106,24 @@ def _selection(only: Sequence[str], skip: Sequence[str], checks: Sequence[str]) 
 
 
 def _require_writable(options: dict[str, Any]) -> None:
-    from subclass_lab import _files
     from subclass_lab.results import LabError
+    from subclass_lab.user_files import access
 
     if options["repro_dir"]:
-        _files.make_directory(options["repro_dir"])  # a report may go there too
+        access.make_directory(options["repro_dir"])  # a report may go there too
     taken: dict[Path, str] = {}
     for name in ("baseline", *_FORMATS):
         if (path := options.get(name)) is None:
             continue
         if name in _FORMATS:
-            _files.require_writable(path)
+            access.require_writable(path)
         if (other := taken.setdefault(path.resolve(), name)) != name and not path.is_char_device():
             raise LabError(f"--{other} and --{name} both name {path}")
 
 
 def _publish(report: "Report", options: dict[str, Any]) -> None:
-    from subclass_lab import _files
     from subclass_lab.reports import terminal
+    from subclass_lab.user_files import access
 
     try:
         for name in (name for name in _FORMATS if options.get(name)):
@@ -131,7 +131,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
                 text = report.to_json()
             else:
                 text = importlib.import_module(f"subclass_lab.reports.{name}").render(report)
-            _files.write(options[name], text)
+            access.write(options[name], text)
     finally:
         terminal.show_report(report, verbose=options.get("verbose", False))
 
@@ -234,8 +234,8 @@ def watch(script: Path, arguments: tuple[str, ...], **options: Any) -> None:
     The report goes to standard error. Exit status: the script's if it fails, and else 0 nothing
     failed, 1 findings, 2 it touched no subclass.
     """
-    from subclass_lab import _files
     from subclass_lab.reports import watched
+    from subclass_lab.user_files import access
     from subclass_lab.watching import program, session
 
     def finish(is_complete: bool) -> int:
@@ -243,7 +243,7 @@ def watch(script: Path, arguments: tuple[str, ...], **options: Any) -> None:
         with _without_traceback():
             try:
                 if options["json"]:
-                    _files.write(options["json"], report.to_json())
+                    access.write(options["json"], report.to_json())
             finally:
                 watched.show_watched(report, program.label_of_this_rank())
         return report.exit_code
@@ -292,14 +292,14 @@ def init(target: str, output: Path | None) -> None:
 @_no_config
 def list_(checks: tuple[str, ...]) -> None:
     """List the zoo's subjects and every check."""
-    from subclass_lab import _own_checks
     from subclass_lab.checks import CHECKS
+    from subclass_lab.checks.own import load_checks
     from subclass_lab.reports import catalogue
     from subclass_lab.zoo import subclass_db
 
     classes = {info.name: cls.__name__ for cls, info in subclass_db.items()}
     with _without_traceback():
-        own = [made for made, _ in _own_checks.load(_selection((), (), checks).checks)]
+        own = [made for made, _ in load_checks(_selection((), (), checks).checks)]
     catalogue.show_list(classes, [*CHECKS.values(), *own])
 
 

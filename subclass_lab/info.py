@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from subclass_lab._areas import problem_with_ranks
 from subclass_lab.results import Kind
+from subclass_lab.vocabulary.areas import problem_with_ranks
 
 if TYPE_CHECKING:
     import torch

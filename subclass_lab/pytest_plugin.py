@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from subclass_lab._areas import AREAS
+from subclass_lab.vocabulary.areas import AREAS
 
 if TYPE_CHECKING:
     from subclass_lab._plugin.lab import Lab

@@ -1,10 +1,7 @@
 """Results and reports: plain data, with no torch."""
 
 import dataclasses
-import fnmatch
-import functools
 import json
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from subclass_lab import _notebook
-from subclass_lab._areas import SWEEP
+from subclass_lab.vocabulary.areas import SWEEP
 
 __all__ = ["Report", "Result"]
 
@@ -267,17 +264,6 @@ def plural(count: int, noun: str) -> str:
 def tally(results: Iterable[Result]) -> str:
     counts = Counter(result.status for result in results)
     return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cells"
-
-
-def matches(glob: str, cell_id: str) -> bool:
-    """Only ``*`` and ``?`` are wild, since ids hold brackets. A check's name matches its cells."""
-    pattern = _compiled(glob)
-    return bool(pattern.match(cell_id) or pattern.match(cell_id.partition("[")[0]))
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(glob.replace("[", "[[]")))
 
 
 def printable(text: str) -> str:

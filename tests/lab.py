@@ -15,13 +15,13 @@ import pytest
 from click.testing import CliRunner
 
 from subclass_lab.cli import main
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.runner.selection import Selection
 from subclass_lab.runner.worker.catalogue import chosen_cells
+from subclass_lab.vocabulary.cells import Settings
 
 TESTS = Path(__file__).parent
 COMMAND = Path(sys.executable).with_name("subclass-lab")

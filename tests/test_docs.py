@@ -9,11 +9,13 @@ import pytest
 
 from catalogue_page import as_markdown
 from lab import invoke
-from subclass_lab import Result, SubclassInfo, _config
-from subclass_lab._workflows import WORKFLOWS
+from subclass_lab import Result, SubclassInfo
 from subclass_lab.baseline import document
 from subclass_lab.checks import CHECKS
 from subclass_lab.cli import check, fuzz, watch
+from subclass_lab.user_files import config
+from subclass_lab.user_files.config import load_defaults
+from subclass_lab.vocabulary.workflows import WORKFLOWS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +55,7 @@ def test_links_lead_somewhere(page):
         ("subjects.md", [field.name for field in dataclasses.fields(SubclassInfo)]),
         ("results.md", [field.name for field in dataclasses.fields(Result)]),
         ("running.md", [param.opts[0] for param in check.params[1:]]),
-        ("running.md", _config.KEYS),
+        ("running.md", config.KEYS),
         ("readiness.md", WORKFLOWS),
         ("fuzzing.md", [param.opts[0] for param in fuzz.params[1:]]),
         ("watch.md", [param.opts[0] for param in watch.params[:-2]]),
@@ -79,5 +81,5 @@ def test_the_toml_in_the_docs_is_valid(tmp_path):
     config, baseline = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.S)
     (tmp_path / "pyproject.toml").write_text(config)
     (tmp_path / "b.toml").write_text(baseline)
-    assert _config.load(tmp_path).keys() == {"targets", "baseline"}
+    assert load_defaults(tmp_path).keys() == {"targets", "baseline"}
     assert len(document.load(tmp_path / "b.toml").entries) == 2

@@ -63,7 +63,9 @@ def test_no_two_classes_share_a_name():
 def test_no_string_names_a_higher_layer():
     config = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())
     layers = config["tool"]["importlinter"]["contracts"][0]["layers"]
-    depth = {name: index for index, layer in enumerate(layers) for name in layer.split(" | ")}
+    depth = {
+        name: index for index, layer in enumerate(layers) for name in re.split(" [|:] ", layer)
+    }
     upward = [
         (str(path), node.value)
         for path, tree in TREES.items()

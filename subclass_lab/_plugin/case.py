@@ -9,8 +9,8 @@ import pytest
 from subclass_lab._plugin.lab import REFRESH, Lab
 from subclass_lab._run import Run
 from subclass_lab.results import LabError, Result, explain, printable, stale_message
-from subclass_lab.runner.cells import Cell
 from subclass_lab.runner.plan import Target, plan_for_objects
+from subclass_lab.vocabulary.cells import Cell
 
 
 class Case:

@@ -8,24 +8,24 @@ from typing import Any
 
 import pytest
 
-from subclass_lab import _config
-from subclass_lab._areas import SWEEP
 from subclass_lab.baseline import comparing, document, expected, updating
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import LabError, Report, Result, findings, plural
-from subclass_lab.runner.cells import Cell, Settings
 from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.plan import Target, environment_of
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.runner.selection import Selection, select
 from subclass_lab.runner.worker.catalogue import all_cells
+from subclass_lab.user_files.config import load_defaults
+from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.cells import Cell, Settings
 
 
 class Lab:
     """Raises LabError for a bad configuration or baseline. No ``config``: the plugin is off."""
 
     def __init__(self, config: pytest.Config | None) -> None:
-        defaults = _config.load(config.rootpath) if config else {}
+        defaults = load_defaults(config.rootpath) if config else {}
         self.strict: bool = defaults.get("strict", False)
         chosen = {key: value for key, value in defaults.items() if hasattr(Settings, key)}
         self.settings = Settings(**chosen, is_configured=bool(defaults))

@@ -1,7 +1,5 @@
 """Devices other than the CPU: finding them, and keeping a process fit to use them."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re
@@ -10,8 +8,8 @@ from typing import Any
 
 import torch
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch import simulated
+from subclass_lab.vocabulary.areas import SIMULATED
 
 _REAL = ("cuda", "mps", "xpu")
 _opened: set[str] = set()  # the types of device that this process has been told to use

@@ -34,7 +34,7 @@ def breaks_the_graph(function: Callable[..., Any], *args: Any) -> bool:
 
     breaks = torch._dynamo.utils.counters["graph_break"]
     before = breaks.total()
-    with fresh_compiler(), contextlib.suppress(Exception):
+    with fresh_compiler(), contextlib.suppress(Exception):  # a cell's to report
         torch.compile(function, backend="eager")(*args)
     return breaks.total() > before
 

@@ -51,10 +51,6 @@ def _query_name(func: Any) -> str:
     return func.overloadpacket.__name__.removeprefix("sym_")
 
 
-def names_a_query(name: str) -> bool:
-    return name.removeprefix("sym_") in _QUERIES
-
-
 def is_query(func: Any) -> bool:
     return _query_name(func) in _QUERIES
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from subclass_lab._areas import BACKENDS, LOOPBACK, SIMULATED
 from subclass_lab._torch.lookup import private
+from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACK, SIMULATED
 
 _work_from = private("torch._C._distributed_c10d._create_work_from_future")
 _SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")

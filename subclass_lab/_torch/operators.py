@@ -95,10 +95,18 @@ def name_of_function(func: Any) -> str:
 name_of_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def is_aten(name: str) -> bool:
-    return bool(overloads_of(getattr(torch.ops.aten, name, None)))
+def aten_overloads(name: str) -> list[Any]:
+    """Those that take a tensor. TorchScript has more of the same names, for lists and strings."""
+    overloads = overloads_of(getattr(torch.ops.aten, name, None))
+    return [one for one in overloads if torch._C._dispatch_has_kernel(one.name())] or overloads
 
 
-def returns_a_workspace(func: Any) -> bool:
-    """A vendor's kernel may return bytes for its backward pass, not all of which it has written."""
-    return getattr(func, "__name__", "").lstrip("_").startswith(("mkldnn_", "cudnn_", "miopen_"))
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
+def arguments_by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """With the defaults, which a handler is not given."""
+    specs = func._schema.arguments
+    defaults = {spec.name: spec.default_value for spec in specs if spec.has_default_value()}
+    return defaults | dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs

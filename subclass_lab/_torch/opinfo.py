@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch import accelerators, randomness
+from subclass_lab.vocabulary.areas import SIMULATED
 
 HOME = "torch.testing._internal.common_methods_invocations"
 
@@ -44,10 +44,6 @@ def _no_hypothesis() -> Iterator[None]:
             yield
     finally:
         del sys.modules["hypothesis"]
-
-
-def gives_unwritten_memory(op: Any) -> bool:
-    return getattr(op, "has_nondeterministic_output", "empty" in op.name)  # older torch has no flag
 
 
 def dtypes_of(op: Any, device: torch.device) -> set[torch.dtype]:

@@ -1,7 +1,5 @@
 """The default generators of the CPU and of each accelerator in use, treated as one."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from subclass_lab import _files, _toml
 from subclass_lab.baseline import entries
 from subclass_lab.baseline.entries import Entry
 from subclass_lab.baseline.globs import Seen, require_few_patterns
 from subclass_lab.results import LabError
+from subclass_lab.user_files import access, toml
 
 VERSION = 1
 MOST_MEGABYTES = 5
@@ -51,18 +51,18 @@ class Baseline:
 
 def load(path: Path, may_be_new: bool = False, update_flag: str = "--update-baseline") -> Baseline:
     if may_be_new:
-        _files.require_writable(path, "baseline")
+        access.require_writable(path, "baseline")
     if not path.exists():
         if may_be_new:
             return Baseline(path)
         raise LabError(f"there is no baseline {path}; {update_flag} writes one")
-    raw = _files.read(path, "baseline", MOST_MEGABYTES)
-    text = _toml.tidied(raw)
-    whole = _toml.parse(text, path)
+    raw = access.read(path, "baseline", MOST_MEGABYTES)
+    text = toml.tidied(raw)
+    whole = toml.parse(text, path)
     if not whole:  # nothing accepted yet
         return Baseline(path, tail=text)
     _require_version(whole, path)
-    _toml.with_known_keys(dict.fromkeys(map(_toml.plain_key, whole)), _TOP_KEYS, str(path))
+    toml.with_known_keys(dict.fromkeys(map(toml.plain_key, whole)), _TOP_KEYS, str(path))
     baseline = Baseline(path, newline="\r\n" if "\r\n" in raw else "\n")
     comments = ""
     for line, block, content in _blocks(text):
@@ -86,13 +86,13 @@ _TOP_KEYS = ("version", *entries.KEYS, "catalogue")
 
 
 def _require_version(whole: dict[str, Any], path: Path) -> None:
-    version = {_toml.plain_key(key): value for key, value in whole.items()}.get("version")
+    version = {toml.plain_key(key): value for key, value in whole.items()}.get("version")
     if version is None:
         raise LabError(f"{path} is not a baseline: it does not start with version = {VERSION}")
     if type(version) is not int or version < 1:
         raise LabError(f"{path}: version must be a whole number from 1, got {version!r}")
     if version > VERSION:
-        raise _files.too_new(path, "format version", version, VERSION)
+        raise access.too_new(path, "format version", version, VERSION)
 
 
 def _blocks(text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
@@ -126,9 +126,9 @@ def _ends_a_string(line: str) -> bool:
 
 def _add(baseline: Baseline, content: dict[str, Any], comments: str, body: str, where: str) -> None:
     [(written, value)] = content.items()
-    name = _toml.plain_key(written)
+    name = toml.plain_key(written)
     if name == "catalogue" and isinstance(value, dict):
-        seen = _toml.with_known_keys(value, ["seen"], where).get("seen", "")
+        seen = toml.with_known_keys(value, ["seen"], where).get("seen", "")
         try:
             baseline.seen = Seen(str(seen))
         except ValueError:

@@ -8,9 +8,9 @@ from typing import Any, get_args
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from subclass_lab import _toml
 from subclass_lab.baseline.globs import count_alternatives
 from subclass_lab.results import Kind, LabError
+from subclass_lab.user_files import toml
 
 KEYS = {
     "known": ("subject", "status", "kind", "reason", "torch", "device", "ids"),
@@ -53,7 +53,7 @@ def _specifiers(scope: str) -> SpecifierSet:
 
 
 def from_table(table: str, written: Mapping[str, Any], where: str) -> Entry:
-    values = _toml.with_known_keys(written, KEYS[table], where)
+    values = toml.with_known_keys(written, KEYS[table], where)
     for key in ("subject", "ids"):
         if key not in values:
             raise LabError(f"{where}: this entry has no {key}")
@@ -63,7 +63,7 @@ def from_table(table: str, written: Mapping[str, Any], where: str) -> Entry:
             raise LabError(f"{where}: {key} must be a string in quotes, got {value!r}")
         value = values[key] = value if key in ("subject", "reason") else value.lower()
         if key in _CHOICES and value not in _CHOICES[key]:
-            hint = _toml.suggestion(value, _CHOICES[key])
+            hint = toml.suggestion(value, _CHOICES[key])
             raise LabError(f"{where}: {value!r} is not a {key}; {hint}")
     try:
         _specifiers(values.get("torch", ""))
@@ -74,7 +74,7 @@ def from_table(table: str, written: Mapping[str, Any], where: str) -> Entry:
 
 
 def _globs(value: Any, key: str, where: str) -> list[str]:
-    globs = _toml.strings(value, key, where)
+    globs = toml.strings(value, key, where)
     try:
         for glob in globs:
             count_alternatives(glob)

@@ -5,11 +5,12 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from subclass_lab._areas import SWEEP
 from subclass_lab.baseline.diffing import is_worse, now_passes
 from subclass_lab.baseline.globs import Catalogue
-from subclass_lab.results import FINDINGS, LabError, Result, matches
+from subclass_lab.results import FINDINGS, LabError, Result
 from subclass_lab.runner.selection import unknown_selector
+from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.cells import matches
 
 
 def require_cells(subject: str, expected: Mapping[str, Any], catalogue: Catalogue) -> None:

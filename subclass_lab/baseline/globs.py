@@ -6,8 +6,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from subclass_lab._areas import AFTER_THE_FIRST_RELEASE, SWEEP
-from subclass_lab.results import matches
+from subclass_lab.vocabulary.areas import AFTER_THE_FIRST_RELEASE, SWEEP
+from subclass_lab.vocabulary.cells import matches
 
 _WIDTH = 92
 _HASH_BYTES = 3

@@ -9,12 +9,12 @@ from typing import Any
 import tomlkit
 from packaging.version import Version
 
-from subclass_lab import _files, _toml
 from subclass_lab.baseline.comparing import Comparison
 from subclass_lab.baseline.document import Baseline, load
 from subclass_lab.baseline.entries import KEYS, Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives, packed
 from subclass_lab.results import FINDINGS, Report, Result, findings, printable
+from subclass_lab.user_files import access, toml
 
 _REASON_LENGTH = 160
 _UPSTREAM = "caused by torch: a minimal subclass fails these too"
@@ -23,12 +23,12 @@ _GENERATED = ("", _UPSTREAM, "torch's doing: a minimal subclass fails these too"
 
 def update(path: Path, report: Report, catalogue: Catalogue) -> Baseline:
     """``report`` is complete, has no error, and has not been compared with a baseline."""
-    with _files.locked(path, "baseline"):
+    with access.locked(path, "baseline"):
         # Read only now: a person or another run may have changed it while the cells ran.
         baseline = load(path, may_be_new=True)
         _bring_up_to_date(baseline, report, catalogue)
         # A run that is reading it must get the old text or the new, so never in place for that.
-        _files.write(path, baseline.text(), "baseline", updates_handles=False)
+        access.write(path, baseline.text(), "baseline", updates_handles=False)
     return baseline
 
 
@@ -151,7 +151,7 @@ def _set_globs(entry: Entry, ids: list[str], excepted: Sequence[str] = ()) -> No
     document = tomlkit.parse(entry.text or _new_text(entry))
     table: Any = next(iter(document.values()))[0]
     for key, globs in (("ids", entry.ids), ("except", entry.excepted)):
-        written = next((name for name in table if _toml.plain_key(name) == key), key)
+        written = next((name for name in table if toml.plain_key(name) == key), key)
         if globs or key == "ids" or written in table:
             old = table[written].as_string() if written in table else ""
             table[written] = tomlkit.array(_array_text(globs, old))

@@ -2,8 +2,8 @@
 
 import importlib
 
-from subclass_lab._areas import AREAS
-from subclass_lab._check import CHECKS, Check
+from subclass_lab.vocabulary.areas import AREAS
+from subclass_lab.vocabulary.checks import CHECKS, Check
 
 __all__ = ["AREAS", "CHECKS", "Check"]
 

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Skip, Thrown, Violation, expect_none, refusable
 from subclass_lab._torch import shell
+from subclass_lab.cell.signals import Accepted, Skip, Violation, expect_none, refusable
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker, maker_of
@@ -20,6 +19,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.workloads import workload
 from subclass_lab.subject.writes import WRITE, WRITES
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _GRADIENTS = {
     "pointwise": """

@@ -11,12 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
-from subclass_lab._causes import VALUE_LOST, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import dispatch, shell
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, Violation, expect, may_refuse, refusable
 from subclass_lab.oracle.state import expect_preserved
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import difference, expect_agreement
@@ -28,6 +26,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import is_too_large_to_list
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import WRITE, WRITES, overwrite
+from subclass_lab.vocabulary.causes import VALUE_LOST, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 Primer = Callable[[Tensor], object]
 
@@ -40,7 +40,7 @@ def _ask_from_python(tensor: Tensor) -> None:
 def _ask_from_cpp(tensor: Tensor) -> None:
     # Both call sizes() in C++; either may then fail for want of an operator or of real memory.
     for call in (shell.to_dlpack, lambda t: torch.kron(t, torch.ones(1))):
-        with contextlib.suppress(Exception), torch.no_grad():
+        with may_refuse(), torch.no_grad():
             call(tensor)
 
 
@@ -189,7 +189,7 @@ def _results(subject: Subject, tensor: Tensor) -> dict[str, Any]:
     results = {}
     for name, use in _uses(subject).items():
         seed_torch(0)  # a class may round at random
-        with contextlib.suppress(Exception), torch.no_grad():
+        with may_refuse(), torch.no_grad():
             results[name] = subject.read_all(use(tensor))
     return results
 
@@ -268,7 +268,7 @@ def _dropped(subject: Subject, as_param: bool, reducer: Reducer) -> dict[str, we
     """Use an instance, then let go of it."""
     instance = subject.make(as_param=as_param)
     references = {"the instance": weakref.ref(instance)}
-    with contextlib.suppress(Exception):
+    with may_refuse():
         references["a deep copy of it"] = weakref.ref(reducer.deepcopy(instance))
     constants = snapshot.shared_memory(subject.make(variant=1), instance)
     for path, tensor in snapshot.tensors_with_memory(instance, subject.info.ignore).items():

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import script_form_of
-from subclass_lab._signals import Refused, Skip, Thrown, expect, expect_none, refusal
 from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Refused, Skip, expect, expect_none, refusal
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.state import expect_derived, expect_metadata_kept
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
@@ -25,6 +24,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import with_an_entry_for_each_row
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.subject.workloads import workload
+from subclass_lab.vocabulary.causes import Aspect, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 Function = Callable[[Any, Tensor], Any]
 

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._causes import VALUE_LOST, Aspect, Cause, Fault
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle import round_trips, state
 from subclass_lab.oracle.state import expect_derived, expect_preserved, unchanged
 from subclass_lab.oracle.values import expect_close, expect_follows
 from subclass_lab.reducers._state import overrides
 from subclass_lab.snapshot.sharing import inner_tensors
-from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, USUAL_FORM, Form, fresh_then_copied
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import detach_fault
 from subclass_lab.subject.transports import AS_PARAM, COPIES, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import NOT_WRITABLE, holder, overwrite
+from subclass_lab.vocabulary.causes import VALUE_LOST, Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import check
 
 
 @check(params=(AS_PARAM, REDUCER))
@@ -86,7 +86,7 @@ def source_untouched(
         transport(reducer, original)
 
 
-@check(params=(COPIES, FORM, REDUCER))
+@check(params=(COPIES, FORM, REDUCER), easier=USUAL_FORM)
 def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Transport) -> None:
     """Transposed, sliced, empty and 0-d instances, and other dtypes, are copied faithfully too.
 

@@ -11,11 +11,9 @@ from torch.autograd.graph import disable_saved_tensors_hooks, save_on_cpu, saved
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from subclass_lab._causes import VALUE_LOST, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, expect
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
@@ -23,6 +21,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.transports import REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.workloads import Forward, workload
+from subclass_lab.vocabulary.causes import VALUE_LOST, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 REENTRANT = Param.of("reentrant", False, True)
 

@@ -9,9 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Refused, Skip, expect, expect_none, refusable, refusal
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.signals import (
+    Accepted,
+    Refused,
+    Skip,
+    expect,
+    expect_none,
+    refusable,
+    refusal,
+)
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
@@ -19,6 +26,7 @@ from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import is_too_large_to_list, lost_write_cause, require_dense_twin
+from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.zoo.controls import WrapperControl
 
 

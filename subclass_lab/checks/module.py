@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, Thrown, expect, expect_none, refusable
 from subclass_lab._torch import modules, shell
+from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.programs import error_in, operands
 from subclass_lab.oracle.state import expect_derived, expect_metadata_kept, unchanged
 from subclass_lab.oracle.twins import expect_agreement
@@ -24,6 +23,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import detach_fault, lost_write_cause, require_dense_twin
 from subclass_lab.subject.transports import AS_PARAM
 from subclass_lab.subject.writes import FUTURE, NOT_WRITABLE, holder, overwrite, set_future
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 VIA = Param.of("via", "data", *FUTURE.values)
 MODE = Param.of("mode", "copy", "assign", "swap")

@@ -9,11 +9,9 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from subclass_lab import snapshot
-from subclass_lab._causes import VALUE_LOST, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, Violation, expect, expect_none, refusable
 from subclass_lab._torch import compiler, shell
+from subclass_lab.cell.signals import Skip, Violation, expect, expect_none, refusable
 from subclass_lab.oracle import round_trips
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_derived, unchanged
@@ -27,6 +25,8 @@ from subclass_lab.subject.traits import lost_write_cause, require_dense_twin
 from subclass_lab.subject.transports import REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.workloads import workload
 from subclass_lab.subject.writes import holder, overwrite, require_views
+from subclass_lab.vocabulary.causes import VALUE_LOST, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": lambda ps: torch.optim.SGD(ps, lr=0.5, foreach=False),

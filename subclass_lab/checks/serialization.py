@@ -1,6 +1,5 @@
 """Pickles, checkpoints and other processes."""
 
-import contextlib
 import io
 import pickle
 import tempfile
@@ -13,19 +12,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from subclass_lab import _process, snapshot
-from subclass_lab._causes import DEVICE_LOST, VALUE_LOST, Fault
-from subclass_lab._check import Param, check
+from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Raised, Skip, Thrown, Violation, expect, refusable
 from subclass_lab._torch import files, shell
+from subclass_lab.cell.signals import Raised, Skip, Violation, expect, may_refuse, refusable
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle import round_trips, state
 from subclass_lab.oracle.state import expect_on_meta, expect_preserved, unchanged
 from subclass_lab.oracle.values import expect_close
+from subclass_lab.processes import starting
+from subclass_lab.processes.worker import call_in_fresh_process
 from subclass_lab.reducers import rebuild_v1
-from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, Form, fresh_then_copied
+from subclass_lab.subject.forms import FORM, OFFSET_SEGFAULT, USUAL_FORM, Form, fresh_then_copied
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, WIRE, Reducer, Transport
+from subclass_lab.vocabulary.causes import DEVICE_LOST, VALUE_LOST, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 
 def _moved(storage: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
@@ -196,7 +198,7 @@ def another_process(
     before = subject.snapshot(original)
     packed = transport.pack(reducer, original)
     arguments = subject.importer, transport, reducer.name, packed
-    reply = _process.call_in_fresh_process(_receive, *arguments)
+    reply = call_in_fresh_process(_receive, *arguments)
     if isinstance(reply, Raised):
         raise reply
     if state.expect_same_state(subject, before, reply[0], "in the other process"):
@@ -222,7 +224,7 @@ def dataloader_worker(subject: Subject, as_param: bool, reducer: Reducer) -> Non
     Why: otherwise the data is right with ``num_workers=0`` and wrong in real training.
     Fix: a reducer registered with ``ForkingPickler`` must send the attributes as well as the data.
     """
-    if subject.device.type != "cpu" or not _process.CAN_FORK:
+    if subject.device.type != "cpu" or not starting.CAN_FORK:
         raise Skip("it needs CPU tensors and a platform that forks")
     send = WIRE.values["forking"]
 
@@ -272,7 +274,7 @@ def share_memory(subject: Subject, reducer: Reducer) -> None:
             raise Violation(f"x{path} is not in shared memory", None, path)
 
 
-@check(params=(FORM, REDUCER, WIRE), crashes=OFFSET_SEGFAULT)
+@check(params=(FORM, REDUCER, WIRE), crashes=OFFSET_SEGFAULT, easier=USUAL_FORM)
 def unusual_input(subject: Subject, form: Form, reducer: Reducer, transport: Transport) -> None:
     """Transposed, sliced, empty and 0-d instances, and other dtypes, survive a round trip too.
 
@@ -367,7 +369,7 @@ def hooks_are_not_saved(
     original = subject.make(as_param=as_param, requires_grad=True)
     with refusable():
         original.register_hook(lambda grad: grad)
-    with contextlib.suppress(Exception):
+    with may_refuse():
         original.grad = subject.make(variant=1)
     loaded = transport(reducer, original)
     expect(not shell.gradient_hooks(loaded), "the copy has a gradient hook")

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._outcomes import Outcome, Symptom
-from subclass_lab._signals import Signal
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.signals import Signal
 from subclass_lab.fuzz.program import Program, Step, Topic
+from subclass_lab.oracle.calls import flaw_in
 from subclass_lab.oracle.encodings import Inconclusive
-from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Computation, Tolerance
-from subclass_lab.oracle.twins import difference, gradient_problem, unreadable
-from subclass_lab.oracle.values import Mismatch
+from subclass_lab.oracle.tolerance import NO_TOLERANCE, Computation, Tolerance
+from subclass_lab.oracle.twins import Comparable, Flaw, Operand
 from subclass_lab.snapshot import Snapshot, diff, is_under
 from subclass_lab.subject import traits
-from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.outcomes import Outcome, Symptom
 
 Vars = dict[str, Any]
 
@@ -82,48 +81,46 @@ def note(subject: Subject, step: Step, ours: Vars, twins: Vars) -> Before:
 def compare(subject: Subject, step: Step, ours: Vars, twins: Vars, before: Before) -> None:
     """Raises Diverged. Any other error means that the class cannot read its own result."""
     changed = step.target or step.a
-    drifted = []
-    for name in dict.fromkeys([changed, *twins]):
+    names = list(dict.fromkeys([changed, *twins]))
+    for name in names:
         tensor, twin = ours[name], twins[name]
-        if not isinstance(tensor, Tensor):
-            _expect_equal(Topic.VALUES, f"torch.is_tensor({name})", False, True)
+        _expect_equal(Topic.VALUES, f"torch.is_tensor({name})", isinstance(tensor, Tensor), True)
         _expect_equal(Topic.GEOMETRY, f"{name}.shape", tensor.shape, twin.shape)
         _expect_equal(Topic.GEOMETRY, f"{name}.dtype", tensor.dtype, twin.dtype)
-        pairs = [(Topic.VALUES, name, tensor, twin)]
         if subject.trains or type(tensor) is Tensor:
             needs = tensor.requires_grad, twin.requires_grad
             _expect_equal(Topic.GRADIENTS, f"{name}.requires_grad", *needs)
-        if twin.is_leaf and twin.requires_grad:
-            absent = tensor.grad is None, twin.grad is None
-            if not any(absent):
-                pairs.append((Topic.GRADIENTS, f"{name}.grad", tensor.grad, twin.grad))
-            elif gradient_problem(subject, tensor.grad, twin.grad, ONE_STEP):
-                _expect_equal(Topic.GRADIENTS, f"{name}.grad is None", *absent)
-        for topic, expression, got, expected in pairs:
-            expected = expected.detach()
-            try:
-                value = subject.read(got)
-            except Exception as error:
-                if name == changed or topic is Topic.GRADIENTS:
-                    raise
-                raise Diverged(topic, name, unreadable(error), expected, expected) from None
-            if not identical(value, expected):
-                computation = _computation(subject, step, twins, before, expected)
-                problem = _problem(subject, got, expected, computation)
-                if problem and problem.aspect is not Aspect.PRECISION:  # which `check` warns of
-                    raise Diverged(topic, expression, problem, value, expected, problem.allowed)
-                drifted.append((expected, value))
+    trained = [name for name in names if twins[name].is_leaf and twins[name].requires_grad]
+    computation = _computation(subject, step, twins, before)
+    # One at a time, so that a variable which cannot be judged hides no other.
+    for name in names:
+        operand = Operand(ours[name], twins[name])
+        got, due = (operand.ours, operand.twin.detach()) if name == step.target else (None, None)
+        operands = {name: operand} if name in trained or name != step.target else {}
+        call = Comparable(operands, got, due, computation, [name] if name in trained else [])
+        with contextlib.suppress(Inconclusive):
+            if (flaw := flaw_in(subject, call)) and not flaw.is_mild:  # which `check` warns of
+                raise _divergence(subject, name, operand, flaw)
     _compare_layout(subject, step, ours, twins, before)
     if before.state and type(ours[changed]) is subject.cls:
         _compare_state(subject, step, ours, before.state)
-    for twin, value in drifted:
-        _overwrite(twin, value)
+    follow_rounding(subject, ours, twins)
+    for name in trained:
+        if ours[name].grad is not None and twins[name].grad is not None:
+            _overwrite(twins[name].grad, subject.read(ours[name].grad))
 
 
-def _problem(subject: Subject, got: Any, expected: Tensor, how: Computation) -> Mismatch | None:
-    with contextlib.suppress(Inconclusive):
-        return difference(subject, got, expected, how)
-    return None
+def _divergence(subject: Subject, name: str, operand: Operand, flaw: Flaw) -> Diverged:
+    problem, got = flaw.problem, operand.ours
+    due: Any = operand.twin
+    if problem.aspect is Aspect.UNREADABLE:
+        return Diverged(Topic.VALUES, name, problem, due.detach(), due.detach())
+    topic = Topic.VALUES
+    if flaw.is_gradient:
+        topic, name, got, due = Topic.GRADIENTS, f"{name}.grad", got.grad, due.grad
+    if got is None or due is None:
+        return Diverged(topic, f"{name} is None", problem, got is None, due is None)
+    return Diverged(topic, name, problem, subject.read(got), due.detach(), problem.allowed)
 
 
 def _expect_equal(topic: Topic, expression: str, got: Any, expected: Any) -> None:
@@ -154,15 +151,12 @@ def _compare_state(subject: Subject, step: Step, ours: Vars, state: Snapshot) ->
             raise Diverged(Topic.STATE, step.new, str(change), change.path, ours[step.a])
 
 
-def _computation(
-    subject: Subject, step: Step, twins: Vars, before: Before, expected: Tensor
-) -> Computation:
+def _computation(subject: Subject, step: Step, twins: Vars, before: Before) -> Computation:
     """Sums cancel and formats share a scale, so the largest number in play sets the error."""
-    tensors = [*twins.values(), expected]
-    largest = max(1.0, before.largest, *map(size_of, tensors))
+    largest = max(1.0, before.largest, *map(size_of, twins.values()))
     term = largest**2 if step.family in ("matmul", "backward") else largest
-    operands = [twins[name] for name in step.operands]
-    involved = tensors if step.family == "backward" else [expected, *operands]
+    names = twins if step.family == "backward" else [step.target or step.a, *step.operands]
+    involved = [twins[name] for name in names]
     dtypes = {tensor.dtype for tensor in involved if tensor.is_floating_point()}
     # Such a step is several operators, and a class that keeps its type encodes between them.
     is_composite = (

@@ -11,6 +11,7 @@ import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from subclass_lab.cell.signals import Skip
 from subclass_lab.fuzz.agreement import Diverged
 from subclass_lab.fuzz.pool import Pool
 from subclass_lab.fuzz.program import (
@@ -121,7 +122,7 @@ class _Machine(stateful.RuleBasedStateMachine):
             batch.counts["ran"] += 1
             batch.divergences.append((pool.program, divergence.outcome(pool.program)))
             self._is_over = True
-        except Exception:  # its earlier steps do not run a second time, so nothing is comparable
+        except (Exception, Skip):  # its earlier steps do not run a second time
             batch.counts["refused"] += 1
             self._is_over = True
 
@@ -159,6 +160,6 @@ def replay(subject: Subject, program: Program) -> tuple[Program, Diverged] | Non
                 break
     except Diverged as divergence:
         return pool.program, divergence
-    except Exception:  # as in the search
+    except (Exception, Skip):  # as in the search
         pass
     return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from subclass_lab import reducers
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import Skip
 from subclass_lab.fuzz import agreement
 from subclass_lab.fuzz.program import Program, Step
 from subclass_lab.oracle.programs import PROGRAM_GLOBALS
@@ -82,7 +83,7 @@ class Pool:
         except agreement.Diverged:
             self.program += (step,)
             raise
-        except Exception:
+        except (Exception, Skip):
             self._start_over()
             return "refused"
         self.program += (step,)

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from subclass_lab._outcomes import Outcome
+from subclass_lab.vocabulary.outcomes import Outcome
 
 # Two instances and a plain tensor, all of one shape.
 ROOTS = ("x", "y", "p")

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from subclass_lab._outcomes import Outcome, stopped
-from subclass_lab._process import Died, TimedOut
 from subclass_lab.fuzz.program import Failures, Program, Step, Tally, Topic, suspect
 from subclass_lab.fuzz.shrinking import shrunk
+from subclass_lab.processes.stops import Died, TimedOut, stopped
 from subclass_lab.results import plural
+from subclass_lab.vocabulary.outcomes import Outcome
 
 ID = "fuzz.search"
 RULE = "After every step, instances agree with plain tensors that took the same steps."

@@ -4,14 +4,15 @@ from pathlib import Path
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from subclass_lab._outcomes import Outcome
-from subclass_lab._signals import Skip, summarize
+from subclass_lab.cell.signals import Skip
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.fuzz import machine, script
 from subclass_lab.fuzz.program import Failures, Program, Tally
 from subclass_lab.repro.sources import new_namespace
 from subclass_lab.repro.subject_code import Origin
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.vocabulary.outcomes import Outcome
 
 _UNSEEN = "# This script may pass: the failure depends on what the process has run before.\n"
 
@@ -63,6 +64,6 @@ class Fuzzer:
                 namespace = new_namespace()
                 namespace.update(self._origin.given)
                 exec(text, namespace)
-            except Exception as error:
+            except (Exception, Skip) as error:
                 return isinstance(error, AssertionError) or summarize(error)[:40] in seen
         return False

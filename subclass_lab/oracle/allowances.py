@@ -1,99 +1,186 @@
-"""Why a call of a watched program may differ from its twin's, and still be right."""
+"""Why a call may differ from its twin's, and still not be wrong. docs/results.md has the bounds.
 
-import contextlib
+Each takes the differences, the worst first, and returns those that are left. It raises
+``Inconclusive`` where right cannot be told from wrong.
+"""
+
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._signals import Skip
+from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, modes
-from subclass_lab.oracle.encodings import is_like_noise, is_within_a_step
+from subclass_lab.cell.signals import may_refuse
+from subclass_lab.oracle.encodings import Inconclusive, is_like_noise, is_within_a_step
+from subclass_lab.oracle.following import beyond_rounding
+from subclass_lab.oracle.operators import traits_of
 from subclass_lab.oracle.tolerance import Computation, is_declared, magnitude, sensitivity
-from subclass_lab.oracle.traces import Read, Trace, subject_for, twins_for
-from subclass_lab.oracle.twins import Operand, disagreements
+from subclass_lab.oracle.twins import Comparable, Flaw, Source, differences
 from subclass_lab.oracle.values import mismatch
-from subclass_lab.subject import inference
+from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.replicas import replica
+from subclass_lab.vocabulary.causes import Aspect
 
-_ENOUGH = 64  # elements, so that stochastic rounding would have moved one
-_NEARER = 0.8
-
-
-def require_no_shared_scale(subject: Subject, before: Tensor, after: Tensor, due: Tensor) -> None:
-    """A part of a lossy tensor is rounded by a scale that larger values outside it may set."""
-    parts = snapshot.tensors_with_memory(before).values()
-    is_a_part = max((part.numel() for part in parts), default=0) > before.numel()
-    if is_a_part and subject.rounding_error(subject.dtype) and isinstance(before, subject.cls):
-        with contextlib.suppress(RuntimeError, ValueError, TypeError):
-            (again := replica(before)).copy_(due)
-            if inference.identical(subject.read(again), subject.read(after)):
-                raise Skip("it wrote to a part of a lossy tensor, whose scale is not known")
+Flaws = list[Flaw]
+_OF_SHAPE = (Aspect.SHAPE, Aspect.MISREPORTED, Aspect.UNREADABLE, Aspect.LOST_WRITE)
 
 
-def is_within_noise(trace: Trace, operand: int | None, got: Any, read: Read) -> bool:
-    """Whether plain tensors differ as much, after a change in the last bits of their inputs."""
-
-    def compute(inputs: list[Tensor]) -> Any:
-        stream = iter(inputs)
-        args, kwargs = dispatch.map_tensors(lambda _: next(stream), trace.before)
-        result = trace.func(*args, **kwargs)
-        return result if operand is None else inputs[operand]
-
-    inputs = dispatch.tensors_in(twins_for(trace.before, read))
-    usual = dispatch.tensors_in(compute([x.clone() for x in inputs]))
-    with modes.filling_empty_tensors():
-        filled = dispatch.tensors_in(compute([x.clone() for x in inputs]))
-    if mismatch(filled, usual):
-        raise Skip("torch leaves a part of its result unwritten")
-    allowed = sensitivity(compute, inputs, usual)
-    return bool(usual) and not mismatch(dispatch.tensors_in(got), usual, allowed)
+def _depends_on_memory(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """A twin has memory of its own, so only the shape of ``as_strided`` or ``resize_`` is due."""
+    if call.operator is None or not traits_of(call.operator).addresses_memory:
+        return flaws
+    if left := [flaw for flaw in flaws if flaw.problem.aspect in _OF_SHAPE]:
+        return left
+    raise Inconclusive("it is about memory, and not values")
 
 
-def is_as_if_it_rounded_its_inputs(trace: Trace, due: Any, read: Read) -> bool:
-    """Dynamic quantization does so by design, and outliers in real activations make that coarse."""
-    if not (type(trace.result) is Tensor and trace.result.is_floating_point()):
-        return False
-    subject = subject_for(trace, None)
-    error = 0.0 if is_declared(subject) else subject.rounding_error(subject.dtype)
+def _is_an_alias(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """Twins share no memory, so they cannot tell what an alias of a written operand should hold."""
+    originals = _originals(call)
+    written = {n for n, one in call.operands.items() if not identical(one.before, one.twin)}
+    aliases = {
+        flaw.operand
+        for flaw in flaws
+        for target in (written if flaw.operand is not None else ())
+        if originals[flaw.operand] is not originals[target]
+        and snapshot.shared_memory(originals[flaw.operand], originals[target])
+    }
+    if aliases & written:
+        raise Inconclusive("it writes to operands that share memory")
+    return [flaw for flaw in flaws if flaw.operand not in aliases]
 
-    def rounded(x: Tensor) -> Tensor:
-        if isinstance(x, trace.cls) or not x.is_floating_point() or x.dim() < 2:
-            return read(x)
-        return read(x) + (2 * torch.rand_like(x) - 1) * error * magnitude(x)
 
-    args, kwargs = dispatch.map_tensors(rounded, trace.before)
-    return is_like_noise(trace.result, due, trace.func(*args, **kwargs))
+def _is_carried_over(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """A format may keep what earlier writes left over, and add it to this one.
 
-
-def is_carried_over(trace: Trace, n: int, subject: Subject, written: Operand) -> bool:
-    """Whether a lossy write is off by what earlier ones left over, which a format may keep.
-
-    It is then within a step, and right on an instance that was given the same value afresh.
+    The write is then within a step, and right on an instance that was given the same value afresh.
     """
-    assert written.before is not None
-    if not is_within_a_step(subject, subject.read(written.ours), written.twin):
+
+    def is_right_afresh(name: Any) -> bool:
+        written, originals = call.operands[name], _originals(call)
+        with may_refuse():
+            if call.repeat and is_within_a_step(subject, subject.read(written.ours), written.twin):
+                originals[name].copy_(torch.zeros_like(written.before)).copy_(written.before)
+                call.repeat.perform(list(originals.values()))
+                again = {name: written._replace(ours=originals[name])}
+                computation = Computation([written.before])
+                return not differences(subject, Comparable(again, computation=computation))
         return False
-    with contextlib.suppress(Exception):
-        args, kwargs = replica(trace.before)
-        fresh = dispatch.tensors_in((args, kwargs))[n]
-        fresh.copy_(torch.zeros_like(written.before)).copy_(written.before)
-        trace.func(*args, **kwargs)
-        again = written._replace(ours=fresh)
-        found = disagreements(subject, {"x": again}, computation=Computation([written.before]))
-        return not (any(found) or stands_still(subject, again))
-    return False
+
+    return [f for f in flaws if not (_is_lossy(subject, call, f) and is_right_afresh(f.operand))]
 
 
-def stands_still(subject: Subject, written: Operand) -> bool:
-    """Whether a write of less than a step did nothing, though the format could have got nearer."""
-    before, due = written.before, written.twin
-    assert before is not None
-    if due.numel() < _ENOUGH or not inference.identical(subject.read(written.ours), before):
-        return False
-    with contextlib.suppress(Exception):
-        own = subject.read(replica(written.ours).copy_(due))
-        return bool((own - due).float().norm() < _NEARER * (before - due).float().norm())
-    return False
+def _shares_its_scale(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """A part of a lossy tensor is rounded by a scale that larger values outside it may set."""
+    for flaw in (flaw for flaw in flaws if _is_lossy(subject, call, flaw)):
+        written, original = call.operands[flaw.operand], _originals(call)[flaw.operand]
+        sizes = [part.numel() for part in snapshot.tensors_with_memory(original).values()]
+        is_as_copied = False
+        with may_refuse():
+            if max(sizes, default=0) > original.numel():
+                original.copy_(written.twin)
+                is_as_copied = identical(subject.read(original), subject.read(written.ours))
+        if is_as_copied:
+            raise Inconclusive("it wrote to a part of a lossy tensor, whose scale is not known")
+    return flaws
+
+
+def _is_not_reproducible(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """Plain tensors give something else when they are contiguous, or under no mode."""
+    twins = [
+        one.before.clone(memory_format=torch.contiguous_format) for one in call.operands.values()
+    ]
+    due = [call.expected, [operand.twin for operand in call.operands.values()]]
+    with may_refuse(), modes.filling_empty_tensors():
+        again = [_performed(call, twins), twins]
+        if not mismatch(*map(subject.read_all, (again, due))):
+            return flaws
+    raise Inconclusive("its result is not reproducible on plain tensors")
+
+
+def _is_rounded_on_the_way(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """A lossy class may encode between the operators of a call, so each is compared by itself."""
+    return beyond_rounding(subject, call, flaws) if call.repeat and not call.operator else flaws
+
+
+def _is_within_noise(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """Plain tensors differ as much, after a change in the last bits of their inputs."""
+    worst, names = flaws[0], list(call.operands)
+    if worst.problem.aspect not in (Aspect.ELEMENTS, Aspect.PRECISION):
+        return flaws
+
+    def part_of(result: Any, operands: list[Any]) -> list[Tensor]:
+        part = result if worst.operand is None else operands[names.index(worst.operand)]
+        return dispatch.tensors_in(subject.read_all(part))
+
+    ours, twins, inputs = map(list, zip(*call.operands.values(), strict=True))
+    got, due = part_of(call.got, ours), part_of(call.expected, twins)
+    allowed = sensitivity(lambda shaken: part_of(_performed(call, shaken), shaken), inputs, due)
+    if mismatch(got, due) and not mismatch(got, due, allowed):
+        raise Inconclusive("rounding decides its result")
+    return flaws
+
+
+def _rounds_its_inputs(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
+    """Dynamic quantization does so by design, and outliers in real activations make that coarse."""
+    worst, results = flaws[0], dispatch.leaves_of(call.got)
+    is_plain = len(results) == 1 and type(results[0]) is Tensor and results[0].is_floating_point()
+    if worst.operand is not None or worst.problem.aspect is not Aspect.ELEMENTS or not is_plain:
+        return flaws
+    error = 0.0 if is_declared(subject) else subject.rounding_error(subject.dtype)
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded(ours: Tensor, _: Tensor, value: Tensor) -> Tensor:
+        if isinstance(ours, subject.cls) or not value.is_floating_point() or value.dim() < 2:
+            return value.clone()
+        noise = 2 * torch.rand(value.shape, generator=generator, device="cpu").to(value) - 1
+        return value + noise * error * magnitude(value)
+
+    noisy = _performed(call, [rounded(*operand) for operand in call.operands.values()])
+    if not is_like_noise(*dispatch.tensors_in([call.got, call.expected, noisy])):
+        return flaws
+    text = f"{worst.problem}, as if it had rounded its plain operands too"
+    return [Flaw(dataclasses.replace(worst.problem, aspect=Aspect.PRECISION, text=text))]
+
+
+_ANY, _FOREIGN, _LIVE = tuple(Source), (Source.SAMPLE, Source.PROGRAM), (Source.PROGRAM,)
+# In order, each with the operands that it can hold for.
+ALLOWANCES = (
+    (_depends_on_memory, _ANY),
+    (_is_an_alias, _LIVE),
+    (_is_carried_over, _LIVE),
+    (_shares_its_scale, _LIVE),
+    (_is_not_reproducible, _FOREIGN),
+    (_is_rounded_on_the_way, _ANY),
+    (_is_within_noise, _FOREIGN),
+    (_rounds_its_inputs, _LIVE),
+)
+
+
+@InScripts.LEFT_OUT
+def after_allowances(subject: Subject, call: Comparable, flaws: Flaws) -> Flaw | None:
+    flaws = sorted(flaws, key=lambda flaw: flaw.is_mild)
+    for allowance, sources in ALLOWANCES:
+        if flaws and call.source in sources:
+            flaws = allowance(subject, call, flaws)
+    return flaws[0] if flaws else None
+
+
+def _originals(call: Comparable) -> dict[Any, Any]:
+    assert call.repeat
+    return dict(zip(call.operands, call.repeat.operands(), strict=True))
+
+
+def _performed(call: Comparable, operands: list[Any]) -> Any:
+    assert call.repeat
+    return call.repeat.perform(operands)
+
+
+def _is_lossy(subject: Subject, call: Comparable, flaw: Flaw) -> bool:
+    """Whether the flaw is in an operand that is a lossy instance."""
+    operand = call.operands.get(flaw.operand)
+    is_an_instance = operand and isinstance(operand.ours, subject.cls)
+    return bool(is_an_instance and subject.rounding_error(subject.dtype))

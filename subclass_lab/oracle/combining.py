@@ -1,15 +1,13 @@
 """What a result says about itself when its operands disagree."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-from subclass_lab._causes import Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import expect, refusal
+from subclass_lab.cell.signals import expect, refusal
 from subclass_lab.oracle.programs import run, supported
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import other_labels
+from subclass_lab.vocabulary.causes import Fault
 
 
 def expect_neither_is_taken_for_both(

@@ -1,17 +1,16 @@
 """Whether a difference is the rounding of a lossy format: small, and without bias."""
 
-import contextlib
 import dataclasses
 import math
 
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Aspect
-from subclass_lab._signals import Skip
+from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.oracle.tolerance import Computation, Tolerance, is_declared, magnitude, tolerance
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.vocabulary.causes import Aspect
 
 # In units of the measured error of encoding, which is half a step, or a little less.
 _NEAREST, _ONE_STEP = 1.1, 2.5
@@ -98,7 +97,7 @@ def is_like_noise(value: Tensor, due: Tensor, noisy: Tensor) -> bool:
 
 
 def _own_encoding(subject: Subject, due: Tensor) -> Tensor | None:
-    with contextlib.suppress(Exception), probing():
+    with may_refuse(), probing():
         own = subject.read(subject.wrap(due.clone()))
         return own if (own.shape, own.dtype) == (due.shape, due.dtype) else None
     return None

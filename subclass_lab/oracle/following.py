@@ -12,19 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Aspect
-from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import Skip
 from subclass_lab.oracle.encodings import Inconclusive
 from subclass_lab.oracle.tolerance import Computation, magnitude
-from subclass_lab.oracle.twins import Disagreement, difference
+from subclass_lab.oracle.twins import Comparable, Flaw, Operand, difference, differences, twin_of
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Aspect
 
 _NUMERIC = (Aspect.ELEMENTS, Aspect.NON_FINITE, Aspect.PRECISION, Aspect.VALUE, Aspect.SHAPE)
-
-# Runs both sides again, the instances under the first context and then the twins under the second.
-Rerun = Callable[[Any, Any], list[Disagreement]]
 
 
 class _Trail:
@@ -78,27 +75,40 @@ def _is_unwritten(twin: Tensor) -> bool:
     return twin.is_meta or twin.layout is not torch.strided or bool(twin.isnan().all())
 
 
-@InScripts.LEFT_OUT
-def beyond_rounding(
-    subject: Subject, found: list[Disagreement], rerun: Rerun
-) -> list[Disagreement]:
-    """What is left of the disagreements once the twins follow. It may raise Inconclusive."""
+def _again(subject: Subject, call: Comparable, around_ours: Any, around_twins: Any) -> list[Flaw]:
+    assert call.repeat
+    ours = call.repeat.operands()
+    twins = [twin_of(subject, tensor) for tensor in ours]
+    operands = [Operand(x, twin, twin.clone()) for x, twin in zip(ours, twins, strict=True)]
+    with around_ours:
+        got = call.repeat.perform(ours)
+    with around_twins:
+        expected = call.repeat.perform(twins)
+    named = dict(zip(call.operands, operands, strict=True))
+    return differences(subject, call._replace(operands=named, got=got, expected=expected))
+
+
+def beyond_rounding(subject: Subject, call: Comparable, found: list[Flaw]) -> list[Flaw]:
+    """What is left of the differences once the twins follow. It may raise Inconclusive."""
     is_numeric = found and all(one.problem.aspect in _NUMERIC for one in found)
     if not is_numeric or not subject.has_values or not _is_lossy(subject):
         return found
     for level in dispatch.handler_levels(subject.cls):
         trail, left = _Trail(subject), None
         try:
-            left = rerun(level(trail.record), level(trail.follow))
+            left = _again(subject, call, level(trail.record), level(trail.follow))
         except Inconclusive as doubt:
             trail.doubt = doubt
-        except Exception:  # the twins may refuse a rounded operand, such as a singular matrix
+        except (
+            Exception,
+            Skip,
+        ):  # the twins may refuse a rounded operand, such as a singular matrix
             pass
         if not (trail.is_sound and trail.has_rounded):
             continue
         if trail.doubt or left is None:
             raise trail.doubt or Inconclusive("rounding decides its result")
-        if all(one.problem.aspect is Aspect.PRECISION for one in left):
+        if all(one.is_mild for one in left):
             return left
     return found
 

@@ -23,6 +23,7 @@ def outgrows_memory(subject: Subject, compute: Callable[[Any], Any], plain: Any)
     def note(_: Any, result: Any) -> None:
         sizes.extend(tensor.numel() for tensor in dispatch.tensors_in(result))
 
+    # It ends where an operator needs values, each with an error of its own.
     with contextlib.suppress(Exception), dispatch.Recorder(note):
         compute(dispatch.map_tensors(lambda tensor: tensor.to("meta"), plain))
     return max(sizes) > max(_LARGEST_RESULT, 4 * elements)

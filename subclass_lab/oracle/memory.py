@@ -1,16 +1,14 @@
 """Whether a loop holds on to more with each step."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from subclass_lab._causes import Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import expect
+from subclass_lab.cell.signals import expect
+from subclass_lab.vocabulary.causes import Fault
 
 _STEPS = 8
 

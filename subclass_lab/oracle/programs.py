@@ -18,30 +18,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab import _ledger
-from subclass_lab._causes import Aspect, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import (
+from subclass_lab._torch import dispatch
+from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.ledger import current_ledger
+from subclass_lab.cell.signals import (
     LabBug,
     Raised,
     Refused,
     Signal,
     Skip,
-    Thrown,
     expect_none,
+    may_refuse,
     pass_over,
     refusal,
 )
-from subclass_lab._torch import dispatch
-from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.oracle.following import Rerun, beyond_rounding
+from subclass_lab.cell.thrown import Thrown
+from subclass_lab.oracle.calls import flaw_in
 from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.oracle.tolerance import Computation
-from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements, twin_of
+from subclass_lab.oracle.twins import Comparable, Operand, Repeat, cause_of, twin_of
 from subclass_lab.subject.forms import Make, maker
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.writes import holder
+from subclass_lab.vocabulary.causes import Fault
 
 PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
 
@@ -67,7 +68,7 @@ def _compiled(program: str) -> tuple[Any, frozenset[str]]:
 
 
 def run(program: str, variables: dict[str, Any]) -> Any:
-    if ledger := _ledger.current():
+    if ledger := current_ledger():
         ledger.program = program
     namespace = {**PROGRAM_GLOBALS, **variables}
     try:
@@ -122,7 +123,7 @@ def refusal_of(subject: Subject, program: str) -> Thrown | None:
 
 @InScripts.LEFT_OUT
 def _runs_on_plain(subject: Subject, program: str, make: Make | None = None) -> bool:
-    with contextlib.suppress(Exception):
+    with may_refuse():
         variables = operands(subject, program, make)
         run(program, {name: twin_of(subject, tensor) for name, tensor in variables.items()})
         return True
@@ -162,11 +163,6 @@ def _is_too_large(subject: Subject, program: str, plain: dict[str, Tensor]) -> b
     return outgrows_memory(subject, functools.partial(run, program), plain)
 
 
-@InScripts.LEFT_OUT
-def _is_mild(found: Disagreement) -> bool:
-    return found.problem.aspect is Aspect.PRECISION
-
-
 @dataclass(frozen=True)
 class Twins:
     """Programs, and the situation to try them in.
@@ -199,7 +195,9 @@ class Twins:
     def _attempt(self, program: str) -> Signal | None:
         """None if the program ran, or why it did not."""
         subject = self.subject
-        ours, plain, after = self._operands(program)
+        ours = operands(subject, program, self.make)
+        plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
+        after = {name: Operand(ours[name], plain[name], plain[name].clone()) for name in ours}
         if _is_too_large(subject, program, plain):
             return Skip("at this size, its result would not fit in memory")
         try:
@@ -211,45 +209,32 @@ class Twins:
         if self.backward and all(tensor.grad is None for tensor in plain.values()):
             return Skip("a plain tensor gets no gradient here")
         try:
-            found = self._compare(after, self._run(program, ours), expected)
-            found = beyond_rounding(subject, found, self._rerun(program))
+            got = self._run(program, ours)
+            flaw = flaw_in(subject, self._comparable(program, after, got, expected))
         except Skip as reason:
             return reason
-        except Signal:
-            raise
         except Exception as error:
             raised = Raised.of(error, program)
             pass_over(raised.thrown, program, error)
             return raised
-        # The rest follow from the first.
-        for name, problem, is_gradient in sorted(found, key=_is_mild)[:1]:
+        if flaw:
+            problem, name, is_gradient = flaw
             part = f"{name}.grad of " if is_gradient else f"{name} after " if name else ""
             expect_none(problem, f"{part}`{program}`", cause_of(subject, problem) or self.cause)
         has_instance = not _compiled(program)[1].isdisjoint("xy")
         return None if has_instance else Skip("no line involves an instance, x or y")
 
-    def _operands(self, program: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Operand]]:
-        ours = operands(self.subject, program, self.make)
-        plain = {name: twin_of(self.subject, tensor) for name, tensor in ours.items()}
-        return ours, plain, {n: Operand(ours[n], plain[n], plain[n].clone()) for n in ours}
-
-    def _compare(self, after: dict[str, Operand], got: Any, expected: Any) -> list[Disagreement]:
-        terms: list[Any] = [operand.before for operand in after.values()]
-        computation = Computation(terms + dispatch.tensors_in(expected))
-        trained = list(after) if self.backward else []
-        return list(disagreements(self.subject, after, got, expected, computation, trained))
-
     @InScripts.LEFT_OUT
-    def _rerun(self, program: str) -> Rerun:
-        def rerun(around_ours: Any, around_plain: Any) -> list[Disagreement]:
-            ours, plain, after = self._operands(program)
-            with around_ours:
-                got = self._run(program, ours)
-            with around_plain:
-                expected = self._run(program, plain)
-            return self._compare(after, got, expected)
-
-        return rerun
+    def _comparable(
+        self, program: str, after: dict[str, Operand], got: Any, due: Any
+    ) -> Comparable:
+        repeat = Repeat(
+            lambda: list(operands(self.subject, program, self.make).values()),
+            lambda tensors: self._run(program, dict(zip(after, tensors, strict=True))),
+        )
+        terms = [operand.before for operand in after.values()] + dispatch.tensors_in(due)
+        trained = list(after) if self.backward else []
+        return Comparable(after, got, due, Computation(terms), trained, repeat=repeat)
 
     def _run(self, program: str, variables: dict[str, Any]) -> Any:
         if self.backward:

@@ -8,17 +8,25 @@ import numpy as np
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, expect, expect_none, gathered, refusable
 from subclass_lab._torch import shell
+from subclass_lab.cell.signals import (
+    Skip,
+    Violation,
+    expect,
+    expect_none,
+    gathered,
+    may_refuse,
+    refusable,
+)
 from subclass_lab.oracle.state import attribute_of
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.subject import traits
 from subclass_lab.subject.forms import of_dtype
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.writes import overwrite, require_views, scribbled
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import Param
 
 RoundTrip = Callable[[Any], Any]
 _VIEWS: dict[str, Callable[[Any], Any]] = {
@@ -125,7 +133,7 @@ def _shared_on_purpose(subject: Subject, original: Any) -> set[str]:
     singletons = set()
     for path, part in snapshot.walk(original, ignore):
         if not isinstance(part, torch.Tensor | np.ndarray) and hasattr(type(part), "__deepcopy__"):
-            with contextlib.suppress(Exception):
+            with may_refuse():
                 singletons |= {path} if part.__deepcopy__({}) is part else set()
     memory = snapshot.shared_memory(first, second, ignore)
     containers = snapshot.shared_containers(first, second, ignore)
@@ -136,7 +144,7 @@ def _shared_on_purpose(subject: Subject, original: Any) -> set[str]:
 def _edited(container: Any) -> Iterator[None]:
     """Change a container or a plain object for a while."""
     with contextlib.ExitStack() as undo:
-        with contextlib.suppress(Exception):  # it refuses, so sharing it is safe
+        with may_refuse():  # it refuses, so sharing it is safe
             if isinstance(container, np.ndarray):
                 saved = container.copy()
                 container[...] = container == 0

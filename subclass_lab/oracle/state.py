@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, gathered
 from subclass_lab._torch import shell
+from subclass_lab.cell.signals import Skip, Violation, gathered
 from subclass_lab.oracle.values import Mismatch, expect_close
 from subclass_lab.snapshot import Difference, Snapshot
 from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
 
 # These have checks of their own. Torch loses them for whole families, so comparing them here would
 # blame every round trip on torch.

@@ -62,16 +62,17 @@ def sensitivity(
     compute: Callable[[list[Tensor]], Any], inputs: list[Tensor], wanted: list[Tensor]
 ) -> Tolerance:
     """How far a plain result moves when its inputs are rounded differently."""
+    generator = torch.Generator().manual_seed(0)
 
     def shaken(tensor: Tensor) -> Tensor:
         if not is_inexact(tensor):
             return tensor.clone()
-        noise = 4 * torch.finfo(tensor.dtype).eps * torch.randn(tensor.shape, device=tensor.device)
-        return tensor * (1 + noise).to(tensor.dtype)
+        noise = torch.randn(tensor.shape, generator=generator, device="cpu")
+        return tensor * (1 + 4 * torch.finfo(tensor.dtype).eps * noise).to(tensor)
 
     spreads = [0.0]
     for moved in [list(map(shaken, inputs)) for _ in range(3)]:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(RuntimeError, ValueError):  # it has left the operator's domain
             pairs = zip(dispatch.tensors_in(compute(moved)), wanted, strict=True)
             spreads += [magnitude(a - b) for a, b in pairs if is_inexact(b)]
     return Tolerance(0.0, 4 * max(spreads))

@@ -1,22 +1,28 @@
-"""Compare all that a step leaves on instances with what it leaves on their plain twins."""
+"""A call on instances and on their plain twins, and all that differs afterwards."""
 
-from collections.abc import Collection, Iterator, Mapping
+import enum
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import script_form_of
-from subclass_lab._signals import Signal, Thrown, expect_none
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import expect_none, may_refuse
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.encodings import encoded_mismatch, plain_mismatch
 from subclass_lab.oracle.tolerance import ONE_STEP, Computation, tolerance
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject.inference import identical, is_inexact, relative_error
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.replicas import replica
 from subclass_lab.subject.traits import lost_write_cause
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+
+_ENOUGH = 64  # elements, so that stochastic rounding would have moved one
+_NEARER = 0.8
 
 
 def twin_of(subject: Subject, instance: Tensor) -> Tensor:
@@ -43,64 +49,101 @@ class Operand(NamedTuple):
 
     ours: Any
     twin: Tensor
-    before: Tensor | None = None
+    before: Any = None
 
 
-class Disagreement(NamedTuple):
-    """``operand`` is None for the step's result."""
+class Repeat(NamedTuple):
+    """How to make a call again: its operands as they were, and the call on such a list."""
 
-    operand: str | None
+    operands: Callable[[], list[Any]]
+    perform: Callable[[list[Any]], Any]
+
+
+class Source(enum.Enum):
+    """Whose operands a call had. The less the lab chose, the more may excuse a difference."""
+
+    LAB = "the lab chose them so that a right result is well defined"
+    SAMPLE = "new instances of someone else's values, which may be ill-conditioned"
+    PROGRAM = "a running program's, which may also be views, or hold what earlier writes left"
+
+
+class Comparable(NamedTuple):
+    """A call that has been made on both sides.
+
+    Attributes:
+        trained: the operands whose gradients are compared too.
+        operator: what was called, if that is one operator or function.
+    """
+
+    operands: Mapping[Any, Operand]
+    got: Any = None
+    expected: Any = None
+    computation: Computation = ONE_STEP
+    trained: Collection[Any] = ()
+    source: Source = Source.LAB
+    repeat: Repeat | None = None
+    operator: Any = None
+
+
+class Flaw(NamedTuple):
+    """``operand`` is None for the call's result."""
+
     problem: Mismatch
+    operand: Any = None
     is_gradient: bool = False
 
+    @property
+    def is_mild(self) -> bool:
+        return self.problem.aspect is Aspect.PRECISION
 
-def disagreements(
-    subject: Subject,
-    operands: Mapping[str, Operand],
-    got: Any = None,
-    expected: Any = None,
-    computation: Computation = ONE_STEP,
-    gradients: Collection[str] = (),
-) -> Iterator[Disagreement]:
-    """In the operands, then in the result, then in the gradients of the named operands."""
-    for name, operand in operands.items():
-        if problem := _problem_in(subject, operand, computation):
-            yield Disagreement(name, problem)
-    if problem := difference(subject, got, expected, computation):
-        yield Disagreement(None, problem)
-    for name in gradients:
-        grads = operands[name].ours.grad, operands[name].twin.grad
-        if problem := gradient_problem(subject, *grads, computation):
-            yield Disagreement(name, problem, True)
+
+def differences(subject: Subject, call: Comparable) -> list[Flaw]:
+    """In the operands, then in the result, then in the gradients."""
+    found = []
+    for name, operand in call.operands.items():
+        if problem := _problem_in(subject, operand, call.computation):
+            found.append(Flaw(problem, name))
+    if problem := difference(subject, call.got, call.expected, call.computation):
+        found.append(Flaw(problem))
+    for name in call.trained:
+        grads = call.operands[name].ours.grad, call.operands[name].twin.grad
+        if problem := gradient_problem(subject, *grads, call.computation):
+            found.append(Flaw(problem, name, True))
+    return found
 
 
 def _problem_in(subject: Subject, operand: Operand, computation: Computation) -> Mismatch | None:
     ours, twin, before = operand.ours, operand.twin.detach(), operand.before
     try:
         value = subject.read(ours)
-    except Signal:
-        raise
     except Exception as error:
-        return unreadable(error)
+        thrown = Thrown.of(error)
+        return Mismatch(Aspect.UNREADABLE, f"it can no longer be read: {thrown}", None, thrown)
     if identical(value, twin) and ours.shape == twin.shape:
         return None
-    if before is not None and (problem := lost_write(subject, before, value, twin)):
+    if before is not None and (problem := lost_write(subject, before, value, twin, ours)):
         return problem
     return difference(subject, ours, twin, computation)
 
 
-def unreadable(error: Exception) -> Mismatch:
-    thrown = Thrown.of(error)
-    return Mismatch(Aspect.UNREADABLE, f"it can no longer be read: {thrown}", None, thrown)
-
-
-def lost_write(subject: Subject, before: Tensor, after: Tensor, due: Tensor) -> Mismatch | None:
-    """However lossy a class is, a write well above its resolution must change something."""
+def lost_write(
+    subject: Subject, before: Tensor, after: Tensor, due: Tensor, written: Tensor
+) -> Mismatch | None:
+    """However lossy a class is, a write must change something if its format could get nearer."""
     if not mismatch(before, due) or not identical(after, before):
         return None
-    if relative_error(before, due) <= 2 * subject.rounding_error(before.dtype):
+    is_small = relative_error(before, due) <= 2 * subject.rounding_error(before.dtype)
+    if is_small and not _could_get_nearer(subject, written, before, due):
         return None
     return Mismatch(Aspect.LOST_WRITE, "the write was silently lost")
+
+
+def _could_get_nearer(subject: Subject, written: Tensor, before: Tensor, due: Tensor) -> bool:
+    with may_refuse(), probing(), torch.no_grad():
+        if due.numel() >= _ENOUGH and isinstance(written, subject.cls):
+            own = subject.read(replica(written).copy_(due))
+            return bool((own - due).float().norm() < _NEARER * (before - due).float().norm())
+    return False
 
 
 def gradient_problem(

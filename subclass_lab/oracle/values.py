@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._signals import Thrown, expect_none
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import expect_none
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.tolerance import NO_TOLERANCE, Tolerance
 from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._atomic import replacing
 from subclass_lab._torch import files
 from subclass_lab.reducers._errors import TruncatedError
 from subclass_lab.reducers._graph import ATOMS
 from subclass_lab.reducers._pickling import ReducesTensors
+from subclass_lab.user_files.atomic import replacing
 
 _NEVER_PERSISTENT = ATOMS | {tuple, dict, list, types.FunctionType, Tensor, type(Tensor)}
 _ZIP_MAGIC = b"PK\x03\x04"

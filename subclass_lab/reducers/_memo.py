@@ -116,7 +116,7 @@ class Memo(dict[Any, Any]):
             # Its handler may know how, in code that does not name the method.
             if key not in self._index.failures:
                 self._index.failures[key] = str(error)
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception):  # the first error says more
                     return self._undone_if_it_fails(lambda: self._by_its_handler(tensor))
             raise
 
@@ -228,7 +228,7 @@ class Memo(dict[Any, Any]):
 
 def _as_constructed(twin: Any) -> dict[str, Any]:
     """The attributes that torch's copy would have, since it calls the constructor."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # the constructor may want other arguments
         fresh = type(twin)(shell.plain_alias(twin), twin.requires_grad)
         return vars(fresh) | shell.slot_values(fresh)
     return {}

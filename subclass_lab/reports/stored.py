@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from subclass_lab import _files
 from subclass_lab.results import SCHEMA, STATUSES, Kind, LabError, Report, Result
+from subclass_lab.user_files import access
 
 MOST_MEGABYTES = 100
 _FIELDS = [field.name for field in dataclasses.fields(Result)]
@@ -14,7 +14,7 @@ _FIELDS = [field.name for field in dataclasses.fields(Result)]
 
 def load(path: Path) -> Report:
     try:
-        document = json.loads(_files.read(path, "report", MOST_MEGABYTES))
+        document = json.loads(access.read(path, "report", MOST_MEGABYTES))
     except json.JSONDecodeError as error:
         raise LabError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
@@ -22,7 +22,7 @@ def load(path: Path) -> Report:
     if not isinstance(document, dict) or type(document.get("schema")) is not int:
         raise LabError(f"{path} is not a report of subclass-lab; --json writes one")
     if document["schema"] > SCHEMA:
-        raise _files.too_new(path, "schema", document["schema"], SCHEMA)
+        raise access.too_new(path, "schema", document["schema"], SCHEMA)
     for key, kind in {"results": list, "environment": dict}.items():
         if not isinstance(document.get(key), kind):
             raise LabError(f"{path} is damaged: it has no {key}")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from subclass_lab import results as model
-from subclass_lab._causes import BASIC_FACTS
 from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
+from subclass_lab.vocabulary.causes import BASIC_FACTS
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
 _CHECKS_NAMED = 4

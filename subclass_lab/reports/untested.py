@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from subclass_lab._areas import SWEEP
 from subclass_lab.reports.console import labelled, show, text
 from subclass_lab.results import COVERAGE_COUNTS, Result, operator_coverage, plural
+from subclass_lab.vocabulary.areas import SWEEP
 
 _REASONS_SHOWN, _NAMES_SHOWN = 4, 8
 # Of the operators that stay untried, these are named first: few models do without them.

@@ -9,25 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from subclass_lab._torch import compiler
+from subclass_lab.cell.signals import Signal
 from subclass_lab.repro import writer
 from subclass_lab.repro.subject_code import Origin
 from subclass_lab.subject import targets
-from subclass_lab.subject.address import Address, import_statement
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.address import Address, import_statement
+
+
+def origin_of(address: Address | None, given: Any) -> Origin:
+    if address is None:
+        return Origin("SUBJECT", "", "SUBJECT", {"SUBJECT": given})
+    return Origin(*targets.import_code(address), {})
 
 
 @dataclass
 class Scripter:
     subject: Subject
-    address: Address | None
-    given: Any
+    origin: Origin
     clean_slate: Callable[[], contextlib.AbstractContextManager[Any]]
-
-    @property
-    def origin(self) -> Origin:
-        if self.address is None:
-            return Origin("SUBJECT", "", "SUBJECT", {"SUBJECT": self.given})
-        return Origin(*targets.import_code(self.address), {})
+    compiles: bool
 
     def script(self, call: functools.partial[Any]) -> str | None:
         """A script that has been seen to fail as ``call`` does."""
@@ -35,8 +36,8 @@ class Scripter:
         try:
             with run.clean_slate():
                 call()
-        except Exception as error:
-            with contextlib.suppress(Exception):  # the finding then gets a rerun script
+        except (Exception, Signal) as error:
+            with contextlib.suppress(Exception, Signal):  # it then gets a rerun script
                 return writer.script_for(run, error)
         return None
 
@@ -45,11 +46,9 @@ class Scripter:
         writer.keep_drafts(self._failing_run(call), lambda t: Path(path).write_text(json.dumps(t)))
 
     def _failing_run(self, call: functools.partial[Any]) -> writer.FailingRun:
-        compiles = call.func.__module__.endswith(".compile")
-
         @contextlib.contextmanager
         def clean_slate() -> Iterator[None]:
-            fresh = compiler.fresh_compiler if compiles else contextlib.nullcontext
+            fresh = compiler.fresh_compiler if self.compiles else contextlib.nullcontext
             with self.clean_slate(), fresh():
                 yield
 

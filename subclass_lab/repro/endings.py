@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect
 from subclass_lab._torch import shell
 from subclass_lab.oracle.tolerance import Tolerance
 from subclass_lab.repro.recording import Recording
 from subclass_lab.repro.script import ScriptStep
 from subclass_lab.repro.sources import Value
 from subclass_lab.snapshot import walking
+from subclass_lab.vocabulary.causes import Aspect
 
 _MOST_PARTS = 5000
 _SCALARS = (type(None), bool, int, float, complex, str)

@@ -20,7 +20,8 @@ from subclass_lab.repro.statements import Statements
 Handler = Callable[..., Value]  # takes the arguments as Values
 
 _FOLLOWED = tuple(
-    f"subclass_lab.{part}" for part in ("checks", "oracle", "subject", "_signals", "_torch.modules")
+    f"subclass_lab.{part}"
+    for part in ("checks", "oracle", "subject", "cell.signals", "_torch.modules")
 )
 # These packages only pass values along.
 _PLUMBING = ("contextlib", "functools", "itertools", "re", "dataclasses", "torch.utils._pytree")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from subclass_lab.repro.sources import home_of
-from subclass_lab.subject.address import import_statement
+from subclass_lab.vocabulary.address import import_statement
 
 _IMPORTS = {
     "torch.nn.functional": ("F", "import torch.nn.functional as F"),

@@ -6,8 +6,8 @@ import itertools
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from subclass_lab import _signals as signals
 from subclass_lab._script_forms import SCRIPT_FORMS, TREATMENTS, InScripts
+from subclass_lab.cell import signals
 from subclass_lab.repro import sources
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Function, Scope, Value, is_copied_class, is_ours

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from subclass_lab._signals import Thrown
 from subclass_lab._torch import randomness
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.repro import naming
 from subclass_lab.repro.script import Block, Role, Script, ScriptStep
 from subclass_lab.repro.sources import Function, Value, is_ours, new_namespace

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from subclass_lab._signals import Signal
 from subclass_lab._torch.dispatch import TorchDispatchMode
+from subclass_lab.cell.signals import Signal
 
 _SEEN_BY_TORCH = (torch.Tensor, torch.nn.Module, torch.autograd.Function, TorchDispatchMode)
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab import _process, snapshot
-from subclass_lab._causes import Aspect
+from subclass_lab import snapshot
 from subclass_lab._script_forms import TREATMENTS, InScripts
-from subclass_lab._signals import Raised
 from subclass_lab._torch import compiler, shell
+from subclass_lab.cell.signals import Raised
 from subclass_lab.oracle import programs, state, twins, values
 from subclass_lab.oracle.tolerance import NO_TOLERANCE, ONE_STEP, Tolerance
+from subclass_lab.processes.worker import call_in_fresh_process
 from subclass_lab.repro import endings
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.sources import Scope, Value
@@ -24,6 +24,7 @@ from subclass_lab.repro.subject_code import SubjectCode
 from subclass_lab.subject import inference
 from subclass_lab.subject.instances import PLAIN_SEED, Recipe, Subject
 from subclass_lab.subject.transports import REDUCER
+from subclass_lab.vocabulary.causes import Aspect
 
 _EXACT, _ONCE = Value(NO_TOLERANCE), Value(ONE_STEP)
 _OTHER_PROCESS = """
@@ -67,7 +68,7 @@ class StandIns:
             programs.run: self._run,
             state.geometry_mismatch: self._geometry_mismatch,
             compiler.fresh_compiler: lambda: Value(contextlib.nullcontext()),
-            _process.call_in_fresh_process: self._in_other_process,
+            call_in_fresh_process: self._in_other_process,
         }
         interpreter.handlers = {id(helper): handler for helper, handler in handlers.items()}
 
@@ -167,8 +168,8 @@ class StandIns:
             self._note(problem.held, f"assert {got.code} is {'not ' * (got.held is None)}None")
         return problem
 
-    def _lost_write(self, _: Value, before: Value, after: Value, expected: Value) -> Value:
-        if problem := twins.lost_write(self._subject, before.held, after.held, expected.held):
+    def _lost_write(self, _: Value, before: Value, after: Value, *more: Value) -> Value:
+        if problem := twins.lost_write(self._subject, *(v.held for v in (before, after, *more))):
             old, new = map(self._recording.spell, (before, after))
             self._note(problem, f"assert not torch.equal({new}, {old})")
         return Value(problem)
@@ -203,7 +204,7 @@ class StandIns:
         """The script asks the other process for one thing: the part that differs."""
         recording = self._recording
         _, transport, reducer, packed = args
-        reply = self._natively(_process.call_in_fresh_process, function, *args).held
+        reply = self._natively(call_in_fresh_process, function, *args).held
         node = ast.parse("lambda packed: unpack(reducer, packed)", mode="eval").body
         given = {"unpack": transport.held.unpack, "reducer": REDUCER.values[reducer.held]}
         unpacked = recording.quote(self._interpreter.function(node, Scope(given)))[1:-1]

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
-from subclass_lab._signals import Signal, Violation
+from subclass_lab.cell.signals import Signal, Violation
 from subclass_lab.repro.expressions import Expressions
 from subclass_lab.repro.quoting import Quoter
 from subclass_lab.repro.recording import Ending, Recording

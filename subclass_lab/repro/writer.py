@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from subclass_lab._signals import Accepted, Raised, Skip, Thrown, Violation, summarize
 from subclass_lab._torch import simulated
+from subclass_lab.cell.signals import Accepted, Raised, Signal, Skip, Violation
+from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.repro import layout
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.recording import Ending, Recording, Unfollowable
@@ -38,7 +39,7 @@ class FailingRun:
     clean_slate: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def script_for(run: FailingRun, failure: Exception) -> str | None:
+def script_for(run: FailingRun, failure: BaseException) -> str | None:
     """A script that has been seen to end in this failure, or None if none can be written."""
     is_wrong = isinstance(failure, Violation | AssertionError)
     cause = failure.cause if isinstance(failure, Violation) else None
@@ -75,7 +76,7 @@ def keep_drafts(run: FailingRun, keep: Callable[[list[str]], object]) -> None:
 
 def _trace(
     run: FailingRun, exact: bool, before_step: Callable[[Recording], object] | None = None
-) -> tuple[Interpreter, Exception | None]:
+) -> tuple[Interpreter, BaseException | None]:
     recording = Recording(before_step)
     interpreter = Interpreter(recording, run.function.__module__)
     interpreter.follows_caches = before_step is not None
@@ -84,12 +85,12 @@ def _trace(
         StandIns(interpreter, run.subject, SubjectCode(recording, run.subject, run.origin, exact))
         try:
             interpreter.call(Value(run.function), [Value(run.subject)], arguments)
-        except Exception as error:
+        except (Exception, Signal) as error:
             return interpreter, error
     return interpreter, None
 
 
-def _endings(interpreter: Interpreter, error: Exception) -> Iterator[Ending]:
+def _endings(interpreter: Interpreter, error: BaseException) -> Iterator[Ending]:
     """The endings that may state the error, the likeliest first."""
     recording = interpreter.recording
     is_signal = isinstance(error, Violation | Raised)
@@ -168,7 +169,7 @@ def _fails(run: FailingRun, text: str, ending: Ending) -> bool:
     try:
         with run.clean_slate():
             exec(compile(text, _FILE, "exec"), new_namespace())
-    except Exception as error:
+    except (Exception, Signal) as error:
         if isinstance(ending.evidence, Thrown):
             return Thrown.of(error).gist == ending.evidence.gist
         frames = traceback.extract_tb(error.__traceback__)

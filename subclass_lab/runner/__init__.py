@@ -2,6 +2,6 @@
 
 ``plan``       the targets and cells of a run
 ``scheduler``  hands ``jobs`` to ``executors``, which own the worker processes
-``blame``      turns an outcome into a result, by asking a control
+``controls``   the executors of the controls; ``idle`` ends those that wait too long
 ``scripts``    gets a script for each finding, and saves it
 """

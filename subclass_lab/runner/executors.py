@@ -8,23 +8,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from subclass_lab import _process
-from subclass_lab._areas import IN_A_WORKER_APART
-from subclass_lab._group import Group
-from subclass_lab._location import at_user_line, user_frame
-from subclass_lab._outcomes import Outcome, not_run, stopped
-from subclass_lab._process import Died, RemoteError, Stack, TimedOut, Worker
+from subclass_lab.cell.location import at_user_line, user_frame
 from subclass_lab.fuzz.program import Program
+from subclass_lab.processes import starting
+from subclass_lab.processes.group import Group
+from subclass_lab.processes.stops import Died, RemoteError, TimedOut, stopped
+from subclass_lab.processes.worker import Worker
 from subclass_lab.results import LabError
 from subclass_lab.runner import worker as in_child
-from subclass_lab.runner.cells import Cell, Profile, Settings
-from subclass_lab.subject.address import Address
+from subclass_lab.runner.idle import Idle
+from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.areas import CONDUCTS
+from subclass_lab.vocabulary.cells import Cell, Settings
+from subclass_lab.vocabulary.outcomes import Outcome, Stack, not_run
+from subclass_lab.vocabulary.profiles import Profile
 
 IMPORT_SECONDS = 600.0
 _HANGS_PER_AREA = 3
 _LEAST_SECONDS_LOST = 180.0  # to crashes, hangs and restarts in one area, before it is given up
 
-_process.PRELOAD += [f"{in_child.__name__}.preload_{when}" for when in ("first", "last")]
+_BESIDE_A_SUBJECT = 3  # processes that may wait for its later cells, such as a group of ranks
+starting.PRELOAD.append(f"{in_child.__name__}.preload")
 
 
 class Cancelled(Exception):
@@ -40,9 +44,10 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
 
     A wrong guess only costs time, and so does a server that is running already.
     """
-    for area in ("distributed", "compile", "ops"):
-        if area not in skip and (not only or any(s.startswith((area, "*")) for s in only)):
-            _process.PRELOAD.insert(1, f"{in_child.__name__}.preload_{area}")
+    for area, conduct in CONDUCTS.items():
+        is_chosen = area not in skip and (not only or any(s.startswith((area, "*")) for s in only))
+        if is_chosen and conduct.is_preloaded and area not in starting.USUAL_PARTS:
+            starting.USUAL_PARTS.append(area)
 
 
 def setup_call(
@@ -64,17 +69,22 @@ def _as_setup(doing: str) -> Iterator[None]:
 
 
 class Executor(abc.ABC):
-    """Hosts one subject. How many processes that takes is its own business."""
+    """Hosts one subject. How many processes that takes is its own business.
+
+    Attributes:
+        idle: what may end its processes between two calls. Those of a subject's own stay.
+    """
 
     name = ""
     is_isolated = False
     _ranks: int | None = None
     _is_beside = False  # another one, which the subject's other cells run in
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, idle: Idle | None = None) -> None:
+        self.settings, self.idle = settings, idle
         self.profile: Profile | None = None
-        self._groups: dict[int | None, Executor] = {}  # by their number of ranks
+        self._groups: dict[tuple[int | None, str], Executor] = {}  # by their ranks and origin
+        self._idle_groups = idle or Idle(_BESIDE_A_SUBJECT)
         self._why_no_group: dict[int | None, str] = {}
 
     @abc.abstractmethod
@@ -98,7 +108,7 @@ class Executor(abc.ABC):
         return not_run(self._why_no_group[cell.ranks])
 
     def _is_for_a_group(self, cell: Cell) -> bool:
-        is_apart = cell.area in IN_A_WORKER_APART and not cell.is_local
+        is_apart = cell.conduct.may_simulate and not cell.is_local
         simulates = is_apart and self.settings.device == "cpu"
         return bool(cell.ranks or simulates) and not (self._ranks or self._is_beside)
 
@@ -109,13 +119,14 @@ class Executor(abc.ABC):
         """This one, or the one that the cell needs. That serves later cells too."""
         if not self._is_for_a_group(cell):
             return self
-        if cell.ranks not in self._groups:
-            self._groups[cell.ranks] = self._on(cell.ranks)
-            self._groups[cell.ranks]._is_beside = True
-        return self._groups[cell.ranks]
+        key = cell.ranks, " ".join(cell.conduct.libraries)
+        if key not in self._groups:
+            group = self._groups[key] = self._on(*key)
+            group._is_beside, group.idle = True, self._idle_groups
+        return self._groups[key]
 
     @abc.abstractmethod
-    def _on(self, ranks: int | None) -> "Executor": ...
+    def _on(self, ranks: int | None, origin: str) -> "Executor": ...
 
     @abc.abstractmethod
     def call(self, method: str, *args: Any, timeout: float, **options: Any) -> Any:
@@ -162,11 +173,12 @@ class WorkerExecutor(Executor):
         settings: Settings,
         ranks: int | None = None,
         address: Address | None = None,
-        is_forked: bool = False,
+        origin: str = starting.USUAL,
+        idle: Idle | None = None,
     ) -> None:
         """``source`` is an address or a family, unless the workers are forks of this process."""
-        super().__init__(settings)
-        self._source, self._address, self._is_forked = source, address, is_forked
+        super().__init__(settings, idle)
+        self._source, self._address, self._origin = source, address, origin
         self.name = source.attribute if isinstance(source, Address) else getattr(source, "name", "")
         self._ranks = ranks
         self._worker: Worker | Group | None = None
@@ -176,10 +188,11 @@ class WorkerExecutor(Executor):
         self._cancelled = self._has_run = False
 
     def spare(self) -> Executor:
-        return self._on(self._ranks)
+        return self._on(self._ranks, self._origin)
 
-    def _on(self, ranks: int | None) -> Executor:
-        other = WorkerExecutor(self._source, self.settings, ranks, self._address, self._is_forked)
+    def _on(self, ranks: int | None, origin: str) -> Executor:
+        origin = starting.FORK if self._origin == starting.FORK else origin
+        other = WorkerExecutor(self._source, self.settings, ranks, self._address, origin)
         other._stalls, other._cancelled = self._stalls, self._cancelled
         return other
 
@@ -190,7 +203,7 @@ class WorkerExecutor(Executor):
         group = Group(workers, lambda: self._class_files)
         self._worker = group  # so that those that have started are closed
         for _ in range(self._ranks or 1):
-            workers.append(Worker(in_child.start, *host, forked=self._is_forked))
+            workers.append(Worker(in_child.start, *host, origin=self._origin))
         worker = self._worker = group if self._ranks else workers[0]
         if self._cancelled:
             raise Cancelled
@@ -213,6 +226,7 @@ class WorkerExecutor(Executor):
         return worker
 
     def open(self) -> Profile:
+        self._note_use()
         start = time.monotonic()
         # The first use of an operator may import or compile, so building gets extra time.
         limit = self.settings.timeout + 10
@@ -253,6 +267,7 @@ class WorkerExecutor(Executor):
     def call(
         self, method: str, *args: Any, timeout: float, is_long: bool = False, **options: Any
     ) -> Any:
+        self._note_use()
         if self._worker is None:
             self.open()
         assert self._worker
@@ -275,6 +290,10 @@ class WorkerExecutor(Executor):
             if isinstance(stop, TimedOut) and stop.stack:
                 self._stalls.sites.add(self._site(stop.stack))
             raise
+
+    def _note_use(self) -> None:
+        if self.idle:
+            self.idle.note_use(self._end, self._ranks or 1)
 
     def _require_a_sound_device(self, timeout: float) -> None:
         worker = self.settings.device != "cpu" and self._worker

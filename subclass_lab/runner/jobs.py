@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from subclass_lab._process import Died, RemoteError, TimedOut
+from subclass_lab.diagnosis.problem import Reruns
+from subclass_lab.diagnosis.verdicts import result_of, verdict_on
 from subclass_lab.fuzz import search
 from subclass_lab.fuzz.program import Tally
+from subclass_lab.processes.stops import Died, RemoteError, TimedOut
 from subclass_lab.results import FINDINGS, LabError, Result, plural
 from subclass_lab.runner import scripts
-from subclass_lab.runner.blame import Controls
-from subclass_lab.runner.cells import Cell
+from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
-from subclass_lab.runner.verdicts import Judge, result_of
+from subclass_lab.vocabulary.cells import Cell
+from subclass_lab.vocabulary.profiles import Profile
+
+_TRACING_IS_SLOWER = 10  # times; a trace runs the cell several times, line by line
 
 
 class CellJob(NamedTuple):
@@ -30,7 +34,8 @@ class CellJob(NamedTuple):
         cell = self.cell
         assert target.profile
         try:
-            verdict = Judge(cell, executor, target.profile, controls).verdict()
+            reruns = _reruns(cell, executor, target.profile, controls)
+            verdict = verdict_on(cell, executor.run(cell), target.profile, reruns)
             result, target.verdicts[cell.id] = verdict.result, verdict
         except LabError as error:
             result = Result(target.name, cell.id, cell.area, "error", message=str(error))
@@ -39,6 +44,17 @@ class CellJob(NamedTuple):
             rerun = target.rerun_command(["check", "--only", cell.id, *own], executor.settings)
             result = dataclasses.replace(result, rerun=rerun)
         yield result
+
+
+def _reruns(cell: Cell, executor: Executor, profile: Profile, controls: Controls) -> Reruns:
+    def trace(question: str, *args: Any) -> Any:
+        limit = _TRACING_IS_SLOWER * cell.time_limit(executor.settings, profile)
+        alone = executor if cell.ranks else executor.for_cell(cell)
+        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+            return alone.call("trace", cell, question, *args, timeout=limit)
+        return None
+
+    return Reruns(functools.cache(executor.run), controls.run, functools.cache(trace))
 
 
 class NotesJob:

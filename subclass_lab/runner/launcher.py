@@ -1,6 +1,6 @@
 """The lines with which a script starts its own ranks."""
 
-from subclass_lab._areas import BACKENDS, LOOPBACK, SIMULATED
+from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACK, SIMULATED
 
 _HEAD = """\
 import os

@@ -13,15 +13,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from subclass_lab import _process
-from subclass_lab._process import Worker
+from subclass_lab.diagnosis.verdicts import Verdict
+from subclass_lab.processes import starting
+from subclass_lab.processes.worker import Worker
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import worker as in_child
-from subclass_lab.runner.cells import Cell, Profile, Settings
 from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for, setup_call
 from subclass_lab.runner.selection import Selection, select
-from subclass_lab.runner.verdicts import Verdict
-from subclass_lab.subject.address import Address
+from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.cells import Cell, Settings
+from subclass_lab.vocabulary.profiles import Profile
 
 
 class Scratch:
@@ -126,7 +127,7 @@ def _planner(selection: Selection | None) -> Iterator[Callable[..., Any]]:
         if not ask("starting", "is_a_bad_fork"):
             yield ask
             return
-    _process.stop_forking()
+    starting.stop_forking()
     with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
         yield functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
 

@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from subclass_lab import _files
 from subclass_lab.results import LabError
-from subclass_lab.runner.cells import InfoSource, Settings
 from subclass_lab.runner.executors import IMPORT_SECONDS, WorkerExecutor, setup_call
 from subclass_lab.runner.plan import plan_for_names
+from subclass_lab.user_files import access
+from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.profiles import InfoSource
 
 _TEST = """
 @parametrize_with_checks(SUBJECTS)
@@ -38,7 +39,7 @@ def write_test_file(target: str, output: Path | None) -> tuple[Path, list[str]]:
     stem = sources[0].name if len(sources) == 1 else Path(target).stem
     path = output or folder / f"test_{_snake_case(stem)}_lab.py"
     _refuse_to_overwrite(path)
-    _files.make_directory(path.parent)
+    access.make_directory(path.parent)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(_text(sources, path.resolve().parent))

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from subclass_lab._causes import BASIC_FACTS, Fault
-from subclass_lab._workflows import DECISIVE, IF_RUN, RESTS_ON, WORKFLOWS
-from subclass_lab.results import Result, matches
+from subclass_lab.results import BUILD_ID, Result
+from subclass_lab.vocabulary.areas import conduct_of
+from subclass_lab.vocabulary.causes import BASIC_FACTS, Fault
+from subclass_lab.vocabulary.cells import matches
+from subclass_lab.vocabulary.workflows import DECISIVE, IF_RUN, RESTS_ON, WORKFLOWS
 
 
 def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -16,7 +18,7 @@ def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str
     }
     by_subject: dict[str, dict[str, Result]] = {}
     for result in results:
-        if result.area != "setup":
+        if result.id != BUILD_ID:
             by_subject.setdefault(result.subject, {})[result.id] = result
     return {
         subject: {name: _of_workflow(name, ids, ran) for name, ids in members.items()}
@@ -51,8 +53,8 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
                 "needs": needs,
                 "reason": f"{found[0].id}: {found[0].message}",
             }
-            is_a_librarys = status == "upstream" and found[0].area == "libraries" and found[0].fix
-            return state | ({"workaround": found[0].fix} if is_a_librarys else {})
+            is_a_librarys = status == "upstream" and conduct_of(found[0].area).libraries
+            return state | ({"workaround": found[0].fix} if is_a_librarys and found[0].fix else {})
     decisive = [cell for cell in cells if matches(DECISIVE.get(name, "*"), cell.id)]
     if left_out or not ids:
         reason = f"this run left out {left_out} of its {len(ids)} cells"

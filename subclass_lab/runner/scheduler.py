@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
-from subclass_lab._process import Died, RemoteError, TimedOut
+from subclass_lab.processes.stops import Died, RemoteError, TimedOut
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import executors
-from subclass_lab.runner.blame import Controls
-from subclass_lab.runner.cells import Family, Settings
+from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
+from subclass_lab.runner.idle import Idle
 from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import Target
+from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.profiles import Family
 
 _BATCH = 16  # jobs that an executor takes at a time
+_IDLE_CONTROLS = 6  # processes: a control and a reference, each with a group of ranks
 
 
 class Job(Protocol):
@@ -46,7 +49,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
 
 
 def _imports_a_library(job: Job) -> bool:
-    return isinstance(job, CellJob) and job.cell.area == "libraries"
+    return isinstance(job, CellJob) and bool(job.cell.conduct.libraries)
 
 
 class _Queue:
@@ -69,7 +72,7 @@ class Scheduler:
         self, settings: Settings, isolate: bool = True, on_progress: Callable[[int], object] = bool
     ) -> None:
         self._settings, self._isolate, self.on_progress = settings, isolate, on_progress
-        self._controls = Controls(self._control)
+        self._controls, self._idle_controls = Controls(self._control), Idle(_IDLE_CONTROLS)
         self._executors: list[Executor] = []
         self._latest: Target | None = None
         self.is_cancelled = False
@@ -123,7 +126,7 @@ class Scheduler:
 
     def _control(self, family: Family, is_local: bool) -> Executor:
         kind = WorkerExecutor if self._isolate and not is_local else LocalExecutor
-        return self._kept(kind(family, self._settings))
+        return self._kept(kind(family, self._settings, idle=self._idle_controls))
 
     def _open(self, target: Target, isolated: bool) -> Executor | None:
         """None, with the address dropped, if a worker does not find the caller's object there."""

@@ -15,27 +15,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from subclass_lab import _files
-from subclass_lab._outcomes import Outcome, stopped
-from subclass_lab._process import Died, RemoteError, TimedOut
 from subclass_lab.fuzz.program import Program
+from subclass_lab.processes.stops import Died, RemoteError, TimedOut, stopped
 from subclass_lab.results import FINDINGS, LabError, Report, Result, findings, printable
-from subclass_lab.runner.blame import Controls
-from subclass_lab.runner.cells import Cell
+from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.launcher import on_ranks
 from subclass_lab.runner.plan import Plan, Target
-from subclass_lab.subject.address import Address
+from subclass_lab.user_files import access
+from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.cells import Cell
+from subclass_lab.vocabulary.outcomes import STOPS, Outcome
 
 _CELLS_TRIED = 4  # of one finding
 _NAME_LENGTH = 110
-_STOPS = ("crash", "timeout")
 _WRITING_SECONDS = 60.0
 
 
 def prepare(directory: Path) -> None:
-    _files.make_directory(directory)
-    _files.require_writable(directory / "script.py", "scripts")
+    access.make_directory(directory)
+    access.require_writable(directory / "script.py", "scripts")
 
 
 class ScriptJob(NamedTuple):
@@ -59,7 +58,7 @@ class ScriptJob(NamedTuple):
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         assert target.profile
-        for cell in self.cells[: 1 if self.first.kind in _STOPS else _CELLS_TRIED]:
+        for cell in self.cells[: 1 if self.first.kind in STOPS else _CELLS_TRIED]:
             result, number, witness = target.verdicts[cell.id]
             if witness:
                 family, trial, theirs = witness
@@ -84,10 +83,10 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
     executor = executor.for_cell(cell)
     if cell.ranks:
         return None if cell.source else _of_ranks(executor, cell, kind)
-    if not executor.is_isolated and (kind in _STOPS or cell.can_crash_torch):
+    if not executor.is_isolated and (kind in STOPS or cell.can_crash_torch):
         return None
     with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
-        if kind not in _STOPS:
+        if kind not in STOPS:
             return executor.call("script", cell, number, timeout=5 * limit + _WRITING_SECONDS)
         with tempfile.TemporaryDirectory(prefix="lab-") as folder:
             kept = Path(folder, "drafts")
@@ -115,7 +114,7 @@ def _of_ranks(group: Executor, cell: Cell, kind: str | None) -> str | None:
 
 
 def of_program(executor: Executor, program: Program, outcome: Outcome) -> str:
-    stops = outcome.ending in _STOPS
+    stops = outcome.ending in STOPS
     drafts = executor.call("fuzz", "drafts", program, stops, timeout=_WRITING_SECONDS)
     limit = executor.settings.timeout
     return (stops and _stopping(executor, drafts, limit, outcome.ending)) or drafts[-1]
@@ -151,7 +150,7 @@ def saved(report: Report, plan: Plan, directory: Path) -> Report:
                 text = importing(target.scripts[source.id], roots | target.profile.roots, directory)
                 text = _with_its_specimen(text, target.address, directory)
                 path = directory / _file_name(source)
-                _files.write(path, _header(source, report) + text, "script")
+                access.write(path, _header(source, report) + text, "script")
                 paths |= dict.fromkeys(finding, str(path))
     results = [dataclasses.replace(r, repro=paths[r]) if r in paths else r for r in report.results]
     return dataclasses.replace(report, results=tuple(results))

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from subclass_lab.results import LabError, matches
-from subclass_lab.runner.cells import Cell
+from subclass_lab.results import LabError
+from subclass_lab.vocabulary.cells import Cell, matches
 
 Selectors = str | Iterable[str] | None
 

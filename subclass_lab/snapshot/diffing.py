@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from subclass_lab._causes import Aspect
 from subclass_lab.snapshot.taking import Elements, Snapshot
+from subclass_lab.vocabulary.causes import Aspect
 
 
 @dataclass(frozen=True)

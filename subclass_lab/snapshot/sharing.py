@@ -62,3 +62,11 @@ def _mutable(obj: Any) -> bool:
         return True
     frozen = cls.__setattr__ is not object.__setattr__
     return not frozen and not issubclass(cls, Tensor) and bool(walking.attributes(obj))
+
+
+@InScripts.LEFT_OUT
+def is_a_copy(view: Tensor, base: Tensor) -> bool:
+    """Whether the largest tensor inside the view has memory of its own. Scales may be shared."""
+    memory = tensors_with_memory(view)
+    largest = max(memory, key=lambda path: memory[path].numel(), default=None)
+    return largest is not None and largest not in shared_memory(base, view)

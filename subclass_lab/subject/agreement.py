@@ -3,17 +3,15 @@
 What the lab does next depends on what it read, and a rank that goes on alone waits for ever.
 """
 
-from __future__ import annotations
-
 import zlib
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from subclass_lab import _ledger
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, distributed
+from subclass_lab.cell.ledger import current_ledger
 
 T = TypeVar("T", Tensor, float)
 
@@ -26,7 +24,7 @@ def as_on_rank_0(value: T) -> T:
         first, *others = distributed.on_each_rank(here, _digest(here))
     if not others:
         return value
-    if (ledger := _ledger.current()) and not ledger.read_apart:
+    if (ledger := current_ledger()) and not ledger.read_apart:
         ledger.read_apart = first, others, ledger.program
     return first.to(value.device) if isinstance(value, Tensor) else first
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._process import is_ctrl_c
-from subclass_lab._signals import described
+from subclass_lab.cell.thrown import described
 from subclass_lab.info import SubclassInfo
+from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.results import LabError
 from subclass_lab.subject import inference
 from subclass_lab.subject.instances import Recipe, Subject

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, refusable
+from subclass_lab.cell.signals import Skip, may_refuse, refusable
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.transports import Reducer
+from subclass_lab.vocabulary.checks import Param
 
 Form = Callable[[Subject], Any]
 Make = Callable[[int], Any]  # from a variant number to an instance
@@ -77,6 +77,7 @@ _FORMS: dict[str, Any] = {
     "meta": lambda subject: subject.wrap(subject.recipe.dense().to("meta")),
 }
 FORM = Param("form", _FORMS)
+USUAL_FORM = ("form", "resized")
 
 
 # Round trips treat every rank alike, so only operations are tried on these.
@@ -94,7 +95,7 @@ def fresh_then_copied(reducer: Reducer, make: Callable[[], Any]) -> Iterator[Any
     """
     yield make()
     copies = []
-    with contextlib.suppress(Exception):
+    with may_refuse():
         copies.append(reducer.deepcopy(make()))
     yield from copies
 

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from subclass_lab import _ledger
-from subclass_lab._causes import Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Repeated, Skip, refusable, summarize
 from subclass_lab._torch import dispatch, randomness, shell
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.ledger import current_ledger, writing_to
+from subclass_lab.cell.signals import Repeated, Skip, may_refuse, refusable
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
 from subclass_lab.subject import inference
 from subclass_lab.subject.agreement import as_on_rank_0
 from subclass_lab.subject.specimen import NEEDS_A_FACTORY, VARIANT_SEED
+from subclass_lab.vocabulary.causes import Fault
 
 Shape = tuple[int, ...]
 PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
@@ -36,7 +37,7 @@ def seed_everything(seed: int) -> None:
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """For what the lab asks on the side. The cell under way neither shapes it nor notices it."""
-    with randomness.restoring(), _ledger.writing_to(None):
+    with randomness.restoring(), writing_to(None):
         seed_torch(0)
         with torch.inference_mode(False), torch.enable_grad():
             yield
@@ -124,7 +125,7 @@ class Subject:
         if dtype not in self._errors:
             self._errors[dtype] = 0.0
             for measure in (self._error_of_factory, self._error_of_copy):
-                with contextlib.suppress(Exception), probing(), torch.no_grad():
+                with may_refuse(), probing(), torch.no_grad():
                     if (error := measure(dtype, 0)) < inference.LOSSY_LIMIT:
                         # One small input may happen to round well.
                         more = [measure(dtype, variant) for variant in range(1, 6) if error]
@@ -156,7 +157,7 @@ class Subject:
     def _takes_a_step(self) -> bool:
         """Whether it gets a gradient, and a step by that gradient moves it."""
         for loss in (lambda x: x * self.plain(), lambda x: F.linear(self.plain(), x)):
-            with contextlib.suppress(Exception), probing():
+            with may_refuse(), probing():
                 x = self.parameter(self.recipe.build(), True)
                 before = self.read(x)
                 loss(x).sum().backward()
@@ -196,7 +197,7 @@ class Subject:
 
     @functools.cached_property
     def can_be_a_parameter(self) -> bool:
-        with contextlib.suppress(Exception), probing():
+        with may_refuse(), probing():
             if not issubclass(self.cls, torch.nn.Parameter):
                 torch.nn.Parameter(self.make(), False)
             return True
@@ -249,8 +250,6 @@ class Subject:
             if kind not in self._readable and not instance.is_meta and self.has_values:
                 self.read(instance)
                 self._readable.add(kind)
-        except Skip:
-            raise
         except Exception as error:
             raise Skip(f"it takes no such input ({summarize(error)[:80]})") from None
         if type(instance) is not self.cls:
@@ -301,7 +300,7 @@ class Subject:
     @InScripts.LEFT_OUT
     def can_use(self, instance: Tensor) -> bool:
         """Whether ``use`` works on it. If not, it says nothing about a copy."""
-        with contextlib.suppress(Exception), torch.no_grad():
+        with may_refuse(), torch.no_grad():
             if self.info.use:
                 self.read_all(self.info.use(instance))
                 return True
@@ -319,5 +318,5 @@ class Subject:
 
 @InScripts.LEFT_OUT
 def _note_comparison() -> None:
-    if ledger := _ledger.current():
+    if ledger := current_ledger():
         ledger.has_compared = True

@@ -1,7 +1,5 @@
 """The attributes of an instance that say something about its value, and do not encode it."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 
@@ -10,8 +8,8 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip
 from subclass_lab._torch import shell
+from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.subject import traits
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
@@ -39,7 +37,7 @@ def edit_labels(subject: Subject, x: Tensor, with_numbers: bool = False) -> list
             continue
         if new is None or name in ignored or any(snapshot.is_under(p, [name]) for p in ignored):
             continue
-        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+        with may_refuse(), contextlib.ExitStack() as undo:
             setattr(x, name, new)
             undo.callback(setattr, x, name, old)
             if identical(subject.read(x), value):
@@ -76,7 +74,7 @@ def labels_of(subject: Subject, x: Tensor) -> dict[str, Any]:
 @traits.trait
 def with_an_entry_for_each_row(subject: Subject) -> tuple[str, ...]:
     """The attributes that are as long as the instance, whatever its length."""
-    with contextlib.suppress(Exception):
+    with may_refuse():
         rows, *rest = subject.recipe.shape
         both = subject.make(), subject.make_shaped((2 * rows + 1, *rest))
         first, second = (
@@ -100,6 +98,6 @@ def _encodes(subject: Subject, x: Tensor, name: str) -> bool:
         return False
     if shell.kind_of(part) is not shell.ShellKind.STORAGE:
         return True
-    with contextlib.suppress(Exception), scribbled(part):
+    with may_refuse(), scribbled(part):
         return not identical(subject.read(x), value)
     return True

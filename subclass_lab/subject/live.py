@@ -1,6 +1,5 @@
 """The kinds of subclass that an instance, a module or a state dict holds."""
 
-import contextlib
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from subclass_lab import snapshot
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.signals import may_refuse
 from subclass_lab.results import LabError
 from subclass_lab.snapshot import walking
 from subclass_lab.snapshot.geometry import is_packed
@@ -132,7 +132,7 @@ def _packed(copy: Tensor) -> Tensor:
     """The checks make views of their own. With gaps or overlaps, plain tensors fail them too."""
     if shell.kind_of(copy) is shell.ShellKind.INTERNAL or is_packed(copy):
         return copy
-    with contextlib.suppress(Exception), dispatch.with_subclass_functions():
+    with may_refuse(), dispatch.with_subclass_functions():
         if type(packed := copy.contiguous()) is type(copy):
             return packed
     return copy

@@ -1,11 +1,11 @@
 """All that a declaration or an inference switches off, in words for the report."""
 
-import contextlib
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from subclass_lab import snapshot
+from subclass_lab.cell.signals import may_refuse
 from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
 
@@ -15,7 +15,7 @@ _PATHS_NAMED = 4
 def switched_off(subject: Subject) -> list[str]:
     found: list[str] = []
     for notes in (_of_values, _of_tolerance, _of_the_device, _of_behaviour, _of_state):
-        with contextlib.suppress(Exception):  # the cells report what it raises
+        with may_refuse():  # the cells report what it raises
             found.extend(notes(subject))
     return found
 

@@ -1,6 +1,5 @@
 """Copies of live tensors that run none of their class's code, which is what is in doubt."""
 
-import contextlib
 import copy
 import io
 import operator
@@ -13,6 +12,7 @@ from torch import Tensor
 from subclass_lab import reducers, snapshot
 from subclass_lab._torch import distributed, files, shell
 from subclass_lab._torch.shell import ShellKind
+from subclass_lab.cell.signals import may_refuse
 from subclass_lab.reducers import rebuild_v1
 from subclass_lab.reducers._reduce import Call
 
@@ -71,7 +71,7 @@ def _bare(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    with contextlib.suppress(Exception):
+    with may_refuse():
         return copy.deepcopy(value, memo)
     # Something in it, such as a lock, cannot be copied. That alone is shared.
     if type(value) is dict:

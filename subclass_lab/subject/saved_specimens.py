@@ -6,11 +6,11 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from subclass_lab._signals import described
+from subclass_lab.cell.thrown import described
 from subclass_lab.results import LabError
-from subclass_lab.subject.address import ImportCode, roots_for
 from subclass_lab.subject.replicas import CannotCopy, pickled
 from subclass_lab.subject.specimen import Specimen
+from subclass_lab.vocabulary.address import ImportCode, roots_for
 
 
 def save(member: Any, folder: str | None) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._signals import Skip
+from subclass_lab.cell.signals import Skip
 from subclass_lab.subject.replicas import replica
 
 NEEDS_A_FACTORY = "it needs a factory: a live instance has one shape and dtype; give a from_dense"

@@ -15,14 +15,14 @@ from typing import Any
 
 from torch import Tensor
 
-from subclass_lab._process import is_ctrl_c
-from subclass_lab._signals import described
+from subclass_lab.cell.thrown import described
 from subclass_lab.info import SubclassInfo
+from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.results import LabError
 from subclass_lab.subject import live, saved_specimens
-from subclass_lab.subject.address import Address, ImportCode, import_statement, root_of
 from subclass_lab.subject.building import Given
 from subclass_lab.subject.specimen import Specimen
+from subclass_lab.vocabulary.address import Address, ImportCode, import_statement, root_of
 from subclass_lab.zoo import subclass_db
 
 ZOO = "subclass_lab.zoo:subclass_db"

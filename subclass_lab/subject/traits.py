@@ -1,6 +1,5 @@
 """Facts about a class that decide which checks apply to it, each found out once."""
 
-import contextlib
 import functools
 import inspect
 import math
@@ -10,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Repeated, Skip
 from subclass_lab._torch import shell
+from subclass_lab.cell.signals import Repeated, Skip, may_refuse
 from subclass_lab.snapshot.sharing import tensors_with_memory
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.vocabulary.causes import Aspect, Fault
 
 T = TypeVar("T")
 _MOST_LISTED = 2**16
@@ -44,7 +43,7 @@ def is_masked(subject: Subject) -> bool:
     value = subject.read(instance)
     for mask in tensors_with_memory(instance).values():
         if mask.dtype is torch.bool and mask.shape == value.shape and mask is not instance:
-            with contextlib.suppress(Exception):
+            with may_refuse():
                 mean = subject.read(instance.mean())
                 parts = (value[mask].mean(), value[~mask].mean())
                 if not mean.allclose(value.mean()) and any(map(mean.allclose, parts)):
@@ -56,7 +55,7 @@ def is_masked(subject: Subject) -> bool:
 def holds_two_values(subject: Subject) -> bool:
     """Whether it computes on two inner tensors alike, and they differ."""
     instance = subject.make()
-    with contextlib.suppress(Exception):
+    with may_refuse():
         before, after = (tensors_with_memory(x) for x in (instance, instance + 1))
         added = [(inner, after[path]) for path, inner in before.items() if path in after]
         values = [old for old, new in added if old.shape == subject.shape and new.equal(old + 1)]
@@ -71,7 +70,7 @@ def is_keyed(subject: Subject) -> bool:
         return subject.info.keyed
     instance = subject.make()
     for look_up in (lambda key: instance[key], lambda key: instance.select(0, key)):
-        with contextlib.suppress(Exception):
+        with may_refuse():
             rows = subject.read(instance)
             subject.read(look_up(len(rows) + 1))
             return not any(subject.read(look_up(i)).equal(row) for i, row in enumerate(rows))
@@ -81,7 +80,7 @@ def is_keyed(subject: Subject) -> bool:
 @trait
 def stands_for_another_tensor(subject: Subject) -> bool:
     """Whether ``to_dense`` gives another shape, as an edge list gives its matrix."""
-    with contextlib.suppress(Exception):
+    with may_refuse():
         return tuple(subject.make().to_dense().shape) != subject.shape
     return False
 
@@ -113,7 +112,7 @@ def takes_writes(subject: Subject) -> bool:
     """False if even ``mul_`` is silently ignored, which then explains every other lost write."""
     instance = subject.make()
     before = subject.read(instance)
-    with contextlib.suppress(Exception):
+    with may_refuse():
         instance.mul_(2)
         return subject.is_blank or not identical(subject.read(instance), before)
     return True
@@ -137,7 +136,7 @@ def require_a_linear_weight(subject: Subject) -> None:
 def drops_keywords(subject: Subject) -> bool:
     """Whether unrelated operators all ignore theirs, which no one handler can explain."""
     x, read = subject.make(), subject.read
-    with contextlib.suppress(Exception):
+    with may_refuse():
         pairs = [
             (torch.sub(x, x, alpha=3), torch.sub(x, x)),
             (torch.div(x, 3, rounding_mode="floor"), torch.div(x, 3)),
@@ -150,7 +149,7 @@ def drops_keywords(subject: Subject) -> bool:
 @trait
 def cuts_the_graph(subject: Subject) -> bool:
     """Whether unrelated operators all give results outside autograd."""
-    with contextlib.suppress(Exception), torch.enable_grad():
+    with may_refuse(), torch.enable_grad():
         x = subject.make(requires_grad=True)
         return not any(result.requires_grad for result in (x * 2, x.sin(), x.sum()))
     return False
@@ -158,7 +157,7 @@ def cuts_the_graph(subject: Subject) -> bool:
 
 @trait
 def clone_loses_the_type(subject: Subject) -> bool:
-    with contextlib.suppress(Exception):
+    with may_refuse():
         return shell.has_dispatch(subject.cls) and type(subject.make().clone()) is not subject.cls
     return False
 
@@ -190,7 +189,7 @@ def changed_by_reading(subject: Subject) -> frozenset[str]:
     instance = subject.make()
     before = subject.snapshot(instance)
     for read in (*_READS, subject.read):
-        with contextlib.suppress(Exception), torch.no_grad():
+        with may_refuse(), torch.no_grad():
             read(instance)
     paths = set()
     for change in snapshot.diff(before, subject.snapshot(instance)):
@@ -207,7 +206,7 @@ def set_by_each_operation(subject: Subject) -> frozenset[str]:
     """Paths where every operation leaves another value: its own name, or a serial number."""
     seen: dict[str, set[str]] = {}
     for operation in _SAME_VALUE:
-        with contextlib.suppress(Exception), torch.no_grad():
+        with may_refuse(), torch.no_grad():
             instance = subject.make()
             before = subject.snapshot(instance)
             for change in snapshot.diff(before, subject.snapshot(operation(instance))):

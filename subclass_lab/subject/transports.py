@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from subclass_lab import reducers, snapshot
-from subclass_lab._check import Param
-from subclass_lab._signals import Skip
+from subclass_lab.cell.signals import Skip
+from subclass_lab.vocabulary.checks import Param
 
 
 @dataclass(frozen=True)

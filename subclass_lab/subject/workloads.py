@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from subclass_lab._signals import Refused, Signal, Skip
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Refused, Skip
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 
@@ -62,8 +62,6 @@ def workload(subject: Subject) -> Workload:
             with torch.enable_grad():
                 if any(gradient is not None for gradient in candidate.gradients()):
                     return candidate
-        except Signal:
-            raise
         except Exception as error:
             refusals.append(Refused.of(error))
     raise refusals[0] if refusals else Skip("no gradient flows through it")

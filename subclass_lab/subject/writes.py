@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._check import Param
 from subclass_lab._script_forms import script_form_of
-from subclass_lab._signals import Raised, Refused, Skip, refusal
 from subclass_lab._torch import modules, shell
+from subclass_lab.cell.signals import Raised, Refused, Skip, refusal
 from subclass_lab.subject.inference import LARGEST_INTEGER, identical, is_inexact
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.checks import Param
 
 # Writes to its first argument. The second is another tensor of the same type and shape.
 Write = Callable[[Any, Any], object]

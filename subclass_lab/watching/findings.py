@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from subclass_lab import _location
-from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._torch import dispatch, operators
-from subclass_lab.oracle.calls import Flaw
-from subclass_lab.oracle.traces import Trace
+from subclass_lab.cell import location
+from subclass_lab.oracle.operators import traits_of
 from subclass_lab.results import printable
 from subclass_lab.subject import inference
-from subclass_lab.subject.address import roots_for
 from subclass_lab.subject.replicas import CannotCopy, pickled
+from subclass_lab.vocabulary.address import roots_for
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.watching.comparing import Sighting
 from subclass_lab.watching.reading import Readers
+from subclass_lab.watching.traces import Trace
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _MOST_OF_A_LIST = 4
@@ -83,7 +84,9 @@ class Finding(NamedTuple):
     repro: str | None = None
 
 
-def finding_of(trace: Trace, flaw: Flaw, readers: Readers, trained: Sequence[bool] = ()) -> Finding:
+def finding_of(
+    trace: Trace, flaw: Sighting, readers: Readers, trained: Sequence[bool] = ()
+) -> Finding:
     name = dispatch.name_of_operator(trace.func)
     message = f"{name}({_arguments(trace)}): {_part(flaw)}: {flaw.problem}"
     try:
@@ -91,7 +94,7 @@ def finding_of(trace: Trace, flaw: Flaw, readers: Readers, trained: Sequence[boo
         script = _script(trace, flaw, readers, modules, trained)
     except CannotCopy as problem:
         operands, script, message = b"", None, f"{message}. There is no script, since {problem}"
-    return Finding(_cause(name, flaw), flaw.is_mild, message, _users_line(), script, operands)
+    return Finding(_cause(trace.func, flaw), flaw.is_mild, message, _users_line(), script, operands)
 
 
 def _arguments(trace: Trace) -> str:
@@ -108,7 +111,7 @@ def _arguments(trace: Trace) -> str:
     return ", ".join([*map(shown, args), *named]).replace("torch.", "")
 
 
-def _part(flaw: Flaw) -> str:
+def _part(flaw: Sighting) -> str:
     if flaw.operand is None or flaw.is_shared:
         return "its result" if flaw.output is None else f"its result {flaw.output + 1}"
     part = f"its tensor {flaw.operand + 1}"
@@ -117,7 +120,7 @@ def _part(flaw: Flaw) -> str:
     return part if flaw.is_written else f"{part}, which it should leave alone"
 
 
-def _cause(operator: str, flaw: Flaw) -> Cause:
+def _cause(func: Any, flaw: Sighting) -> Cause:
     if flaw.is_shared:
         return Cause(Fault.RESULTS_SHARE)
     aspect = flaw.problem.aspect
@@ -126,8 +129,7 @@ def _cause(operator: str, flaw: Flaw) -> Cause:
         return Cause(Fault.VIEWS_ARE_COPIES if flaw.is_through_a_view else Fault.WRITES_ARE_LOST)
     if aspect in shared:
         return Cause(shared[aspect])
-    name = operator.split(".")[1 if operator.startswith("aten.") else -1]
-    return Cause(Fault.WRONG_OPERATOR, name.removeprefix("_foreach_").strip("_"))
+    return Cause(Fault.WRONG_OPERATOR, traits_of(func).family.removeprefix("foreach_"))
 
 
 def _users_line() -> str | None:
@@ -138,10 +140,10 @@ def _users_line() -> str | None:
         (code.co_filename, line)
         for code, line in stack
         if not (code.co_filename.startswith(("<frozen", torchs)) or "__torch_" in code.co_name)
-        if not _location.is_labs(code.co_filename)
+        if not location.is_labs(code.co_filename)
     ]
     for file, line in sorted(frames, key=lambda frame: _is_installed(frame[0])):
-        return f"{_location.short_path(file)}:{line}: {linecache.getline(file, line).strip()}"
+        return f"{location.short_path(file)}:{line}: {linecache.getline(file, line).strip()}"
     return None
 
 
@@ -150,7 +152,7 @@ def _is_installed(file: str) -> bool:
 
 
 def _script(
-    trace: Trace, flaw: Flaw, readers: Readers, modules: set[str], trained: Sequence[bool]
+    trace: Trace, flaw: Sighting, readers: Readers, modules: set[str], trained: Sequence[bool]
 ) -> str:
     definitions = ""
     if "__main__" in modules:

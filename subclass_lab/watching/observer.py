@@ -16,17 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch import dispatch, handlers, randomness, shell
 from subclass_lab._torch.shell import ShellKind
-from subclass_lab.oracle import calls
-from subclass_lab.oracle.operators import is_a_copy
-from subclass_lab.oracle.traces import Trace, twins_for
+from subclass_lab.cell.signals import Signal, Skip
+from subclass_lab.cell.thrown import summarize
+from subclass_lab.oracle.calls import on_twins
+from subclass_lab.snapshot.sharing import is_a_copy
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
-from subclass_lab.watching import sampling
+from subclass_lab.watching import comparing, sampling
 from subclass_lab.watching.findings import Finding, finding_of
 from subclass_lab.watching.reading import Readers
+from subclass_lab.watching.traces import Trace, twins_for
 
 _OUTSIDE, _IN_A_FUNCTION, _BELOW = range(3)
 _MOST_BYTES = 2**28
@@ -137,19 +138,21 @@ class Observer:
             with handlers.as_at_the_top_level():
                 after, result = replica(((tuple(live.after[0]), live.after[1]), live.result))
                 trace = live._replace(after=after, result=result)
-                twins = twins_for(replica(trace.before), read)
+                twins = dispatch.tensors_in(twins_for(replica(trace.before), read))
             with dispatch.without_dispatch_modes():  # but under the program's autocast
-                expected = calls.on_twins(trace.func, twins)
+                expected = on_twins(trace.perform, twins)
             is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
             with handlers.as_at_the_top_level():
-                flaw = calls.flaw_in(trace, twins, expected, read)
+                flaw = comparing.flaw_in(trace, twins, expected, read)
                 self._follow_views(live, trace)
                 tensors = dispatch.tensors_in(live.after)
                 trained = [shell.raw_property(x, "requires_grad") for x in tensors]
                 if not flaw and is_first and not getattr(trace.func, "is_view", False):
-                    flaw = calls.flaw_in_the_memory(trace, twins, expected, read)
+                    flaw = comparing.flaw_in_the_memory(trace, twins, expected, read)
                 if not flaw and is_first and is_above_autograd and needs_gradients and not is_cast:
-                    flaw = calls.flaw_in_gradients(trace, trained, read) if any(trained) else None
+                    flaw = (
+                        comparing.flaw_in_gradients(trace, trained, read) if any(trained) else None
+                    )
                 record.compared += 1
                 if flaw and not (flaw.is_mild and record.finding):
                     found = finding_of(trace, flaw, self.readers, trained)
@@ -172,7 +175,7 @@ class Observer:
                 old, new = (dispatch.tensors_in(one)[n] for one in (trace.before, trace.after))
                 record = self.records[origin.cls, origin.func]
                 if not (record.finding or identical(*map(self.readers.read, (old, new)))):
-                    flaw = calls.flaw_in_the_view(origin, trace.func, self.readers.read)
+                    flaw = comparing.flaw_in_the_view(origin, trace.func, self.readers.read)
                     if flaw:
                         record.finding = self._on_finding(finding_of(origin, flaw, self.readers))
 
@@ -185,7 +188,7 @@ class Observer:
                 yield
         except (Skip, CannotCopy) as reason:
             record.skipped[str(reason)] += 1
-        except Exception as error:
+        except (Exception, Signal) as error:
             record.skipped[f"comparing it raised {summarize(error)[:100]}"] += 1
         finally:
             self._sampler.seconds_spent += time.monotonic() - start

@@ -39,7 +39,7 @@ def run(script: Path, arguments: Sequence[str], watch: Watch, finish: Callable[[
     parent = os.getpid()
 
     def end_by(number: int, frame: object = None) -> None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # the signal must be passed on, whatever happens
             if os.getpid() == parent:
                 finish(False)
             sys.stdout.flush()

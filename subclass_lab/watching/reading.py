@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from subclass_lab._signals import Skip
+from subclass_lab.cell.signals import Skip
 from subclass_lab.subject import inference
 from subclass_lab.zoo import subclass_db
 

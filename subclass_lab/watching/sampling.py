@@ -1,6 +1,5 @@
 """Which calls can be compared, and which of those are."""
 
-import functools
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, operators
+from subclass_lab._torch import dispatch
+from subclass_lab.oracle.operators import traits_of
 
 _MOST_COMBINATIONS = 100_000
 _ALWAYS = frozenset(32**n for n in range(8))
@@ -16,35 +16,15 @@ _FEW_COMBINATIONS = 64  # until then each second call is compared too, where a s
 # Other repeats are compared while all comparisons have taken no longer than this.
 _GRACE_SECONDS, _SHARE_OF_THE_TIME = 0.5, 0.05
 _LARGEST_DIMENSION = 4  # a larger int is taken for an index or a size
-_OF_MEMORY = ("empty", "strided", "resize", "storage", "pin", "stream")
-_ITS_OWN_MEANING = ("to_dense", "dequantize", "values", "indices", "coalesce", "set", "data")
-_NO_OPERATION = ("backward", "requires_grad", "retain_grad", "retains_grad", "len", "str", "format")
-_OTHER_NAMES = ("getitem", "setitem", "truediv", "floordiv", "mod", "invert", "type", "cpu", "cuda")
-_CASTS = ("float", "double", "half", "bfloat16", "int", "long", "bool", "tolist")
-_OF_FUNCTIONS = ("torch.nn.functional", "torch.functional")
 NOT_AN_OPERATION = "it computes nothing"
 
 
-@functools.lru_cache(maxsize=8192)
 def why_not(func: Any) -> str | None:
     """Why no call of it can be compared. It must be safe to run again, on twins."""
-    overloads = operators.overloads_of(func)
-    name = overloads[0].overloadpacket.__name__ if overloads else getattr(func, "__name__", "")
-    bare, home = name.strip("_"), getattr(func, "__module__", None) or "torch"
-    if dispatch.names_a_query(bare) or bare.startswith("is_") or bare in _NO_OPERATION:
-        return NOT_AN_OPERATION
-    if overloads and overloads[0].namespace not in ("aten", "prims"):
+    traits = traits_of(func)
+    if traits.computes and traits.is_foreign:
         return "it is no ATen operator"
-    if not overloads:
-        if home.startswith("torch.distributed") or home.partition(".")[0] != "torch":
-            return "it is no ATen operator"
-        names = (bare, bare[1:]) if name.startswith(("__r", "__i")) else (bare, name)
-        is_known = any(n in _OTHER_NAMES + _CASTS or operators.is_aten(n) for n in names)
-        if name in ("__get__", "__set__") or not (is_known or home in _OF_FUNCTIONS):
-            return NOT_AN_OPERATION
-    if bare in _ITS_OWN_MEANING or any(word in bare for word in _OF_MEMORY):
-        return "it is about memory, and not values"
-    return None
+    return traits.why_not if traits.computes and traits.is_known else NOT_AN_OPERATION
 
 
 def combination_of(values: Any) -> Hashable:

@@ -12,10 +12,10 @@ from typing import Self
 
 import torch
 
-from subclass_lab import _files
 from subclass_lab._torch import dispatch, handlers, shell
+from subclass_lab.diagnosis import advice
 from subclass_lab.results import BUILD_ID, LabError, Report, Result, plural, printable
-from subclass_lab.runner.advice import ADVICE
+from subclass_lab.user_files import access
 from subclass_lab.watching import sampling
 from subclass_lab.watching.findings import Finding
 from subclass_lab.watching.observer import Observer, Record
@@ -32,7 +32,7 @@ class Watch:
 
     def __init__(self, repro_dir: str | os.PathLike[str] | None, strict: bool) -> None:
         if repro_dir:
-            _files.make_directory(Path(repro_dir))
+            access.make_directory(Path(repro_dir))
         self._folder, self._strict = repro_dir and Path(repro_dir).absolute(), strict
         self._observer = Observer(self._saved)
         self._graphs_before, self._graphs = 0, 0
@@ -83,7 +83,7 @@ class Watch:
             os.close(handle)
             Path(path).with_suffix(".pickle").write_bytes(finding.operands)
             said = printable(" ".join(f"{finding.message}, at {finding.location}".split()))
-            _files.write(Path(path), f"#\n#\n# Seen: {said}\n\n{finding.script}", "script")
+            access.write(Path(path), f"#\n#\n# Seen: {said}\n\n{finding.script}", "script")
             finding = finding._replace(repro=path)
         return finding._replace(operands=b"")
 
@@ -142,7 +142,6 @@ def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record
         if record.compared:
             return Result(*cell, "pass", message=counts, rule=RULE, operator=operator)
         return Result(*cell, "skip", message=_why_skipped(record), rule=RULE, operator=operator)
-    advice = ADVICE[finding.cause.fault]
     return Result(
         *cell,
         "warn" if finding.is_mild else "fail",
@@ -150,9 +149,9 @@ def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record
         finding.message,
         location=finding.location,
         rule=RULE,
-        fix=f"{advice.fix} {advice.wrapper_fix * shell.has_dispatch(cls)}".strip(),
+        fix=advice.fix_for(finding.cause, None, shell.has_dispatch(cls)),
         cause=str(finding.cause),
         operator=operator,
         repro=finding.repro,
-        heading=advice.heading.format(about=finding.cause.about),
+        heading=advice.heading_for(finding.cause),
     )

@@ -9,15 +9,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from subclass_lab._control_flags import (
+from subclass_lab._torch import compiler, dispatch, shell
+from subclass_lab.info import SubclassInfo
+from subclass_lab.vocabulary.profiles import (
     BREAKS_GRAPHS,
     CALLS_DIRECTLY,
     FORWARDS,
     IS_A_VIEW,
     MIRRORS_BITS,
 )
-from subclass_lab._torch import compiler, dispatch, shell
-from subclass_lab.info import SubclassInfo
 
 FlagItems = tuple[tuple[str, Any], ...]
 

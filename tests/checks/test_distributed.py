@@ -16,12 +16,12 @@ from broken.rewriting import Rewriting
 from lab import TESTS, cells, judged, require_a_sound_torch, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._areas import LOOPBACK
 from subclass_lab._torch.distributed import fsdp_can_gather
 from subclass_lab.results import findings
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject import targets
+from subclass_lab.vocabulary.areas import LOOPBACK
+from subclass_lab.vocabulary.cells import Settings
 from subclass_lab.zoo import QuantizedTensor
 
 pytestmark = pytest.mark.slow

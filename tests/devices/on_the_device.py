@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.simulated.holes import NotSimulated
+from subclass_lab.oracle.operators import traits_of
 from subclass_lab.oracle.values import mismatch
 
 VALUES = torch.arange(6.0).view(2, 3)
@@ -160,7 +161,7 @@ def test_every_operator_agrees_with_the_cpu(sim_device):
         dtypes = [
             d for d in (torch.float32, torch.int64, torch.complex64) if op.supports_dtype(d, "cpu")
         ]
-        if opinfo.gives_unwritten_memory(op):
+        if traits_of(op.name).why_not:
             continue
         for dtype, variant in itertools.product(dtypes, filter(None, (op.op, op.inplace_variant))):
             trains = dtype is torch.float32

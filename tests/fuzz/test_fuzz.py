@@ -11,15 +11,16 @@ from broken.serialization import ForgetsTags
 from lab import TESTS, hosting, invoke
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, fuzz_subclass, parametrize_with_fuzzing, zoo
-from subclass_lab._outcomes import Outcome
 from subclass_lab._torch import dispatch
 from subclass_lab.fuzz.pool import Pool
 from subclass_lab.fuzz.program import FAMILIES, Step
 from subclass_lab.fuzz.search import Search
-from subclass_lab.runner.blame import Controls
-from subclass_lab.runner.cells import Family, Settings
+from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject.building import build_subject
+from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.profiles import Family
 
 aten = torch.ops.aten
 PATIENT = 120  # a search ends with its first finding, and the seed decides when that comes

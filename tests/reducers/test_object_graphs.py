@@ -47,7 +47,16 @@ def test_importing_the_layer_pulls_in_torch_alone():
         "print(sorted(m for m in new if not m.startswith(('torch', 'subclass_lab.reducers', 'subclass_lab._torch'))))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    plain_data = ["subclass_lab._areas", "subclass_lab._atomic", "subclass_lab._script_forms"]
+    plain_data = [
+        f"subclass_lab.{name}"
+        for name in (
+            "_script_forms",
+            "user_files",
+            "user_files.atomic",
+            "vocabulary",
+            "vocabulary.areas",
+        )
+    ]
     assert done.stdout == f"{['subclass_lab', *plain_data]}\n"
 
 

@@ -9,7 +9,8 @@ import tempfile
 import pytest
 import torch
 
-from subclass_lab import _atomic, reducers
+from subclass_lab import reducers
+from subclass_lab.user_files import atomic
 
 OLD, NEW = {"w": torch.zeros(3000)}, {"w": torch.ones(9000)}
 FORMATS = {
@@ -101,7 +102,7 @@ def test_a_file_that_cannot_be_renamed_over(file, monkeypatch):
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
 @pytest.mark.parametrize("failing", range(3))
 def test_a_failure_in_a_read_only_directory_leaves_it_whole(file, monkeypatch, failing, error):
-    transfer, calls, before = _atomic._transfer, [], file.path.read_bytes()
+    transfer, calls, before = atomic._transfer, [], file.path.read_bytes()
 
     def halfway(source, destination, start, end):
         calls.append(start)
@@ -111,7 +112,7 @@ def test_a_failure_in_a_read_only_directory_leaves_it_whole(file, monkeypatch, f
         transfer(source, destination, start, end)
 
     monkeypatch.setattr(os, "access", lambda path, mode: path != file.path.parent)
-    monkeypatch.setattr(_atomic, "_transfer", halfway)
+    monkeypatch.setattr(atomic, "_transfer", halfway)
     with pytest.raises(type(error)):
         file.save(NEW, file.path)
     assert file.path.read_bytes() == before
@@ -131,7 +132,7 @@ def test_a_full_disk_leaves_it_whole(linked):
 
 
 def test_an_ordinary_path_is_never_written_to_so_that_a_kill_cannot_harm_it(file, monkeypatch):
-    monkeypatch.setattr(_atomic, "_copy_over", refuse)
+    monkeypatch.setattr(atomic, "_copy_over", refuse)
     file.save(NEW, file.path)
     assert file.holds(NEW)
 

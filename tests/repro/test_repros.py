@@ -22,12 +22,12 @@ from lab import (
 )
 from sound import Grouped, Labelled, Measured, Sized
 from subclass_lab import check_subclass
-from subclass_lab._areas import AREAS, IN_A_WORKER_APART
 from subclass_lab.repro.sources import new_namespace
 from subclass_lab.results import FINDINGS
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject import targets
+from subclass_lab.vocabulary.areas import AREAS
+from subclass_lab.vocabulary.cells import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def test_script_fails_until_the_class_is_fixed(check, cls, tmp_path, monkeypatch
     assert script.count("\n") < 80
     ours = set(re.findall(r".*\bsubclass_lab\b.*", script))
     allowed = ["reducers"] * (cell.reducer == "lab" or "the-lab" in check)
-    allowed += ["simulated_device"] * (cell.area in IN_A_WORKER_APART)
+    allowed += ["simulated_device"] * (cell.conduct.may_simulate)
     assert ours <= {f"from subclass_lab import {name}" for name in allowed}
     assert "in_new_process(" in script or failure_of(host, script, tmp_path)
 

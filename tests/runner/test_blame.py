@@ -9,13 +9,14 @@ from broken.serialization import ForgetsTags
 from lab import cells, judged, statuses
 from sound import Labelled, Measured, Sized
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._causes import Aspect
-from subclass_lab._outcomes import Outcome, Symptom
+from subclass_lab.diagnosis.problem import Reruns
+from subclass_lab.diagnosis.verdicts import verdict_on
 from subclass_lab.results import explain, findings
-from subclass_lab.runner.blame import Controls
-from subclass_lab.runner.cells import Family, Profile, Settings
 from subclass_lab.runner.local_executor import LocalExecutor
-from subclass_lab.runner.verdicts import Judge
+from subclass_lab.vocabulary.causes import Aspect
+from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.outcomes import Outcome, Symptom
+from subclass_lab.vocabulary.profiles import Family, Profile
 
 POLICY = (("dispatch_sizes_strides_policy", "sizes"),)
 
@@ -103,25 +104,6 @@ def test_expected_failures_are_known_and_must_match_a_cell():
     assert "did you mean 'copy.clone-equal'" in error.message
 
 
-class Scripted:
-    settings = Settings()
-
-    def __init__(self, **outcomes):
-        self.outcomes = outcomes
-
-    def open(self):
-        pass
-
-    def run(self, cell, with_mixin=False):
-        return self.outcomes[cell.reducer]
-
-    def for_cell(self, cell):
-        return self
-
-    def call(self, method, cell, problem, timeout):
-        return problem
-
-
 PASS = Outcome("pass")
 STRIDE, VALUE = (Outcome("wrong", a, symptom=Symptom((), a)) for a in (Aspect.STRIDE, Aspect.VALUE))
 BOTH = STRIDE._replace(others=(VALUE._replace(number=1),))
@@ -133,12 +115,14 @@ def scripted_verdict(reducer, subject, control):
     [cell] = cells(f"copy.deepcopy-equal[as_param=False,reducer={reducer}]")
     profile = Profile("x", Family("wrapper", (), ()), [], {}, (), {})
 
-    def executor_for(family, is_local):
-        stock, layer = control if family == profile.family else (PASS, PASS)
-        return Scripted(torch=stock, lab=layer)
+    def on_the_subject(cell, with_mixin=False):
+        return subject[cell.reducer == "lab"]
 
-    executor = Scripted(torch=subject[0], lab=subject[1])
-    return Judge(cell, executor, profile, Controls(executor_for)).verdict().result
+    def on_a_control(family, cell):
+        return control[cell.reducer == "lab"] if family == profile.family else PASS
+
+    reruns = Reruns(on_the_subject, on_a_control, lambda *question: None)
+    return verdict_on(cell, on_the_subject(cell), profile, reruns).result
 
 
 @pytest.mark.parametrize(

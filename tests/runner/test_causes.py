@@ -12,12 +12,12 @@ from formats import Coded, Recoded
 from lab import judged, statuses
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._causes import Fault
 from subclass_lab._torch import shell
 from subclass_lab.checks import CHECKS
+from subclass_lab.diagnosis.advice import ADVICE
 from subclass_lab.reports import summary
 from subclass_lab.results import findings
-from subclass_lab.runner.advice import ADVICE
+from subclass_lab.vocabulary.causes import Fault
 
 OF_WRAPPERS = r"__torch_dispatch__|aten\.|_to_copy|return_and_correct|_make_wrapper|decompose"
 OF_WRAPPERS += "|__tensor_(un)?flatten__"

@@ -15,8 +15,9 @@ import hazards
 from broken.serialization import ForgetsTags
 from lab import COMMAND, TESTS, judged, run_command
 from sound import Measured
-from subclass_lab import SubclassInfo, _process, check_subclass, register, zoo
+from subclass_lab import SubclassInfo, check_subclass, register, zoo
 from subclass_lab._torch import files, lookup
+from subclass_lab.processes import worker
 from subclass_lab.runner import executors
 
 pytestmark = pytest.mark.slow
@@ -93,8 +94,8 @@ def test_a_stale_expected_failure_fails_the_run():
 def test_a_script_needs_no_main_guard(tmp_path, start_method):
     script = tmp_path / "my script.py"
     script.write_text(
-        "from subclass_lab import check_subclass, zoo, _process\n"
-        f"_process.START_METHOD = {start_method!r}\n"
+        "from subclass_lab import check_subclass, zoo\nfrom subclass_lab.processes import starting\n"
+        f"starting.START_METHOD = {start_method!r}\n"
         "print(repr(check_subclass(zoo.LoggingTensor, only='copy.clone-equal')))\n"
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
@@ -126,7 +127,7 @@ def test_a_signal_writes_the_partial_report_and_leaves_nothing(tmp_path, tmp_pat
 
 
 def test_endless_allocation_is_stopped(monkeypatch):
-    monkeypatch.setattr(_process, "MOST_GROWTH", 2**29)  # importing a CUDA build takes half of it
+    monkeypatch.setattr(worker, "MOST_GROWTH", 2**29)  # importing a CUDA build takes half of it
     report = check_subclass(hazards.AllocatesWithoutEnd, only=CELLS)
     assert [result.kind for result in report.results] == ["crash"] * 4 + [None] * 4
     assert "took more than 0.5 GiB" in report.results[0].message
@@ -214,4 +215,4 @@ def test_a_c_stack_does_not_hide_the_line_of_a_crash():
         "Current thread's C stack trace (most recent call first):\n"
         '  Binary file "python", at _Py_DumpStack+0x42 [0x1]\n'
     )
-    assert _process.stack_in(dump) == (("a.py", 7, "f"),)
+    assert worker.stack_in(dump) == (("a.py", 7, "f"),)

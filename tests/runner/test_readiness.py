@@ -4,10 +4,10 @@ import pytest
 
 from lab import cells, invoke
 from subclass_lab import Report, Result
-from subclass_lab._workflows import RESTS_ON, WORKFLOWS
 from subclass_lab.reports import html, junit, markdown
-from subclass_lab.results import matches
 from subclass_lab.runner.readiness import readiness_of
+from subclass_lab.vocabulary.cells import matches
+from subclass_lab.vocabulary.workflows import RESTS_ON, WORKFLOWS
 
 IDS = ["distributed.fsdp-trains[shards=even]", "distributed.fsdp-trains[shards=empty]"]
 SPLIT = {"kind": "raised", "operator": "aten.split.Tensor", "refused": ("aten.split.Tensor",)}

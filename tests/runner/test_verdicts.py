@@ -10,11 +10,11 @@ from formats import Coded, Dithered
 from lab import cells, hosting, judged, statuses
 from sound import Grouped, Labelled, Measured
 from subclass_lab import SubclassInfo
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.vocabulary.cells import Settings
 
 
 def failing_in_div(how):

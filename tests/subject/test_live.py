@@ -14,10 +14,10 @@ from on_bases import RowScaled, WrappedTagged
 from sound import Labelled, Measured
 from subclass_lab import check_subclass, fuzz_subclass, snapshot
 from subclass_lab._torch import simulated
-from subclass_lab.runner.cells import Settings
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.subject.live import specimens_in
 from subclass_lab.subject.replicas import replica
+from subclass_lab.vocabulary.cells import Settings
 
 FILE = Path(__file__).with_name("live_model.py")
 ROUND_TRIP = "serialization.save-round-trip"

@@ -11,8 +11,6 @@ Its tensors are plain, hold values, alias and train, and refuse to mix with CPU 
 ``holes``       what it cannot do
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from typing import Any
@@ -20,9 +18,9 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch.simulated import autocast, backward, generators, kernels, memory, pinning
 from subclass_lab._torch.simulated.holes import lacking
+from subclass_lab.vocabulary.areas import SIMULATED
 
 _LIBRARIES: list[torch.library.Library] = []  # a kernel lives as long as its library
 _UNCLAIMED = "privateuseone"

@@ -1,7 +1,5 @@
 """``torch.autocast`` on the simulated device casts what it would cast on the CPU."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from typing import Any
@@ -10,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.simulated import kernels, memory
+from subclass_lab.vocabulary.areas import SIMULATED
 
 _KEY: Any = DispatchKey.__members__.get("AutocastPrivateUse1")
 
@@ -53,6 +51,7 @@ def _dtypes_on_the_cpu(op: Any, arguments: Any) -> list[torch.dtype]:
     with dispatch.without_modes(), torch.inference_mode(False):
         args, kwargs = dispatch.tree_map_only(Tensor, stand_in, arguments)
         on_cpu = torch.autocast("cpu", torch.get_autocast_dtype(SIMULATED))
+        # It ends in StopIteration, or in whatever the operator makes of the stand-ins.
         with contextlib.suppress(Exception), on_cpu, dispatch.Intercepting(on_call):
             op(*args, **kwargs)
     return [cast.get(id(tensor), tensor.dtype) for tensor in stand_ins]

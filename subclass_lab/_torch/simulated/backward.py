@@ -5,8 +5,6 @@ calls Python while the exception is pending, which fails. So the guard takes the
 is raised again once the engine has returned.
 """
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

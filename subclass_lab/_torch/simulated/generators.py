@@ -1,7 +1,5 @@
 """The simulated device draws from generators of its own, as a GPU does."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Iterator
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from subclass_lab._areas import SIMULATED
+from subclass_lab.vocabulary.areas import SIMULATED
 
 _Stock: Any = torch._C.Generator
 # A kernel is handed a new Python object for the same generator.

@@ -1,11 +1,9 @@
 """What the simulated device cannot do. A cell that needs it is skipped, and nobody is blamed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NoReturn
 
-from subclass_lab._areas import SIMULATED
+from subclass_lab.vocabulary.areas import SIMULATED
 
 # From C++ code that picks a kernel by itself, past the dispatcher.
 _NO_KERNEL = f"DispatchStub: missing kernel for {SIMULATED}"

@@ -1,7 +1,5 @@
 """The operators of the simulated device: check the devices, and run the CPU's kernel."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator
@@ -11,9 +9,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch.simulated import generators, memory
 from subclass_lab._torch.simulated.holes import NotSimulated, lacking
+from subclass_lab.vocabulary.areas import SIMULATED
 
 aten = torch.ops.aten
 KEY = "PrivateUse1"

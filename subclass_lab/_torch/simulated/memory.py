@@ -3,8 +3,6 @@
 The backend has no allocator, so every method of a storage that would call one is replaced.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from subclass_lab._areas import SIMULATED
 from subclass_lab._torch import shell
 from subclass_lab._torch.simulated.holes import NotSimulated, lacking
+from subclass_lab.vocabulary.areas import SIMULATED
 
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset

@@ -1,7 +1,5 @@
 """Pinned memory: a CPU storage with a mark. Torch would ask the backend's C++ side for it."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, expect_none, refusable
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.checks.aliasing import quiet_writes  # noqa: F401
-from subclass_lab.oracle.operators import is_a_copy
 from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
 from subclass_lab.oracle.twins import difference, twin_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.snapshot.geometry import is_packed
+from subclass_lab.snapshot.sharing import is_a_copy
 from subclass_lab.subject.forms import maker
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import is_keyed, takes_writes
 from subclass_lab.subject.transports import AS_PARAM
 from subclass_lab.subject.writes import NOT_WRITABLE, overwrite, require_views
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _VIEWS: dict[str, Any] = {
     "view": "x.view(-1)",

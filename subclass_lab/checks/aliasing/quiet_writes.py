@@ -1,16 +1,14 @@
 """Writes that must change nothing, and writes that no schema declares."""
 
-from __future__ import annotations
-
 import torch
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, pass_over
+from subclass_lab.cell.signals import Skip, pass_over
 from subclass_lab.oracle.programs import Twins, error_in, lines
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin, require_writes
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _NO_CHANGE = {
     "itself": "x.copy_(x) \n x.copy_(x.clone()) \n x.data = x.data \n x[:1] = x[:1]",

@@ -1,19 +1,15 @@
 """Operators, writes and training on another device, and between two."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, refusable, refusal
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, Violation, expect, may_refuse, refusable, refusal
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.devices.places import DIRECTION, expect_on, made_on
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run
@@ -24,6 +20,8 @@ from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.traits import why_no_dense_twin
 from subclass_lab.subject.workloads import workload
 from subclass_lab.subject.writes import holder
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _OPERATIONS = {
     "pointwise": """
@@ -98,7 +96,7 @@ def _sound_here(subject: Subject, programs: Iterable[str], backward: bool = Fals
     """Those that are right on the subject's own device. The other areas report the rest."""
     sound = []
     for program in programs:
-        with contextlib.suppress(Exception), probing():
+        with may_refuse(), contextlib.suppress(Violation), probing():
             if why_no_dense_twin(subject) or program in _UNCOMPARED:
                 run(program, operands(subject, program))
             else:

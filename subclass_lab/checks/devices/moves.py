@@ -1,7 +1,5 @@
 """Getting an instance to another device."""
 
-from __future__ import annotations
-
 import io
 from typing import Any
 
@@ -9,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from subclass_lab import snapshot
-from subclass_lab._causes import DEVICE_LOST, VALUE_LOST, Aspect, Cause, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, Violation, expect, refusable
 from subclass_lab._torch import accelerators
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, Violation, expect, refusable
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.devices.places import CPU, DIRECTION, expect_on, made_on
 from subclass_lab.oracle.programs import run
@@ -28,6 +24,8 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import FUTURE, holder, set_future
+from subclass_lab.vocabulary.causes import DEVICE_LOST, VALUE_LOST, Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _SPELLINGS = {
     "device": "x.to(there)",

@@ -1,7 +1,5 @@
 """Where an instance and its parts are."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 
@@ -9,15 +7,15 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import NotRun, Skip, Violation, refusable
 from subclass_lab._torch import simulated
+from subclass_lab.cell.signals import NotRun, Skip, Violation, may_refuse, refusable
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.specimen import VARIANT_SEED
 from subclass_lab.subject.traits import trait
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import Param
 
 CPU = torch.device("cpu")
 DIRECTION = Param.of("direction", "out", "back")
@@ -54,7 +52,7 @@ def as_it_comes_on(subject: Subject, device: torch.device) -> Any:
 @trait
 def kept_on_the_cpu(subject: Subject) -> frozenset[str]:
     """Parts that its factory leaves there, and that its value does without, such as an affine."""
-    with contextlib.suppress(Exception):
+    with may_refuse():
         there = second_device(subject, needs_values=False)
         x = subject.make() if there == CPU else as_it_comes_on(subject, there)
         if x.is_meta or not subject.read(x).is_cpu:
@@ -78,24 +76,22 @@ def expect_on(
     if x.device.type != device.type:
         raise Violation(f"{what} reports {x.device}, not {device}", cause)
     exempt = _exempt(subject)
-    for path, part in snapshot.tensors_with_memory(x, subject.info.ignore).items():
+    for path, part in _parts_with_values(subject, x).items():
         is_exempt = path in exempt and part.is_cpu
         if not is_exempt and part.device.type != device.type:
             raise Violation(
                 f"{what} reports {device}, but its {path} is on {part.device}", cause, path
             )
-    for path, part in _emptied_parts(subject, x).items():
-        if part.device.type != device.type:
-            raise Violation(f"{what} reports {device}, but its {path} is on meta", cause, path)
 
 
 @InScripts.FINDS_PARTS
-def _emptied_parts(subject: Subject, x: Tensor) -> dict[str, Tensor]:
-    """Those on ``meta`` that hold values in a new instance."""
+def _parts_with_values(subject: Subject, x: Tensor) -> dict[str, Tensor]:
+    """And those on ``meta`` that hold values in a new instance."""
     parts = snapshot.walk(x, subject.info.ignore)
-    found = {path: part for path, part in parts if type(part) is Tensor and part.is_meta}
-    held = snapshot.tensors_with_memory(subject.make()) if found else {}
-    return {path: part for path, part in found.items() if path in held}
+    on_meta = {path: part for path, part in parts if type(part) is Tensor and part.is_meta}
+    held = snapshot.tensors_with_memory(subject.make()) if on_meta else {}
+    emptied = {path: part for path, part in on_meta.items() if path in held}
+    return snapshot.tensors_with_memory(x, subject.info.ignore) | emptied
 
 
 @InScripts.LEFT_OUT
@@ -109,7 +105,7 @@ def _is_wholly_on(subject: Subject, x: Tensor, device: torch.device) -> bool:
 @trait
 def fault_of_a_move(subject: Subject) -> Fault | None:
     """What is wrong with the plainest one."""
-    with contextlib.suppress(Exception):
+    with may_refuse():
         there, x = second_device(subject), subject.make()
         result = x.to(there)
         if not _is_wholly_on(subject, x, subject.device):
@@ -159,7 +155,7 @@ def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
 @InScripts.LEFT_OUT
 def _builds_there(subject: Subject) -> bool:
     there = second_device(subject)
-    with contextlib.suppress(Exception), probing():
+    with may_refuse(), probing():
         x = built_on(subject, there)
         return type(x) is subject.cls and _is_wholly_on(subject, x, there)
     return False

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from subclass_lab._check import Param, check
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_writes
+from subclass_lab.vocabulary.checks import Param, check
 
 _LOADING = (
     "x.chunk(2)[1].clone()",

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch.distributed import functional
+from subclass_lab.cell.signals import Skip
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.checks.distributed.steps import (
     PATIENCE,
     expect_same,
@@ -18,6 +17,8 @@ from subclass_lab.checks.distributed.steps import (
 )
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_writes
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 
 def _broadcast(x: Any, y: Any, p: Any) -> None:

@@ -4,11 +4,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import check
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_writes
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import check
 
 _SYNCING = ("x.detach().view(-1)", "torch.cat([x.view(-1), y.view(-1)])", "x.detach().copy_(p)")
 

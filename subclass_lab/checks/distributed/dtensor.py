@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Violation
+from subclass_lab.cell.signals import Violation
 from subclass_lab.checks.distributed import steps
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _OPTIONS: Any = {"level": "optional", "patience": steps.PATIENCE, "ranks": 2}
 _SPLITTING = (

@@ -8,22 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from subclass_lab._causes import GATHER_HOOKS, Fault
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import (
-    NotRun,
-    Skip,
-    Thrown,
-    Violation,
-    expect,
-    expect_none,
-    refusable,
-)
 from subclass_lab._torch import distributed
+from subclass_lab.cell.signals import NotRun, Skip, Violation, expect, expect_none, refusable
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.checks.distributed import steps
 from subclass_lab.checks.distributed.steps import PATIENCE, RANKS, SHARDS
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import GATHER_HOOKS, Fault
+from subclass_lab.vocabulary.checks import check
 
 _SHARDING = (
     "x.chunk(2)",

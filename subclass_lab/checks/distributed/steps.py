@@ -8,11 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, expect
 from subclass_lab._torch import distributed, shell
+from subclass_lab.cell.signals import Skip, expect, may_refuse
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import difference, expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
@@ -23,6 +21,8 @@ from subclass_lab.subject.traits import (
     require_writes,
     trait,
 )
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param
 
 PATIENCE = 20  # for importing torch.distributed
 SHARDS = Param.of("shards", "even", "uneven", "empty")
@@ -175,7 +175,7 @@ def expect_class_kept(subject: Subject, got: Any, what: str) -> None:
 @InScripts.SETTLED
 def attributes_of_a_part(subject: Subject) -> tuple[str, ...]:
     """Those that a chunk keeps. A class may drop the others, such as a name for each row."""
-    with contextlib.suppress(Exception), probing():
+    with may_refuse(), probing():
         fresh, part = (shell.attributes_of(x) for x in (subject.make(), subject.make().chunk(2)[0]))
         return tuple(
             name for name in fresh if fresh[name] is not None and part.get(name) is not None
@@ -192,7 +192,7 @@ def _loses_collectives(subject: Subject) -> bool:
         lambda: dist.broadcast(x, last) or x,
     ):
         let_rank_0_go_first()
-        with contextlib.suppress(Exception):
+        with may_refuse():
             is_lost |= bool(difference(subject, run(), due, computation))
     seen = torch.tensor(int(is_lost))
     dist.all_reduce(seen)

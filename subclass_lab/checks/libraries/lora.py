@@ -1,16 +1,14 @@
 """peft's LoRA."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from subclass_lab._check import Param, check
 from subclass_lab.checks.libraries import models
 from subclass_lab.checks.libraries.models import PATIENCE, expect_like_plain, imported
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_writes
+from subclass_lab.vocabulary.checks import Param, check
 
 
 def _adapted(subject: Subject, peft: Any, x: Any, y: Any, rank: int = 2) -> tuple[Any, Any]:

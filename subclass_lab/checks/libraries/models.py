@@ -1,22 +1,21 @@
 """Importing a library, and the two models that a workflow is compared on."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, summarize
 from subclass_lab._torch import randomness
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, expect
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_a_linear_weight, require_dense_twin
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
 
 PATIENCE = 120  # for the imports
 # From two weights to the tensors to compare, by name.

@@ -1,21 +1,20 @@
 """accelerate, which moves a weight by building a new one of its class."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Refused, expect, stack_of
 from subclass_lab._torch import simulated
+from subclass_lab.cell.signals import Refused, expect
+from subclass_lab.cell.thrown import stack_of
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.libraries import models
 from subclass_lab.checks.libraries.models import PATIENCE, expect_like_plain, imported
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import labels_of
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _NO_SUCH_CONSTRUCTOR = "accelerate needs a constructor that takes (value, requires_grad=...)"
 CALL = Param.of("call", "set_module_tensor_to_device", "cpu_offload", "dispatch_model")

@@ -1,7 +1,5 @@
 """safetensors and transformers."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from typing import Any
@@ -9,14 +7,14 @@ from typing import Any
 import torch
 
 from subclass_lab import reducers, snapshot
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import refusable
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import refusable
 from subclass_lab.checks.libraries import models
 from subclass_lab.checks.libraries.models import PATIENCE, expect_like_plain, imported
 from subclass_lab.oracle.state import expect_preserved
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.checks import check
 
 
 @check(level="optional", patience=PATIENCE)

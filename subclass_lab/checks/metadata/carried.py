@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, Violation, expect, summarize
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import Skip, Violation, expect
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle import round_trips
 from subclass_lab.oracle.programs import lines, operands, run, supported_results
 from subclass_lab.oracle.state import (
@@ -22,6 +21,8 @@ from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import edit_labels
 from subclass_lab.subject.transports import STOCK, TRANSPORT, flattened_and_rebuilt
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _KIN = {
     "pointwise": """

@@ -1,18 +1,14 @@
 """The constructor, given what libraries hand it besides a plain tensor."""
 
-from __future__ import annotations
-
-import contextlib
 from typing import Any
 
 import torch
 from torch import nn
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, Thrown, expect, expect_none, refusable
 from subclass_lab._torch.shell import has_dispatch
+from subclass_lab.cell.signals import Skip, expect, expect_none, may_refuse, refusable
+from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.programs import error_in, run
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
@@ -21,6 +17,8 @@ from subclass_lab.subject.forms import FORM, Form
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import labels_of
 from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _FROM_ITS_ATTRIBUTES = "type(x)(x.data, requires_grad=False, **vars(x))"
 
@@ -53,7 +51,7 @@ def constructor_takes_an_instance(subject: Subject, given: Form) -> None:
         raise Skip("its factory puts an instance inside another; see interop.nests") from None
     expect_agreement(subject, got, value, "the value, built again", None, SEVERAL_STEPS)
     expect_close(subject.read(x), value, "the instance that the factory was given")
-    with contextlib.suppress(Exception):  # what a clone changes too follows from the layout
+    with may_refuse():  # what a clone changes too follows from the layout
         cloned = labels_of(subject, x.clone())
         labels = {n: old for n, old in labels.items() if repr(cloned.get(n, old)) == repr(old)}
     for name in labels_of(subject, again):

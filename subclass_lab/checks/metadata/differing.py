@@ -1,15 +1,13 @@
 """Operands whose metadata differs."""
 
-from __future__ import annotations
-
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import check
-from subclass_lab._signals import expect, pass_over
+from subclass_lab.cell.signals import expect, pass_over
 from subclass_lab.oracle.combining import expect_neither_is_taken_for_both
 from subclass_lab.oracle.programs import error_in, lines, supported
 from subclass_lab.oracle.state import unchanged
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import edit_labels
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import check
 
 _COMBINING = lines("""
     torch.stack([x, y])

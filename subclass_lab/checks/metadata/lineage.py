@@ -1,22 +1,20 @@
 """What results and child classes inherit from an instance, and what must leave it alone."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 from typing import Any
 
 import torch
 
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, expect_none, refusable
+from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import error_in, lines, run, supported_results
 from subclass_lab.oracle.state import unchanged
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.labels import labels_of
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import check
 
 _TYPE_LOST = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
 _UNARY = [

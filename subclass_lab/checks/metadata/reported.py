@@ -3,14 +3,14 @@
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Skip, expect, expect_none, refusable
+from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_on_meta, geometry_mismatch
 from subclass_lab.oracle.twins import difference
 from subclass_lab.subject.forms import FORM, RANKS, Form, maker_of
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _RESHAPED = lines("""
     x

@@ -1,20 +1,18 @@
 """Parts of an instance: their type, and metadata that has an entry for each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from subclass_lab._causes import Aspect, Cause, Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect
+from subclass_lab.cell.signals import Skip, expect
 from subclass_lab.checks.metadata.carried import KIN
 from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import keeps_type
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import with_an_entry_for_each_row
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _PARTS = lines("""
     x.chunk(2)[1]

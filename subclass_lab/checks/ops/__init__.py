@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from subclass_lab._causes import WRONG_WRITES
-from subclass_lab._check import Param, check
-from subclass_lab._signals import Accepted, Skip, expect, expect_none, gathered
+from subclass_lab.cell.signals import Accepted, Skip, expect, expect_none, gathered
 from subclass_lab.checks.ops import costs, methods, shapes, sweep  # noqa: F401
 from subclass_lab.checks.ops.trials import OPERATORS
 from subclass_lab.oracle.encodings import lean_of
@@ -18,6 +16,8 @@ from subclass_lab.subject.forms import for_a_thousand_values, maker_of
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.vocabulary.causes import WRONG_WRITES
+from subclass_lab.vocabulary.checks import Param, check
 
 _NAMES = ("float32", "float64", "float16", "bfloat16", "int64", "int8", "uint8", "bool")
 DTYPE = Param("dtype", {name: getattr(torch, name) for name in _NAMES})

@@ -1,19 +1,17 @@
 """Memory and Python work that are out of all proportion. Nothing here is timed."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect
+from subclass_lab.cell.signals import Skip, expect
 from subclass_lab.oracle.programs import supported
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import with_an_entry_for_each_row
+from subclass_lab.vocabulary.checks import check
 
 _MORE_ROWS = 64
 _LEAST_WASTE = 1024  # bytes; below that it may be alignment

@@ -1,22 +1,20 @@
 """The methods of Tensor that a class takes over."""
 
-from __future__ import annotations
-
 import inspect
 import re
 
 import torch
 from torch import Tensor
 
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._check import check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, expect_none
 from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import Skip, expect, expect_none
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import why_no_dense_twin
+from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.checks import check
 
 # The usual spelling first.
 _SPELLINGS = lines("""

@@ -1,16 +1,14 @@
 """Sizes, dimensions and views that kernels treat apart."""
 
-from __future__ import annotations
-
 import contextlib
 
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, expect_none
+from subclass_lab.cell.signals import Skip, expect, expect_none
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands
 from subclass_lab.subject.forms import Make
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Shape, Subject, probing
+from subclass_lab.vocabulary.checks import Param, check
 
 _AT_ANY_SHAPE = lines("""
     F.linear(p, x)

@@ -1,6 +1,5 @@
 """One OpInfo against the dense result."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -9,32 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab import _ledger
-from subclass_lab._causes import Aspect, Cause, Fault
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Refused, Signal, Skip, expect_none, refusal
-from subclass_lab._torch import dispatch, opinfo
+from subclass_lab._torch import dispatch
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab._torch.simulated.holes import hole_behind
+from subclass_lab.cell.ledger import current_ledger
+from subclass_lab.cell.signals import Refused, Signal, Skip, expect_none, refusal
 from subclass_lab.checks.ops import trials
 from subclass_lab.checks.ops.trials import Trial, copy_of, instance_like, replaced
-from subclass_lab.oracle.following import Rerun, beyond_rounding
-from subclass_lab.oracle.tolerance import Computation, magnitude, sensitivity
-from subclass_lab.oracle.twins import Disagreement, Operand, cause_of, disagreements
-from subclass_lab.oracle.values import mismatch
-from subclass_lab.subject.inference import is_inexact
+from subclass_lab.oracle.calls import flaw_in, no_dense_result, on_twins
+from subclass_lab.oracle.operators import OperatorTraits, traits_of
+from subclass_lab.oracle.tolerance import Computation, magnitude
+from subclass_lab.oracle.twins import Comparable, Operand, Repeat, Source, cause_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin, stands_for_another_tensor
+from subclass_lab.vocabulary.causes import Cause, Fault
 
 
 def expect_dense_results(subject: Subject, op: Any) -> None:
     if isinstance(op, Skip):
         raise op
     require_dense_twin(subject)
-    if opinfo.gives_unwritten_memory(op):
-        raise Skip("its result is uninitialized memory")
-    if op.name.startswith("to_sparse") and stands_for_another_tensor(subject):
+    if reason := _traits(op).why_not:
+        raise Skip(reason)
+    if _traits(op).makes_sparse and stands_for_another_tensor(subject):
         raise Skip("its conversions give the tensor that it stands for, not its own elements")
     endings = [_attempt(subject, op, trial) for trial in trials.trials(subject, op)]
     if None not in endings or trials.takes_few_shapes(subject):
@@ -42,6 +39,11 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
     if None not in endings:
         refusals = [ending for ending in endings if isinstance(ending, Refused)]
         raise next(iter(refusals or endings), None) or Skip("it has no sample of such a dtype")
+
+
+@InScripts.LEFT_OUT
+def _traits(op: Any) -> OperatorTraits:
+    return traits_of(op.name)
 
 
 def _call(op: Any, form: str, arguments: Any) -> Any:
@@ -65,39 +67,39 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
             out = tuple(map(torch.ones_like, outputs)) if is_tuple else torch.ones_like(outputs)
             arguments = *arguments[:2], {**arguments[2], "out": out}
     except Exception as error:
-        return Skip(_why_not_plain(error))
+        return no_dense_result(error)
     positions = trial.positions_in(arguments)
+    perform = functools.partial(_call_on, op, trial.form, arguments)
     try:
         ours = _instances(subject, trial, arguments)
         before = [copy_of(subject.read(tensor)) for tensor in ours]
-        expected, plain, steps = _reference(op, trial, arguments, before, positions)
+        twins = [copy_of(t, trial.strided and n in positions) for n, t in enumerate(before)]
+        _try_on_the_cpu(op, trial.form, arguments, before)
+        expected = on_twins(perform, twins)
     except Skip as reason:
         return reason
     try:
-        got = _call_on(op, trial.form, arguments, ours)
-        found = _compare(subject, (ours, plain, before), got, expected)
-        found = beyond_rounding(subject, found, _rerun(subject, op, trial, arguments))
+        got = perform(ours)
+        operands = {n: Operand(ours[n], twins[n], before[n]) for n in range(len(ours))}
+        repeat = Repeat(functools.partial(_instances, subject, trial, arguments), perform)
+        how = _computation(subject, before), (), Source.SAMPLE, repeat
+        flaw = flaw_in(subject, Comparable(operands, got, expected, *how))
     except Skip as reason:
         return reason
     except Exception as error:
         return refusal(error)
-    if not found:
-        return None
-    operand, problem, _ = found[0]
-    on = functools.partial(_call_on, op, trial.form, arguments)
-    is_numeric = problem.aspect in (Aspect.ELEMENTS, Aspect.PRECISION)
-    if is_numeric and _is_too_sensitive(subject, on, before, (got, expected)):
-        return Skip("rounding decides its result")
-    what = _describe(op, trial, replaced(arguments, before), [before[i] for i in positions])
-    what += f": tensor {operand} afterwards" if operand else ""
-    expect_none(problem, what, cause_of(subject, problem) or _blamed_operator(op, steps))
+    if flaw:
+        what = _describe(op, trial, replaced(arguments, before), [before[i] for i in positions])
+        what += "" if flaw.operand is None else f": tensor {flaw.operand} afterwards"
+        cause = cause_of(subject, flaw.problem) or _blamed_operator(op, perform, before)
+        expect_none(flaw.problem, what, cause)
     return None
 
 
 @InScripts.LEFT_OUT
 def _begin(trial: Trial) -> None:
     """A control may get other samples than the subject, so its problems are matched by form."""
-    if ledger := _ledger.current():
+    if ledger := current_ledger():
         ledger.program = trial.form
 
 
@@ -109,54 +111,10 @@ def _instances(subject: Subject, trial: Trial, arguments: Any) -> list[Any]:
     ]
 
 
-def _compare(subject: Subject, tensors: Any, got: Any, expected: Any) -> list[Disagreement]:
-    ours, plain, before = tensors
-    operands = {str(i): Operand(ours[i], plain[i], before[i]) for i in range(len(ours))}
-    return list(disagreements(subject, operands, got, expected, _computation(subject, before)))
-
-
 @InScripts.LEFT_OUT
 def _computation(subject: Subject, inputs: list[Tensor]) -> Computation:
     is_lossy = subject.rounding_error(subject.dtype)
     return Computation(peak=max(map(magnitude, inputs)) if is_lossy else 0.0)
-
-
-@InScripts.LEFT_OUT
-def _rerun(subject: Subject, op: Any, trial: Trial, arguments: Any) -> Rerun:
-    def rerun(around_ours: Any, around_plain: Any) -> list[Disagreement]:
-        ours = _instances(subject, trial, arguments)
-        before = [copy_of(subject.read(tensor)) for tensor in ours]
-        plain = [copy_of(tensor) for tensor in before]
-        with around_ours:
-            got = _call_on(op, trial.form, arguments, ours)
-        with around_plain:
-            expected = _call_on(op, trial.form, arguments, plain)
-        return _compare(subject, (ours, plain, before), got, expected)
-
-    return rerun
-
-
-def _reference(
-    op: Any, trial: Trial, arguments: Any, inputs: list[Tensor], positions: list[int]
-) -> tuple[Any, list[Tensor], list[Any]]:
-    """The dense result, the operands afterwards, and the ATen operators that ran."""
-    plain = [copy_of(tensor) for tensor in inputs]
-    again = [copy_of(t, trial.strided and index in positions) for index, t in enumerate(inputs)]
-    try:
-        _try_on_the_cpu(op, trial.form, arguments, inputs)
-        expected = _call(op, trial.form, replaced(arguments, plain))
-        # Under a mode, composite operators take the paths that they take for a subclass.
-        with dispatch.Recorder() as recorder:
-            repeated = _call(op, trial.form, replaced(arguments, again))
-        results = [dispatch.map_tensors(Tensor.to_dense, r) for r in (repeated, expected)]
-        differs = mismatch([results[0], again], [results[1], plain])
-    except Exception as error:
-        raise Skip(_why_not_plain(error)) from None
-    if any(torch.Tag.nondeterministic_seeded in step.tags for step in recorder.operators):
-        raise Skip("it is random")
-    if differs:
-        raise Skip("its result is not reproducible on plain tensors")
-    return expected, plain, recorder.operators
 
 
 @InScripts.LEFT_OUT
@@ -167,36 +125,21 @@ def _try_on_the_cpu(op: Any, form: str, arguments: Any, inputs: list[Tensor]) ->
     first, args, kwargs = replaced(arguments, [copy_of(tensor).cpu() for tensor in inputs])
     kwargs = kwargs | {"device": "cpu"} if kwargs.get("device") else kwargs
     if op.supports_dtype(inputs[0].dtype, "cpu"):
-        with contextlib.suppress(NotImplementedError):
+        try:
             _call(op, form, (first, args, kwargs))
+        except NotImplementedError:
+            return
+        except Exception as error:
+            raise no_dense_result(error) from None
 
 
 @InScripts.LEFT_OUT
-def _why_not_plain(error: Exception) -> str:
-    return hole_behind(error) or "a plain tensor refuses its samples too"
-
-
-@InScripts.LEFT_OUT
-def _is_too_sensitive(
-    subject: Subject,
-    on: Callable[[list[Tensor]], Any],
-    inputs: list[Tensor],
-    results: tuple[Any, Any],
-) -> bool:
-    """Whether a change in the last bits of the inputs moves the dense result as far."""
-    floats = [t for t in inputs if is_inexact(t)]
-    values, wanted = (tensors_in(subject.read_all(result)) for result in results)
-    problem = mismatch(values, wanted)
-    if not (floats and problem and problem.aspect is Aspect.ELEMENTS):
-        return False
-    allowed = sensitivity(lambda shaken: subject.read_all(on(shaken)), inputs, wanted)
-    return not mismatch(values, wanted, allowed)
-
-
-@InScripts.LEFT_OUT
-def _blamed_operator(op: Any, steps: list[Any]) -> Cause:
+def _blamed_operator(op: Any, perform: Callable[[Any], Any], inputs: list[Tensor]) -> Cause:
     """Operators that are one ATen operator underneath fail for one reason."""
-    names = {step.overloadpacket.__name__.rstrip("_") for step in steps if not step.is_view}
+    twins = list(map(copy_of, inputs))
+    with dispatch.Recorder() as recorder:
+        perform(twins)
+    names = {traits_of(step).family for step in recorder.operators if not step.is_view}
     return Cause(Fault.WRONG_OPERATOR, names.pop() if len(names) == 1 else op.name)
 
 

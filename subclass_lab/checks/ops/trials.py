@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from subclass_lab._script_forms import InScripts, script_form_of
-from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
+from subclass_lab.cell.signals import Skip
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject, seed_everything
@@ -111,8 +112,6 @@ def fitted_trials(subject: Subject, op: Any) -> Iterator[Trial]:
     """
     if subject.dtype not in opinfo.dtypes_of(op, subject.device):
         return
-    if op.name == "linalg.ldl_solve":  # resizing spoils its pivots, which torch 2.6 does not check
-        return
     tried: Counter[int] = Counter()
     for arguments in _samples(subject, op, subject.dtype):
         tensors = tensors_in(arguments)
@@ -144,10 +143,16 @@ def _resized(subject: Subject, arguments: Any, position: int) -> Any:
                     dim, torch.arange(sizes[size], device=tensor.device) % size
                 )
         is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.dtype is not subject.dtype
-        resized.append(tensor % min(subject.shape) if is_index else tensor)
+        resized.append(_in_range(tensor, min(subject.shape)) if is_index else tensor)
     if not is_inexact(resized[position]):  # the class may hold indices, which must stay in range
         resized[position] = subject.plain()
     return replaced(arguments, resized)
+
+
+def _in_range(positions: Tensor, size: int) -> Tensor:
+    """Those that count from 1, as pivots do, stay above 0. Not every kernel checks them."""
+    first = int(size > 1 and bool((positions > 0).all()))
+    return (positions - first) % (size - first) + first
 
 
 def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:

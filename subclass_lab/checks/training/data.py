@@ -1,11 +1,9 @@
 """Samples on their way into a batch."""
 
-from __future__ import annotations
-
-from subclass_lab._check import check
 from subclass_lab.oracle.combining import expect_neither_is_taken_for_both
 from subclass_lab.oracle.programs import Twins
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.checks import check
 
 _COLLATING = "torch.utils.data.default_collate([x, y])"
 

@@ -1,7 +1,5 @@
 """Optimizers, mixed precision, clipping, averaging and resuming."""
 
-from __future__ import annotations
-
 import copy
 import io
 import math
@@ -11,11 +9,9 @@ import torch
 from torch import nn
 from torch.optim import swa_utils
 
-from subclass_lab._causes import Fault
-from subclass_lab._check import Param, check
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, expect, refusable
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, expect, refusable
 from subclass_lab.checks.training.model import (
     STEPS,
     expect_as_plain,
@@ -33,6 +29,8 @@ from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import for_a_thousand_values
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.checks import Param, check
 
 _RATE = 0.1  # a few steps then move a weight much further than a lossy format rounds it
 _OPTIMIZERS: dict[str, Any] = {

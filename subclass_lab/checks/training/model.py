@@ -1,8 +1,5 @@
 """The model that the loops train, and the comparison of two runs."""
 
-from __future__ import annotations
-
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
-from subclass_lab._signals import Skip, summarize
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.signals import Skip, may_refuse
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
@@ -40,7 +38,7 @@ def _layers(subject: Subject) -> list[Workload]:
 def _best_layer(subject: Subject) -> int:
     workload(subject)  # which says why, if it takes part in no autograd
     for index, layer in enumerate(_layers(subject)):
-        with contextlib.suppress(Exception):
+        with may_refuse():
             if any(gradient is not None for gradient in layer.gradients()):
                 return index
     raise Skip("no gradient flows through it")

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from subclass_lab._atomic import replacing
 from subclass_lab.reducers._safetensors import nodes
 from subclass_lab.reducers._safetensors.nodes import BadFile
 from subclass_lab.reducers._safetensors.reading import NodeReader
 from subclass_lab.reducers._safetensors.writing import NodeWriter
+from subclass_lab.user_files.atomic import replacing
 
 _LENGTH_BYTES = 8  # the file starts with the length of its header
 

@@ -1,8 +1,7 @@
 """All that runs in a child process. Without isolation, the same code runs in the caller's."""
 
-import contextlib
-import importlib
 import pkgutil
+import sys
 import threading
 from typing import Any
 
@@ -12,11 +11,6 @@ def start(name: str, *args: Any) -> Any:
     import torch
 
     torch.set_num_threads(1)  # a fork after multi-threaded OpenMP work hangs
-    give_tqdm_a_thread_lock()
+    if tqdm := sys.modules.get("tqdm"):  # torch imports it, if it is installed
+        tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
     return pkgutil.resolve_name(f"{__name__}.{name}")(*args)
-
-
-def give_tqdm_a_thread_lock() -> None:
-    """Its own is a semaphore, which Python reports as leaked when the process is ended."""
-    with contextlib.suppress(ImportError):  # torch uses it, if it is installed
-        importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())

@@ -1,7 +1,5 @@
 """A class that names CUDA takes another path on a GPU than on the simulated device."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
@@ -9,9 +7,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from subclass_lab._areas import SIMULATED
-from subclass_lab._causes import Cause, Fault
-from subclass_lab._outcomes import Outcome
+from subclass_lab.vocabulary.areas import SIMULATED
+from subclass_lab.vocabulary.outcomes import Outcome
 
 _RENAMED = {"cuda": SIMULATED, "cuda:0": f"{SIMULATED}:0", "is_cuda": f"is_{SIMULATED}"}
 _RENAMING = f'; with "cuda" in its code read as "{SIMULATED}"'
@@ -25,13 +22,13 @@ def as_on_cuda(
     functions = _naming_cuda(class_files)
     if not functions:
         return outcome
-    again = run_again(_renamed_for_a_while(functions))
+    again = run_again([_renamed_for_a_while(functions)])
     real = [one for one in outcome.problems if any(map(one.is_like, again.problems))]
     # Any other exception may only be a kernel or a call that needs a real GPU.
     real = real or [
         one._replace(message=one.message + _RENAMING)
         for one in again.problems
-        if one.ending == "wrong" or one.cause == Cause(Fault.MIXES_DEVICES)
+        if one.ending == "wrong" or one.mixes_devices
     ]
     if real:
         return real[0]._replace(others=tuple(real[1:]), refused=outcome.refused)

@@ -4,17 +4,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from subclass_lab import _own_checks
-from subclass_lab._check import Check
 from subclass_lab.checks import CHECKS
-from subclass_lab.runner.cells import Cell, Labels
+from subclass_lab.checks.own import checks_at, load_checks
 from subclass_lab.runner.selection import Selection, is_chosen, select
-from subclass_lab.subject.address import Address
+from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.cells import Cell, Labels
+from subclass_lab.vocabulary.checks import Check
 
 
 def _cell(c: Check, labels: Labels, source: Address | Check | None = None) -> Cell:
     rest = c.rule, c.fix, c.workaround, c.has_control, c.wrapper_fix, c.methods, c.ranks_of(labels)
-    return Cell(c.id, labels, c.level, c.of_torch, c.crashes, c.patience, *rest, source)
+    return Cell(c.id, labels, c.level, c.of_torch, c.crashes, c.patience, *rest, c._conduct, source)
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def all_cells(selection: Selection) -> list[Cell]:
 
 
 def own_cells(sources: Sequence[Any]) -> list[Cell]:
-    loaded = _own_checks.load(sources)
+    loaded = load_checks(sources)
     return [_cell(c, labels, address or c) for c, address in loaded for labels in c.cells()]
 
 
@@ -50,5 +50,5 @@ def chosen_checks(selection: Selection) -> list[Check]:
 
 def check_for(cell: Cell) -> Check:
     if isinstance(cell.source, Address):
-        return next(c for c in _own_checks.checks_at(cell.source) if c.id == cell.check)
+        return next(c for c in checks_at(cell.source) if c.id == cell.check)
     return cell.source or CHECKS[cell.check]

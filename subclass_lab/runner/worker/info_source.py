@@ -1,12 +1,12 @@
 """``init``: a subject as source code, with all that the lab inferred spelled out."""
 
 from subclass_lab.info import SubclassInfo
-from subclass_lab.runner.cells import InfoSource
 from subclass_lab.subject import inference, targets
-from subclass_lab.subject.address import Address, root_of
 from subclass_lab.subject.building import Given, info_template
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.specimen import Specimen
+from subclass_lab.vocabulary.address import Address, root_of
+from subclass_lab.vocabulary.profiles import InfoSource
 
 
 def describe(address: Address, given: Given, subject: Subject | None, name: str) -> InfoSource:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from subclass_lab._signals import summarize
 from subclass_lab._torch import accelerators
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.results import LabError
 from subclass_lab.runner.worker.catalogue import all_cells, chosen_cells
 from subclass_lab.subject import targets
-from subclass_lab.subject.address import Address
+from subclass_lab.vocabulary.address import Address
 
 
 class Planner:

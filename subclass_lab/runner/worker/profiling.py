@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._causes import PROTOCOLS
-from subclass_lab._control_flags import (
-    BREAKS_GRAPHS,
-    CALLS_DIRECTLY,
+from subclass_lab._torch import dispatch, distributed, files, shell
+from subclass_lab._torch.shell import ShellKind
+from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
+from subclass_lab.cell.signals import may_refuse
+from subclass_lab.subject import overrides
+from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
+from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.address import Address, root_of
+from subclass_lab.vocabulary.causes import PROTOCOLS
+from subclass_lab.vocabulary.profiles import (
     FORWARDS,
     IS_A_VIEW,
     MIRRORS_BITS,
+    Family,
+    Profile,
 )
-from subclass_lab._torch import compiler, dispatch, distributed, files, shell
-from subclass_lab._torch.shell import ShellKind
-from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
-from subclass_lab.runner.cells import Family, Profile
-from subclass_lab.runner.worker import overrides
-from subclass_lab.subject.address import Address, root_of
-from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
-from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import trait
 from subclass_lab.zoo import controls
 
 _BASES = AnnotatedTensor, EncodedTensor, ForwardingTensor
@@ -44,6 +43,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         _most_ranks(subject),
         _fitting_base(subject),
         math.prod(subject.shape),
+        subject.misreports,
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
@@ -92,18 +92,7 @@ def _family(subject: Subject) -> Family:
 
 
 def _mirrors_bits(subject: Subject) -> bool:
-    try:
+    with may_refuse():
         view = subject.wrap(subject.recipe._replace(dtype=torch.complex64).dense()).conj()
         return shell.kind_of(view) is shell.ShellKind.WRAPPER and view.is_conj()
-    except Exception:
-        return False
-
-
-@trait
-def flags_for_compiling(subject: Subject) -> tuple[tuple[str, bool], ...]:
-    """Dynamo traces a ``__torch_function__``, so its faults depend on how that is written."""
-    if dispatch.handler_levels(subject.cls) != [dispatch.InterceptingFunctions]:
-        return ()
-    if compiler.breaks_the_graph(lambda x: (x * 2).sin(), subject.make()):
-        return (BREAKS_GRAPHS,)
-    return (CALLS_DIRECTLY,) * bool(overrides.replaced(subject.cls, ["__torch_function__"]))
+    return False

@@ -5,35 +5,38 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from subclass_lab import _ledger, _signals, snapshot
-from subclass_lab._ledger import Ledger
-from subclass_lab._outcomes import Outcome
-from subclass_lab._process import is_ctrl_c
-from subclass_lab._signals import Skip, Violation
+from subclass_lab import snapshot
 from subclass_lab._torch import accelerators, distributed, modes, simulated
+from subclass_lab.cell.ledger import Ledger, writing_to
+from subclass_lab.cell.signals import Signal, Skip, Violation
+from subclass_lab.cell.thrown import described, traceback_entries
+from subclass_lab.diagnosis.tracing import Tracer
 from subclass_lab.info import SubclassInfo
+from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.repro import drafting, rank_scripts
 from subclass_lab.repro.sources import new_namespace
+from subclass_lab.repro.subject_code import Origin
 from subclass_lab.results import LabError
-from subclass_lab.runner.cells import Cell, Family, InfoSource, Profile, Settings
 from subclass_lab.runner.worker import info_source
 from subclass_lab.runner.worker.as_if_cuda import as_on_cuda
 from subclass_lab.runner.worker.catalogue import check_for
-from subclass_lab.runner.worker.diagnosis import Diagnosis
-from subclass_lab.runner.worker.outcomes import Describer, of_ranks_apart
-from subclass_lab.runner.worker.profiling import flags_for_compiling, profile_of
+from subclass_lab.runner.worker.describing import Describer, of_ranks_apart
+from subclass_lab.runner.worker.profiling import profile_of
 from subclass_lab.subject import targets
-from subclass_lab.subject.address import Address
 from subclass_lab.subject.building import Given, build_subject, name_of, run_setup
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
+from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.cells import Cell, Settings
+from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.profiles import Family, InfoSource, Profile
 from subclass_lab.zoo import controls, references
 
 Source = Address | Family | Given
@@ -94,7 +97,6 @@ class SubjectHost:
             subject.importer = functools.partial(_reimport, origin, self._settings)
         subject.thorough = self._settings.thorough
         self._subject, self._class_files = subject, profile.class_files
-        self._diagnosis = Diagnosis(subject, profile.class_files, self._attempt)
         return profile
 
     def notes(self) -> list[str]:
@@ -106,29 +108,25 @@ class SubjectHost:
         subject = self._subject
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
-        outcome = self._attempt(cell, _mixed_in(subject.cls, with_mixin))
-        is_worth_it = outcome.failed or (cell.area == "devices" and outcome.ending == "pass")
-        if is_worth_it and simulated.is_registered() and not (cell.ranks or with_mixin):
-            again = functools.partial(self._attempt, cell)
-            outcome = as_on_cuda(outcome, self._class_files, again)
-        if with_mixin or not outcome.failed or isinstance(self._source, Family):
-            return outcome
-        first, *others = self._diagnosis.with_methods(cell, outcome.problems)
-        flags = flags_for_compiling(subject) if cell.area == "compile" else ()
-        return first._replace(others=tuple(others), control_flags=flags)
+        outcome = self._attempt(cell, [_mixed_in(subject.cls)] if with_mixin else [])
+        is_in_doubt = cell.conduct.repeats_as_on_cuda and outcome.ending == "pass"
+        may_differ = simulated.is_registered() and not (cell.ranks or with_mixin)
+        if may_differ and (outcome.failed or is_in_doubt):
+            return as_on_cuda(outcome, self._class_files, functools.partial(self._attempt, cell))
+        return outcome
 
-    def explained(self, cell: Cell, problem: Outcome) -> Outcome:
+    def trace(self, cell: Cell, question: str, *args: Any) -> Any:
+        again, relies_on = functools.partial(self._attempt, cell), check_for(cell).relies_on
+        tracer = Tracer(self._subject, self._class_files, cell, relies_on, again)
         with self.clean_slate():
-            if cell.ranks:
-                return self._diagnosis.explained_by(check_for(cell).relies_on, problem)
-            return self._diagnosis.explained(cell, problem)
+            return getattr(tracer, question)(*args)
 
     def _attempt(
         self,
         cell: Cell,
-        context: Any,
+        contexts: Iterable[Any],
         stop_at: int | None = None,
-        on_problem: Callable[[], object] = bool,
+        on_problem: Callable[[], object] = lambda: None,
     ) -> Outcome:
         ledger, call = self._ledger_for(cell, stop_at), self._call_of(cell)
         ledger.on_problem = on_problem
@@ -138,7 +136,9 @@ class SubjectHost:
                 f"{attempt}/{next(exceptions)}"
             )
         try:
-            with self._restoring(), _ledger.writing_to(ledger), context:
+            with self._restoring(), writing_to(ledger), contextlib.ExitStack() as entered:
+                for context in contexts:
+                    entered.enter_context(context)
                 try:
                     returned = call()
                 finally:
@@ -170,21 +170,18 @@ class SubjectHost:
 
     @contextlib.contextmanager
     def _ending_at(self, cell: Cell, number: int) -> Iterator[None]:
-        with self.clean_slate(), _ledger.writing_to(self._ledger_for(cell, number)):
+        with self.clean_slate(), writing_to(self._ledger_for(cell, number)):
             yield
 
     def script(self, cell: Cell, number: int = 0) -> str | None:
         """For the cell's problem of that number."""
         clean_slate = functools.partial(self._ending_at, cell, number)
-        scripter = drafting.Scripter(self._subject, self._address, self._given, clean_slate)
-        return scripter.script(self._call_of(cell))
+        return self._scripter(cell, clean_slate).script(self._call_of(cell))
 
     def rank_script(self, cell: Cell) -> str | None:
         """What each rank runs, for a built-in check on several."""
         with self.clean_slate():
-            return rank_scripts.script_for(
-                self._subject, self._scripter().origin, self._call_of(cell)
-            )
+            return rank_scripts.script_for(self._subject, self._origin, self._call_of(cell))
 
     def outcome_of(self, script: str) -> Outcome:
         try:
@@ -192,32 +189,36 @@ class SubjectHost:
                 exec(compile(script, "<script>", "exec"), new_namespace())
         except SystemExit:
             return Outcome("skip")
-        except Exception as error:
+        except (Exception, Signal) as error:
             return Outcome("raised", type(error).__name__)
         return Outcome("pass")
 
     def draft(self, cell: Cell, path: str) -> None:
-        self._scripter().draft(self._call_of(cell), path)
+        self._scripter(cell, self.clean_slate).draft(self._call_of(cell), path)
 
     def rerun_script(self, cell: Cell) -> str:
         own = None if cell.source is None else check_for(cell).function
         options = self._settings.unusual()
-        return drafting.rerun_script(self._scripter().origin, cell.id, own, options)
+        return drafting.rerun_script(self._origin, cell.id, own, options)
 
-    def _scripter(self) -> drafting.Scripter:
-        return drafting.Scripter(self._subject, self._address, self._given, self.clean_slate)
+    @property
+    def _origin(self) -> Origin:
+        return drafting.origin_of(self._address, self._given)
+
+    def _scripter(self, cell: Cell, clean_slate: Callable[[], Any]) -> drafting.Scripter:
+        return drafting.Scripter(self._subject, self._origin, clean_slate, cell.conduct.compiles)
 
     def fuzz(self, method: str, *args: Any) -> Any:
         from subclass_lab.fuzz.worker import Fuzzer  # only a search needs Hypothesis
 
-        fuzzer = Fuzzer(self._subject, self.clean_slate, self._scripter().origin)
+        fuzzer = Fuzzer(self._subject, self.clean_slate, self._origin)
         return getattr(fuzzer, method)(*args)
 
     def debug(self, cell: Cell, number: int, debugger: Callable[[Any], object]) -> None:
         with self._ending_at(cell, number):
             try:
                 self._call_of(cell)()
-            except Exception as error:
+            except (Exception, Signal) as error:
                 debugger(_up_to_the_check(error.__cause__ or error, cell.source is not None))
 
     def info_source(self) -> InfoSource:
@@ -236,12 +237,12 @@ class SubjectHost:
         try:
             with self._restoring():
                 yield
-        except Exception:
+        except (Exception, Signal):
             raise
         except BaseException as error:
             if is_ctrl_c(error):
                 raise
-            raise LabError(f"{name_of(self._given)} raised {_signals.described(error)}") from error
+            raise LabError(f"{name_of(self._given)} raised {described(error)}") from error
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -278,7 +279,7 @@ def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:
 def _up_to_the_check(error: BaseException, is_own_check: bool) -> Any:
     """Its traceback, cut so that the debugger stops in the check and not in ``expect``."""
     hidden = "subclass_lab." if is_own_check else Violation.__module__
-    for entry in _signals.traceback_entries(error)[::-1] if isinstance(error, Violation) else ():
+    for entry in traceback_entries(error)[::-1] if isinstance(error, Violation) else ():
         if not entry.tb_frame.f_globals.get("__name__", "").startswith(hidden):
             entry.tb_next = None
             break
@@ -286,11 +287,8 @@ def _up_to_the_check(error: BaseException, is_own_check: bool) -> Any:
 
 
 @contextlib.contextmanager
-def _mixed_in(cls: type, wanted: bool) -> Iterator[None]:
+def _mixed_in(cls: type) -> Iterator[None]:
     """Give the class the mixin for a while, as its author would: first among its bases."""
-    if not wanted:
-        yield
-        return
     if issubclass(cls, ReducibleMixin) or cls in torch.nn.Parameter.__mro__:
         raise Skip("the mixin cannot be added")
     bases = cls.__bases__

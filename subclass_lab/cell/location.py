@@ -1,0 +1,81 @@
+"""Find the subject's own line in a stack."""
+
+import ast
+import functools
+import linecache
+import os
+import sysconfig
+from pathlib import Path
+
+from subclass_lab.processes import child
+from subclass_lab.vocabulary.outcomes import Frame, Stack
+
+_PACKAGE = Path(__file__).parents[1]
+_SITE_FOLDERS = ("site-packages", "dist-packages")
+
+
+def _is_users(file: str) -> bool:
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
+        return path.parent.name == "zoo"
+    if any(folder in path.parts for folder in _SITE_FOLDERS):
+        return "torch" not in path.parts
+    return not file.startswith("<frozen") and not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def user_frame(stack: Stack, class_files: tuple[str, ...] = ()) -> Frame | None:
+    """The innermost frame in the subject's own files, or failing that in any user's file."""
+    called_by_lab = []
+    for frame in stack:
+        if frame.file == child.__file__:
+            break  # a forked worker still has the frames of whoever started it
+        called_by_lab.append(frame)
+    own = [frame for frame in called_by_lab if frame.file.startswith(class_files)]
+    return next(iter(own or [frame for frame in called_by_lab if _is_users(frame.file)]), None)
+
+
+def user_line(stack: Stack, class_files: tuple[str, ...] = ()) -> str | None:
+    frame = user_frame(stack, class_files)
+    if frame is None:
+        return None
+    source = linecache.getline(frame.file, frame.line).strip()
+    return f"{short_path(frame.file)}:{frame.line}: {source}"
+
+
+def short_path(file: str) -> str:
+    return os.path.relpath(file) if Path(file).is_relative_to(os.getcwd()) else file
+
+
+def is_labs(file: str) -> bool:
+    return Path(file).is_relative_to(_PACKAGE)
+
+
+def within_its_package(file: str) -> str:
+    """Without the folder that an installed package lies in."""
+    parts = Path(file).parts
+    inside = [index + 1 for index, part in enumerate(parts) if part in _SITE_FOLDERS]
+    return "/".join(parts[inside[-1] :]) if inside else short_path(file)
+
+
+def function_of(frame: Frame) -> str:
+    """``file:line`` of the function around a frame. A dispatcher holds many, so there, its own."""
+    around = [span for span in _functions_in(frame.file) if frame.line in span[1]]
+    name, lines = max(around, key=lambda span: span[1].start, default=("__torch_", range(0)))
+    line = frame.line if name.startswith("__torch_") else lines.start
+    return f"{within_its_package(frame.file)}:{line}"
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(file: str) -> list[tuple[str, range]]:
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except SyntaxError:  # a notebook's cell may hold magics
+        return []
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    return [(node.name, range(node.lineno, (node.end_lineno or 0) + 1)) for node in functions]
+
+
+def at_user_line(stack: Stack) -> str:
+    """The ending for an error message: where in the user's code it happened, if anywhere."""
+    line = user_line(stack)
+    return f"\n  at {line}" if line else ""

@@ -1,0 +1,180 @@
+"""How a check ends when it does not pass."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NoReturn, Self
+
+from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab.cell.ledger import current_ledger
+from subclass_lab.cell.thrown import Thrown
+from subclass_lab.snapshot import TooLarge
+from subclass_lab.vocabulary.causes import Cause, Fault
+
+
+class Signal(BaseException):
+    """Raised by the lab, never by the subject. No ``except Exception`` on its way swallows it."""
+
+
+class Skip(Signal):
+    """The property does not apply to this subject."""
+
+
+class NotRun(Skip):
+    """The property applies, but cannot be tried here, so its workflows are untried."""
+
+
+class Repeated(Skip):
+    """The cell would only show a broken basic fact again."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+class LabBug(Signal):
+    """A check is itself broken."""
+
+
+@dataclass(eq=False)
+class Violation(Signal):
+    """A silently wrong result.
+
+    Attributes:
+        path: the part of the instance's state that differs.
+        evidence: the difference or ``Thrown`` behind it, which a script turns into an assertion.
+    """
+
+    message: str
+    cause: Any = None  # a Cause or a Fault
+    path: str | None = None
+    evidence: object = None
+
+    def __post_init__(self) -> None:
+        self.cause = Cause(self.cause) if isinstance(self.cause, Fault) else self.cause
+        self.path = self.path or None
+        frames = traceback.walk_stack(sys._getframe())
+        self.lines = tuple(n for f, n in frames if _is_a_checks(f))
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def _is_a_checks(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").split(".")[1:2] == ["checks"]
+
+
+class Accepted(Violation):
+    """The latest operation should have raised, and did not."""
+
+
+class Raised(Signal):
+    """The subject or torch raised, while running ``program`` if that is given."""
+
+    def __init__(self, thrown: Thrown, program: str | None = None) -> None:
+        super().__init__(thrown, program)
+        self.thrown, self.stack = thrown, thrown.stack
+        self.message = f"{thrown} (in {program})" if program else str(thrown)
+
+    @classmethod
+    @InScripts.LEFT_OUT
+    def of(cls, error: BaseException, program: str | None = None) -> Self:
+        raised = cls(Thrown.of(error), program)
+        raised.__cause__ = error  # where --pdb stops
+        return raised
+
+
+class Refused(Raised):
+    """The subject raised in an operation that it need not support."""
+
+    @classmethod
+    def because(cls, reason: str) -> Self:
+        return cls(Thrown(reason, reason))
+
+
+class _Gathering:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        ledger = current_ledger()
+        if ledger is None or not isinstance(error, Violation):
+            return False
+        return ledger.keeps(ledger.outcome_of(error))
+
+
+@InScripts.LEFT_OUT
+def gathered() -> _Gathering:
+    """A wrong result inside it is kept, and the check goes on after the block."""
+    return _Gathering()
+
+
+@InScripts.LEFT_OUT
+def pass_over(
+    thrown: Thrown, program: str | None = None, error: BaseException | None = None
+) -> None:
+    """Go on after an exception, but record it: as a refusal, or an accident as a problem."""
+    if (ledger := current_ledger()) is None:
+        return
+    raised = Raised(thrown, program)
+    outcome = ledger.outcome_of(raised)
+    if outcome.ending == "skip":
+        return
+    if outcome.manner != "accident":
+        ledger.refused.update(filter(None, [thrown.operator or program]))
+    elif not ledger.keeps(outcome):
+        raise raised from error
+
+
+@InScripts.LEFT_OUT
+def refusal(error: BaseException, program: str | None = None) -> Refused:
+    """Record an exception. The result is for raising, if nothing else can be tried."""
+    refused = error if isinstance(error, Refused) else Refused.of(error, program)
+    pass_over(refused.thrown, program, error)
+    return refused
+
+
+def expect(holds: object, message: str, cause: Cause | Fault | None = None) -> None:
+    """Fail the cell as a wrong result, unless ``holds`` is true."""
+    if not holds:
+        with gathered():
+            raise Violation(message, cause)
+
+
+def skip(reason: str) -> NoReturn:
+    """End the cell as skipped: the property does not apply to this subject."""
+    raise Skip(reason)
+
+
+def expect_none(problem: object, what: str, cause: Cause | Fault | None = None) -> None:
+    """Fail the cell if a comparison found a problem, or a program that must run raised."""
+    if problem:
+        with gathered():
+            raise Violation(f"{what}: {problem}", cause, evidence=problem)
+
+
+@contextlib.contextmanager
+def refusable() -> Iterator[None]:
+    """Marks the steps of a required check that only set the scene."""
+    try:
+        yield
+    except TooLarge:
+        raise
+    except Exception as error:
+        raise refusal(error) from error
+
+
+@InScripts.LEFT_OUT
+def may_refuse() -> contextlib.AbstractContextManager[Any]:
+    """Around a question that is asked on the side: the class may raise anything, or take no such
+    input, and the answer is then the default. A wrong result and a broken check get through.
+    """
+    return contextlib.suppress(Exception, Raised, Skip)
+
+
+@script_form_of(may_refuse)
+def _suppressing() -> Any:
+    return contextlib.suppress(Exception)  # a script has no signals

@@ -1,0 +1,1 @@
+"""From a failing cell to its finding. Start at ``rules``; only ``tracing`` runs in the worker."""

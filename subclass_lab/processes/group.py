@@ -1,0 +1,101 @@
+"""Workers that answer each call together, as the ranks of a process group."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from subclass_lab.processes.stops import Died, TimedOut
+from subclass_lab.processes.worker import Worker
+
+_WAITING_IN = ("distributed_c10d.py", "_ops.py")  # where a rank sits in a collective
+_SAMPLE_SECONDS = 0.02
+_SAMPLES_ASLEEP = 8  # after which a rank is taken to be waiting for one that has given up
+_STACK_SECONDS = 1.0  # for the ranks of a call that is out of time to say where they are
+
+
+class Group:
+    """Called like a ``Worker``. Once a rank has given up, the others are not waited for.
+
+    Ranks that are still computing may finish, so that the same rank is reported in every run.
+
+    Attributes:
+        replies: by rank, what the latest call returned. A rank that was ended has none.
+    """
+
+    def __init__(
+        self, workers: Sequence[Worker], class_files: Callable[[], tuple[str, ...]]
+    ) -> None:
+        self.workers, self._class_files = workers, class_files
+        self.replies: dict[int, Any] = {}
+
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        """The reply of the lowest rank that gave up, or else of rank 0."""
+        return self.call_each(method, [args] * len(self.workers), **options)
+
+    def call_each(
+        self,
+        method: str,
+        args: Sequence[tuple[Any, ...]],
+        gives_up: Callable[[Any], bool] = lambda reply: False,
+        **options: Any,
+    ) -> Any:
+        with ThreadPoolExecutor(len(self.workers)) as pool:
+            pairs = zip(self.workers, args, strict=True)
+            calls = [pool.submit(worker.call, method, *own, **options) for worker, own in pairs]
+            done: dict[int, Future[Any]] = {}
+            try:
+                done = self._settled(calls, gives_up)
+            finally:
+                if len(done) < len(calls):
+                    self.kill()
+        errors = {rank: error for rank, call in done.items() if (error := call.exception())}
+        self.replies = {rank: call.result() for rank, call in done.items() if rank not in errors}
+        if errors:
+            raise self._telling(errors)
+        return next(filter(gives_up, self.replies.values()), self.replies.get(0))
+
+    def _settled(
+        self, calls: list[Future[Any]], gives_up: Callable[[Any], bool]
+    ) -> dict[int, Future[Any]]:
+        pending, has_given_up, asleep = set(calls), False, 0
+        while pending and asleep < _SAMPLES_ASLEEP:
+            done, pending = wait(
+                pending, _SAMPLE_SECONDS if has_given_up else None, FIRST_COMPLETED
+            )
+            has_given_up |= any(call.exception() or gives_up(call.result()) for call in done)
+            if any(isinstance(call.exception(), TimedOut) for call in done):
+                pending = wait(pending, _STACK_SECONDS).not_done
+                break
+            waiting = (w for w, call in zip(self.workers, calls, strict=True) if call in pending)
+            asleep = asleep + 1 if not done and all(w.is_asleep() for w in waiting) else 0
+        return {rank: call for rank, call in enumerate(calls) if call not in pending}
+
+    def _telling(self, errors: dict[int, BaseException]) -> BaseException:
+        """A rank that dies or hangs makes the others fail too, so it comes first."""
+
+        def is_elsewhere(rank: int) -> tuple[bool, ...]:
+            error = errors[rank]
+            files = [frame.file for frame in getattr(error, "stack", ())]
+            in_class = any(file.startswith(self._class_files()) for file in files)
+            is_waiting = bool(files) and os.path.basename(files[0]) in _WAITING_IN
+            return (
+                not isinstance(error, Died),
+                not isinstance(error, TimedOut),
+                not in_class,
+                is_waiting,
+            )
+
+        rank = min(errors, key=is_elsewhere)
+        if isinstance(error := errors[rank], Died | TimedOut):
+            error.process = f"rank {rank} of {len(self.workers)}"
+        return error
+
+    def kill(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for worker in self.workers:
+            worker.close()

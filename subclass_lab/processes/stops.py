@@ -1,0 +1,31 @@
+"""The ways in which a call to a worker gives no answer."""
+
+from subclass_lab.vocabulary.outcomes import Outcome, Stack
+
+
+class Died(Exception):
+    process = "the process"
+
+    def __init__(self, how: str, stack: Stack) -> None:
+        super().__init__(how, stack)
+        self.how, self.stack = how, stack
+
+
+class TimedOut(Exception):
+    process = "the process"
+
+    def __init__(self, seconds: float, stack: Stack) -> None:
+        super().__init__(seconds, stack)
+        self.seconds, self.stack = seconds, stack
+
+
+class RemoteError(Exception):
+    """The hosted object raised; the message is its traceback."""
+
+
+def stopped(stop: Died | TimedOut, process: str | None = None) -> Outcome:
+    process = process or stop.process
+    if isinstance(stop, Died):
+        return Outcome("crash", f"{process} {stop.how}", stack=stop.stack)
+    message = f"{process} did not finish within {stop.seconds:g} s"
+    return Outcome("timeout", message, stack=stop.stack)

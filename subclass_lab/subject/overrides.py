@@ -1,0 +1,128 @@
+"""A class's own code: where it is, which methods of Tensor it overrides, and what of it runs."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import bases
+from subclass_lab.reducers._mixin import ReducibleMixin
+from subclass_lab.vocabulary.causes import PROTOCOLS
+from subclass_lab.vocabulary.outcomes import Frame, Stack
+
+# Without these there is no class left to test.
+_ESSENTIAL = ["__new__", "__init__", "__torch_dispatch__", "__torch_function__", "new_empty"]
+_ESSENTIAL += ["__init_subclass__", "__setattr__", "__getattribute__", "__repr__", "data_ptr"]
+
+
+def _own_bases(cls: type) -> list[type]:
+    return [b for b in cls.__mro__ if b not in (*torch.nn.Parameter.__mro__, ReducibleMixin)]
+
+
+def class_files(cls: type) -> tuple[str, ...]:
+    """Prefixes of paths. Handlers often live beside the class, so a whole package counts."""
+    found: set[str] = set()
+    for base in _own_bases(cls):
+        package = base.__module__.partition(".")[0]
+        folders = () if package in ("torch", "subclass_lab") else _folders_of(package)
+        folders = (
+            bases.__path__
+            if base is bases.WrapperTensor or base is bases.AnnotatedTensor
+            else folders
+        )
+        found.update(os.path.join(folder, "") for folder in folders)
+        with contextlib.suppress(TypeError, OSError):
+            found.add(inspect.getfile(base))
+        own = (code for code in _codes(base) if code.co_qualname.startswith(base.__qualname__))
+        found.update(code.co_filename for code in own)  # a notebook's class has no file
+    return tuple(sorted(found))
+
+
+def _folders_of(package: str) -> Iterable[str]:
+    return getattr(sys.modules.get(package), "__path__", ())
+
+
+def _code_of(member: Any) -> CodeType | None:
+    """Of a property that can be set, the setter's."""
+    function = getattr(member, "fset", None) or getattr(member, "fget", member)
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+def _codes(base: type) -> list[CodeType]:
+    members = vars(base).values()
+    kinds = property, classmethod, staticmethod
+    codes = [_code_of(m) for m in members if inspect.isfunction(m) or isinstance(m, kinds)]
+    return [code for code in codes if code]
+
+
+def definitions(cls: type, names: Iterable[str]) -> dict[CodeType, str]:
+    """The class's own definitions of these methods, the most derived first."""
+    members = [(vars(b)[n], n) for b in _own_bases(cls) for n in names if n in vars(b)]
+    own = [(member, name) for member, name in members if member is not vars(Tensor).get(name)]
+    return {code: name for member, name in own if (code := _code_of(member))}
+
+
+def is_a_property(cls: type, frame: Frame) -> bool:
+    names = [n for b in _own_bases(cls) for n, one in vars(b).items() if isinstance(one, property)]
+    return frame.function in map(label, definitions(cls, names))
+
+
+def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
+    """Those of the methods whose override never hands over to the method of that name."""
+    found = definitions(cls, names)
+    return frozenset(name for code, name in found.items() if name not in code.co_names)
+
+
+def ordinary(cls: type) -> list[str]:
+    """The other methods of Tensor that it overrides."""
+    names = dict.fromkeys(name for base in _own_bases(cls) for name in vars(base))
+    return [n for n in names if hasattr(Tensor, n) and n not in (*_ESSENTIAL, *PROTOCOLS)]
+
+
+@contextlib.contextmanager
+def without(cls: type, name: str) -> Iterator[None]:
+    """Give the class torch's own method for a while."""
+    own = vars(cls).get(name)
+    stock = torch.nn.Parameter if issubclass(cls, torch.nn.Parameter) else Tensor
+    setattr(cls, name, inspect.getattr_static(stock, name))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(cls, name)
+        else:
+            setattr(cls, name, own)
+
+
+def passes_through(cls: type, stack: Stack) -> bool:
+    """Whether a method of the class is on the stack."""
+    codes = [code for base in _own_bases(cls) for code in _codes(base)]
+    lines = {(code.co_filename, line) for code in codes for _, _, line in code.co_lines()}
+    return any((frame.file, frame.line) in lines for frame in stack)
+
+
+@contextlib.contextmanager
+def tracing(files: tuple[str, ...], trail: list[Frame]) -> Iterator[None]:
+    """Append each line that runs in these files, with its function as ``name:first line``."""
+
+    def on_line(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            trail.append(Frame(frame.f_code.co_filename, frame.f_lineno, label(frame.f_code)))
+        return on_line
+
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(files) else None)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+def label(code: CodeType) -> str:
+    return f"{code.co_qualname}:{code.co_firstlineno}"

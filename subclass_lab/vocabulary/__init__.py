@@ -1,0 +1,1 @@
+"""What a check, an area, a cell, a cause, a workflow and an outcome are: plain data, no torch."""

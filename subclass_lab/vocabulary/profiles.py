@@ -1,0 +1,58 @@
+"""What a worker tells the runner about its subject."""
+
+from typing import Any, NamedTuple
+
+# The ways in which a control follows its subject, since each meets other faults of torch. Torch's
+# docs ask for none of them.
+MIRRORS_BITS = ("mirrors_bits", True)  # a wrapper that has its inner tensor's conjugate bits
+IS_A_VIEW = ("is_a_view", True)  # built with as_subclass
+FORWARDS = ("forwards", True)  # its __torch_function__ hands every call to an attribute
+BREAKS_GRAPHS = ("breaks_graphs", True)  # its __torch_function__ cuts a compiled graph in two
+CALLS_DIRECTLY = ("calls_directly", True)  # its __torch_function__ does not call torch's
+
+
+class Family(NamedTuple):
+    """Which control a subject is measured against, or which reference."""
+
+    name: str
+    flags: tuple[tuple[str, Any], ...]
+    unusual_dtypes: tuple[str, ...]
+    reads_inner: bool = False  # its value is read from inside, and not through an operator
+    is_reference: bool = False
+
+
+class Profile(NamedTuple):
+    """What a worker learns by building its subject.
+
+    Attributes:
+        class_files: the files, and the folders of the packages, that hold the class's code.
+        replaced: the protocol methods that it overrides without calling torch's.
+        ranks: those that its info asks for.
+        most_ranks: how many a cell can have, and why no more.
+        base: the name of the base class that it could inherit.
+        misreports: it reports another shape or dtype than that of its value.
+    """
+
+    name: str
+    family: Family
+    notes: list[str]
+    expected_failures: dict[str, Any]
+    class_files: tuple[str, ...]
+    roots: dict[str, str]  # by module of the user's that is not installed, its directory
+    replaced: frozenset[str] = frozenset()
+    has_dispatch: bool = False
+    ranks: int | None = None
+    most_ranks: tuple[float, str] = (0, "")
+    base: str | None = None
+    elements: int = 0  # of its usual instance
+    misreports: bool = False
+
+
+class InfoSource(NamedTuple):
+    """One subject's part of the file that ``init`` writes."""
+
+    name: str
+    imports: list[str]
+    root: str | None  # the directory to import from, unless the code is installed
+    info: str
+    is_complete: bool
