@@ -261,6 +261,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def first_of(names: Sequence[str], most: int | None) -> str:
+    shown, rest = ", ".join(names[:most]), len(names) - len(names[:most])
+    return f"{shown} and {rest} more" if rest else shown
+
+
 def tally(results: Iterable[Result]) -> str:
     counts = Counter(result.status for result in results)
     return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cells"

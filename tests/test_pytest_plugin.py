@@ -104,7 +104,7 @@ def test_a_project_that_does_not_use_the_lab_is_left_alone(pytester):
 
         def test_little_is_loaded():
             ours = {name.partition(".")[2] for name in sys.modules if name.startswith("subclass_lab")}
-            assert ours == {"", "pytest_plugin", "_areas"}
+            assert ours == {"", "pytest_plugin", "vocabulary", "vocabulary.areas"}
             assert "torch" not in sys.modules
         """
     )

@@ -15,7 +15,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class SchemaFacts:
     """Attributes:
     is_composite: autograd normally takes it apart before a handler sees it.
     reshapes: it changes the geometry of its first argument in place.
@@ -33,11 +33,11 @@ class Traits:
     is_ordinary: bool
 
 
-TRAITS: dict[int, Traits] = {}  # by id, since an operator's hash is computed in Python
+FACTS: dict[int, SchemaFacts] = {}  # by id, since an operator's hash is computed in Python
 
 
-def traits_of(func: Any) -> Traits:
-    if id(func) not in TRAITS:
+def schema_facts(func: Any) -> SchemaFacts:
+    if id(func) not in FACTS:
         schema, is_query = func._schema, dispatch.is_query(func)
         written = [bool(a.alias_info and a.alias_info.is_write) for a in schema.arguments]
         reshapes = torch.Tag.inplace_view in func.tags
@@ -47,8 +47,8 @@ def traits_of(func: Any) -> Traits:
         is_composite = not is_query and has_composite_kernel(func)
         is_ordinary = not (is_query or is_composite) and (is_in_place or not any(written))
         kinds = is_query, is_composite, func.is_view, reshapes, is_in_place, is_ordinary
-        TRAITS[id(func)] = Traits(func, func.overloadpacket.__name__, *kinds)
-    return TRAITS[id(func)]
+        FACTS[id(func)] = SchemaFacts(func, func.overloadpacket.__name__, *kinds)
+    return FACTS[id(func)]
 
 
 def has_composite_kernel(func: Any) -> bool:

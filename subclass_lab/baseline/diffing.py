@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from subclass_lab.results import BUILD_ID, FINDINGS, Change, LabError, Report, Result
+from subclass_lab.vocabulary.outcomes import STOPS
 
 _BLAME = {"upstream": 0, "warn": 1, "fail": 2, "error": 3}
-_STOPS_THE_PROCESS = {"crash", "timeout"}
 
 
 def verdict(status: str, kind: str | None) -> str:
@@ -19,7 +19,7 @@ def is_worse(status: str | None, kind: str | None, now: Result) -> bool:
     if status and _BLAME[now.status] > _BLAME[status]:
         return True
     is_other_kind = bool(kind) and now.kind not in (kind, "raised")
-    return is_other_kind and {kind, now.kind} != _STOPS_THE_PROCESS
+    return is_other_kind and {kind, now.kind} != set(STOPS)
 
 
 def now_passes(statuses: Iterable[str | None]) -> bool:

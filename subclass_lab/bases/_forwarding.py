@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, operators, shell
-from subclass_lab._torch.operators import TRAITS, Traits
+from subclass_lab._torch.operators import FACTS, SchemaFacts
 from subclass_lab.bases import _axes, _fields
 from subclass_lab.bases._fields import IMMUTABLE
 from subclass_lab.bases._traceable import FieldedWrapper
@@ -59,9 +59,9 @@ class ForwardingTensor(FieldedWrapper):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """The commonest calls, in as few steps as can be. ``_dispatch`` does the same for any."""
-        traits = TRAITS.get(id(func)) or operators.traits_of(func)
-        if not traits.is_ordinary or len(types) != 1 or cls._has_axes:
-            return cls._dispatch(traits, args, kwargs or {})
+        facts = FACTS.get(id(func)) or operators.schema_facts(func)
+        if not facts.is_ordinary or len(types) != 1 or cls._has_axes:
+            return cls._dispatch(facts, args, kwargs or {})
         lead, bare = None, []
         for arg in args:
             if type(arg) is cls:
@@ -70,23 +70,23 @@ class ForwardingTensor(FieldedWrapper):
                 elif arg is not lead:
                     for name in cls._field_names:
                         if getattr(arg, name) is not getattr(lead, name):
-                            return cls._dispatch(traits, args, kwargs or {})
+                            return cls._dispatch(facts, args, kwargs or {})
                 arg = arg.wrapped
             elif type(arg) is list and arg and type(arg[0]) is not int:
-                return cls._dispatch(traits, args, kwargs or {})
+                return cls._dispatch(facts, args, kwargs or {})
             bare.append(arg)
         if lead is None or (kwargs and not IMMUTABLE.issuperset(map(type, kwargs.values()))):
-            return cls._dispatch(traits, args, kwargs or {})
+            return cls._dispatch(facts, args, kwargs or {})
 
         inner = cls.compute(func, bare, kwargs or {})
-        if traits.is_in_place:
+        if facts.is_in_place:
             return args[0]
-        is_view = traits.is_view
+        is_view = facts.is_view
         is_simple = type(inner) is Tensor and inner.layout is _STRIDED
         if is_simple and is_view:
             is_simple = lead is args[0] and lead.is_inference() == torch.is_inference_mode_enabled()
         if not is_simple:
-            return cls._wrapped(traits, inner, args, _fields.held_by(lead))
+            return cls._wrapped(facts, inner, args, _fields.held_by(lead))
         result = cls._around(inner)
         for name in cls._field_names:
             value = getattr(lead, name)
@@ -98,36 +98,36 @@ class ForwardingTensor(FieldedWrapper):
         return result
 
     @classmethod
-    def _dispatch(cls, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        func = traits.func
-        if traits.is_query:
+    def _dispatch(cls, facts: SchemaFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        func = facts.func
+        if facts.is_query:
             return dispatch.answer_query(func, args[0].wrapped, *args[1:])
-        if traits.is_composite:
+        if facts.is_composite:
             return operators.run_as_parts(func, args, kwargs)
-        if cls._fields and _fields.is_for_each(traits.name, args):
+        if cls._fields and _fields.is_for_each(facts.name, args):
             return _fields.for_each_position(func, args, kwargs)
         operands: list[Any] = []
-        if traits.reshapes and cls._is_kin(args[0]) and type(args[0].wrapped) is Tensor:
+        if facts.reshapes and cls._is_kin(args[0]) and type(args[0].wrapped) is Tensor:
             with like_base(args[0]):  # a shallow copy holds the same inner tensor
                 args[0].wrapped = args[0].wrapped.detach()
         bare = cls._unwrapped(args, operands)
         bare_kwargs = {name: cls._unwrapped(value, operands) for name, value in kwargs.items()}
-        fields = _fields.agreed(cls, traits.name, operands)
+        fields = _fields.agreed(cls, facts.name, operands)
         shapes = [operand.wrapped.shape for operand in operands]
         inner = cls.compute(func, bare, bare_kwargs)
 
         for operand, shape in zip(operands, shapes, strict=True):
-            if operand.wrapped.shape != shape or (traits.reshapes and operand is args[0]):
+            if operand.wrapped.shape != shape or (facts.reshapes and operand is args[0]):
                 operand._follow_inner()  # out= may have resized it
-        if traits.is_in_place or traits.reshapes:
+        if facts.is_in_place or facts.reshapes:
             return args[0]
-        result = cls._wrapped(traits, inner, args, fields)
-        if not traits.is_ordinary:  # what it wrote to, it returns itself
+        result = cls._wrapped(facts, inner, args, fields)
+        if not facts.is_ordinary:  # what it wrote to, it returns itself
             return dispatch.return_and_correct_aliasing(func, args, kwargs, result)
         if cls._has_axes:
             results = [x for x in dispatch.tensors_in(result) if type(x) is cls]
             call = func, (*args[:1], *bare[1:]), bare_kwargs
-            _axes.follow(cls, traits.name, call, operands, results)
+            _axes.follow(cls, facts.name, call, operands, results)
         return result
 
     @classmethod
@@ -140,8 +140,8 @@ class ForwardingTensor(FieldedWrapper):
         return value.wrapped
 
     @classmethod
-    def _wrapped(cls, traits: Traits, inner: Any, args: Any, fields: dict[str, Any]) -> Any:
-        is_view = traits.is_view and cls._is_kin(args[0])
+    def _wrapped(cls, facts: SchemaFacts, inner: Any, args: Any, fields: dict[str, Any]) -> Any:
+        is_view = facts.is_view and cls._is_kin(args[0])
 
         def wrap(tensor: Tensor) -> Tensor:
             if tensor.layout is not _STRIDED:

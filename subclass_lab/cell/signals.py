@@ -9,8 +9,9 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 from subclass_lab._script_forms import InScripts, script_form_of
+from subclass_lab._torch.simulated.holes import hole_behind
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.thrown import Thrown
+from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.snapshot import TooLarge
 from subclass_lab.vocabulary.causes import Cause, Fault
 
@@ -135,6 +136,12 @@ def refusal(error: BaseException, program: str | None = None) -> Refused:
     refused = error if isinstance(error, Refused) else Refused.of(error, program)
     pass_over(refused.thrown, program, error)
     return refused
+
+
+@InScripts.LEFT_OUT
+def no_dense_result(error: Exception) -> Skip:
+    """For an error that plain tensors gave, which leaves nothing to hold a class to."""
+    return Skip(hole_behind(error) or f"a plain tensor refuses this too ({summarize(error)[:80]})")
 
 
 def expect(holds: object, message: str, cause: Cause | Fault | None = None) -> None:

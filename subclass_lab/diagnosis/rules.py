@@ -6,7 +6,7 @@ row asks its ``Problem`` something, so no rerun happens unless the table gets th
 
 from subclass_lab.diagnosis import advice, causes
 from subclass_lab.diagnosis.problem import Rules
-from subclass_lab.vocabulary.causes import OF_GEOMETRY, Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import OF_GEOMETRY, TYPE_LOST, Aspect, Cause, Fault
 from subclass_lab.vocabulary.profiles import BREAKS_GRAPHS
 
 _OF_THE_HOOKS = (Fault.SHORT_PARTS, Fault.GATHERED_DTYPE, Fault.GATHERED_IS_KEPT)
@@ -30,7 +30,7 @@ RULES = Rules(
         (lambda p: p.seen.lacks, lambda p: Cause(Fault.OPERATION_DROPS, where=f".{p.seen.lacks}")),
         (lambda p: p.seen.symptom.exception == "RecursionError", Cause(Fault.RECURSES)),
         (lambda p: p.seen.manner == "accident", lambda p: Cause(Fault.ACCIDENT, where=p.function)),
-        (causes.is_about_a_plain_clone, Cause(Fault.OPERATION_DROPS, Aspect.TYPE)),
+        (causes.is_about_a_plain_clone, TYPE_LOST),
         (lambda p: p.is_raised_by_the_class, lambda p: Cause(Fault.RAISES, where=p.function)),
         (True, lambda p: Cause(Fault.RAISES, p.seen.gist)),
     ),

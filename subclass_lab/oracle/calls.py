@@ -8,8 +8,7 @@ from torch import Tensor
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
-from subclass_lab._torch.simulated.holes import hole_behind
-from subclass_lab.cell.signals import Skip
+from subclass_lab.cell.signals import Skip, no_dense_result
 from subclass_lab.oracle.allowances import after_allowances
 from subclass_lab.oracle.operators import draws, traits_of
 from subclass_lab.oracle.tolerance import Computation
@@ -30,11 +29,6 @@ def on_twins(perform: Callable[[list[Any]], Any], twins: list[Tensor]) -> Any:
             return perform(twins)
     except Exception as error:
         raise no_dense_result(error) from None
-
-
-@InScripts.LEFT_OUT
-def no_dense_result(error: Exception) -> Skip:
-    return Skip(hole_behind(error) or "plain tensors refuse it too")
 
 
 @InScripts.LEFT_OUT

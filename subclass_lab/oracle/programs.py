@@ -30,6 +30,7 @@ from subclass_lab.cell.signals import (
     Skip,
     expect_none,
     may_refuse,
+    no_dense_result,
     pass_over,
     refusal,
 )
@@ -205,7 +206,7 @@ class Twins:
         except (NameError, SyntaxError) as error:
             raise LabBug(f"{program}: {error}") from error
         except Exception as error:
-            return Skip(f"a plain tensor refuses this too ({Thrown.of(error).summary[:80]})")
+            return no_dense_result(error)
         if self.backward and all(tensor.grad is None for tensor in plain.values()):
             return Skip("a plain tensor gets no gradient here")
         try:

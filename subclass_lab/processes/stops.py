@@ -1,5 +1,6 @@
 """The ways in which a call to a worker gives no answer."""
 
+from subclass_lab.results import LabError
 from subclass_lab.vocabulary.outcomes import Outcome, Stack
 
 
@@ -21,6 +22,9 @@ class TimedOut(Exception):
 
 class RemoteError(Exception):
     """The hosted object raised; the message is its traceback."""
+
+
+NO_ANSWER = Died, TimedOut, RemoteError, LabError  # the last if no new worker can be started
 
 
 def stopped(stop: Died | TimedOut, process: str | None = None) -> Outcome:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from subclass_lab.reports.console import labelled, show, text
-from subclass_lab.results import COVERAGE_COUNTS, Result, operator_coverage, plural
+from subclass_lab.results import COVERAGE_COUNTS, Result, first_of, operator_coverage, plural
 from subclass_lab.vocabulary.areas import SWEEP
 
 _REASONS_SHOWN, _NAMES_SHOWN = 4, 8
@@ -68,5 +68,4 @@ def _operator(result: Result) -> str:
 
 
 def _listed(names: Sequence[str], verbose: bool) -> str:
-    shown = names if verbose else names[:_NAMES_SHOWN]
-    return ", ".join(shown) + f" and {len(names) - len(shown)} more" * (len(shown) < len(names))
+    return first_of(names, None if verbose else _NAMES_SHOWN)

@@ -4,6 +4,7 @@ import pdb
 
 from subclass_lab.results import FINDINGS, Report, findings, printable
 from subclass_lab.runner.plan import Plan
+from subclass_lab.vocabulary.outcomes import STOPS
 
 
 def post_mortem(report: Report, plan: Plan) -> None:
@@ -13,7 +14,7 @@ def post_mortem(report: Report, plan: Plan) -> None:
     for first, *_ in findings(r for r in report.results if r.status in ("error", *FINDINGS)):
         profile = target_named[first.subject].profile
         has_ranks = first.id in cells and (cells[first.id].ranks or (profile and profile.ranks))
-        if first.id in cells and first.kind not in ("crash", "timeout") and not has_ranks:
+        if first.id in cells and first.kind not in STOPS and not has_ranks:
             said = f"\nIn {first.subject} {first.id}; `up` and `down` move between frames"
             print(printable(said), flush=True)
             target = target_named[first.subject]

@@ -11,7 +11,7 @@ from subclass_lab.diagnosis.problem import Reruns
 from subclass_lab.diagnosis.verdicts import result_of, verdict_on
 from subclass_lab.fuzz import search
 from subclass_lab.fuzz.program import Tally
-from subclass_lab.processes.stops import Died, RemoteError, TimedOut
+from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.results import FINDINGS, LabError, Result, plural
 from subclass_lab.runner import scripts
 from subclass_lab.runner.controls import Controls
@@ -50,7 +50,7 @@ def _reruns(cell: Cell, executor: Executor, profile: Profile, controls: Controls
     def trace(question: str, *args: Any) -> Any:
         limit = _TRACING_IS_SLOWER * cell.time_limit(executor.settings, profile)
         alone = executor if cell.ranks else executor.for_cell(cell)
-        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+        with contextlib.suppress(*NO_ANSWER):
             return alone.call("trace", cell, question, *args, timeout=limit)
         return None
 
@@ -63,7 +63,7 @@ class NotesJob:
     is_local = False
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
-        with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+        with contextlib.suppress(*NO_ANSWER):
             target.notes = executor.call("notes", timeout=executor.settings.timeout)
         return iter(())
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
-from subclass_lab.processes.stops import Died, RemoteError, TimedOut
+from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import executors
 from subclass_lab.runner.controls import Controls
@@ -162,7 +162,7 @@ class Scheduler:
             if executor := self._open(queue.target, isolated):
                 queue.opened.set()
                 self._work(queue, executor, from_far_end=False)
-        except (LabError, Died, TimedOut, RemoteError) as error:
+        except NO_ANSWER as error:
             if not self.is_cancelled:
                 is_bug = not isinstance(error, LabError)
                 queue.target.problem = "the lab broke; please report this: " * is_bug + str(error)

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from subclass_lab.fuzz.program import Program
-from subclass_lab.processes.stops import Died, RemoteError, TimedOut, stopped
-from subclass_lab.results import FINDINGS, LabError, Report, Result, findings, printable
+from subclass_lab.processes.stops import NO_ANSWER, Died, TimedOut, stopped
+from subclass_lab.results import FINDINGS, Report, Result, findings, printable
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.launcher import on_ranks
@@ -85,7 +85,7 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
         return None if cell.source else _of_ranks(executor, cell, kind)
     if not executor.is_isolated and (kind in STOPS or cell.can_crash_torch):
         return None
-    with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+    with contextlib.suppress(*NO_ANSWER):
         if kind not in STOPS:
             return executor.call("script", cell, number, timeout=5 * limit + _WRITING_SECONDS)
         with tempfile.TemporaryDirectory(prefix="lab-") as folder:
@@ -99,7 +99,7 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
 
 def _of_ranks(group: Executor, cell: Cell, kind: str | None) -> str | None:
     limit = cell.time_limit(group.settings, group.profile)
-    with contextlib.suppress(Died, TimedOut, RemoteError, LabError):
+    with contextlib.suppress(*NO_ANSWER):
         if not (text := group.call("rank_script", cell, timeout=limit)):
             return None
         try:

@@ -1,6 +1,7 @@
 """Which cells to run: ``--only``, ``--skip`` and ``--checks``."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from subclass_lab.results import LabError
 from subclass_lab.vocabulary.cells import Cell, matches
 
 Selectors = str | Iterable[str] | None
+_SELECTOR = re.compile(r"(?:\[[^]]*|[^,])+")
 
 
 class Selection(NamedTuple):
@@ -24,18 +26,8 @@ class Selection(NamedTuple):
 
 def _split(selectors: Selectors) -> list[str]:
     """Commas separate selectors, except inside the brackets of a cell id."""
-    found = []
-    for text in [selectors] if isinstance(selectors, str) else selectors or ():
-        depth, current = 0, ""
-        for character in text + ",":
-            depth += (character == "[") - (character == "]")
-            if character == "," and depth <= 0:
-                found.append(current)
-                current = ""
-            else:
-                current += character
-        found.append(current.removesuffix(","))
-    return [selector for text in found if (selector := "".join(text.split()))]
+    texts = [selectors] if isinstance(selectors, str) else selectors or ()
+    return [one for text in texts for one in _SELECTOR.findall("".join(text.split()))]
 
 
 def selects(selector: str, cell: Cell) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab.cell.signals import may_refuse
+from subclass_lab.results import first_of
 from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
 
@@ -64,16 +65,12 @@ def _of_behaviour(subject: Subject) -> Iterator[str]:
 
 def _of_state(subject: Subject) -> Iterator[str]:
     if ignored := [*subject.info.ignore, *sorted(traits.volatile_paths(subject))]:
-        yield f"not compared: {_listed(ignored)}"
+        yield f"not compared: {first_of(ignored, _PATHS_NAMED)}"
     held = snapshot.attributes(subject.make())
     metadata = [name for name, value in held.items() if not isinstance(value, Tensor)]
     if metadata and set(metadata) <= set(traits.default_attributes(subject)):
+        names = first_of(metadata, _PATHS_NAMED)
         yield (
-            f"its attributes ({_listed(metadata)}) are all None or defaults, so a reset "
+            f"its attributes ({names}) are all None or defaults, so a reset "
             "may not show; give an info whose factory sets others"
         )
-
-
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _PATHS_NAMED
-    return ", ".join(names[:_PATHS_NAMED]) + f" and {rest} more" * (rest > 0)

@@ -79,6 +79,12 @@ def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
     return frozenset(name for code, name in found.items() if name not in code.co_names)
 
 
+def methods(cls: type) -> list[str]:
+    """The methods of Tensor that it defines again as functions."""
+    own = {n: member for base in reversed(_own_bases(cls)) for n, member in vars(base).items()}
+    return [n for n in own if inspect.isfunction(own[n]) and callable(getattr(Tensor, n, None))]
+
+
 def ordinary(cls: type) -> list[str]:
     """The other methods of Tensor that it overrides."""
     names = dict.fromkeys(name for base in _own_bases(cls) for name in vars(base))

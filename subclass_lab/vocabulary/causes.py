@@ -142,4 +142,5 @@ class Cause(NamedTuple):
 
 VALUE_LOST = Cause(Fault.ROUND_TRIP_LOSES, "the value")
 DEVICE_LOST = Cause(Fault.ROUND_TRIP_LOSES, Aspect.DEVICE)
+TYPE_LOST = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
 WRONG_WRITES = Cause(Fault.WRONG_FALLBACK, "writes")

@@ -245,7 +245,7 @@ def test_what_it_cannot_compare_is_listed_and_does_not_pass():
     report = watched(on_ones(lambda x: (torch.rand_like(x), torch.empty_like(x))), Measured)
     assert report.notes["Measured"] == [
         "skipped, as it draws random numbers: rand_like",
-        "skipped, as it is about memory, and not values: empty_like",
+        "skipped, as its result is uninitialized memory: empty_like",
     ]
     assert report.exit_code == 2
 

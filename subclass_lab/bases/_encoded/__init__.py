@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, distributed, operators
-from subclass_lab._torch.operators import Traits
+from subclass_lab._torch.operators import SchemaFacts
 from subclass_lab.bases import _axes, _fields
 from subclass_lab.bases._encoded import fast_paths, format, rows, windows
 from subclass_lab.bases._encoded.bands import RESIDUE_DTYPE, Band
@@ -218,40 +218,40 @@ class EncodedTensor(FieldedWrapper):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        traits, kwargs = operators.traits_of(func), kwargs or {}
+        facts, kwargs = operators.schema_facts(func), kwargs or {}
         operands = [x for x in dispatch.tensors_in((args, kwargs)) if cls._is_kin(x)]
-        if len(operands) > 1 and cls._fields and not traits.is_composite:
-            if _fields.is_for_each(traits.name, args):
+        if len(operands) > 1 and cls._fields and not facts.is_composite:
+            if _fields.is_for_each(facts.name, args):
                 return _fields.for_each_position(func, args, kwargs)
-            _fields.agreed(cls, traits.name, operands, cls._setting_names)
+            _fields.agreed(cls, facts.name, operands, cls._setting_names)
         handler = cls.handled_ops.get(func)
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:
             return result
-        if traits.is_composite:
+        if facts.is_composite:
             return operators.run_as_parts(func, args, kwargs)
         is_first = bool(args) and operands[0] is args[0]
         if is_first and func in ON_THE_PARTS:
             result = ON_THE_PARTS[func](*args, **kwargs)
         # _unsafe_view aliases its input, though its schema does not say so.
-        elif traits.is_view or traits.reshapes or traits.name == "_unsafe_view":
-            result = cls._view(traits, args, kwargs)
+        elif facts.is_view or facts.reshapes or facts.name == "_unsafe_view":
+            result = cls._view(facts, args, kwargs)
         if result is NotImplemented:
-            return cls._through_dense(traits, args, kwargs, operands)
+            return cls._through_dense(facts, args, kwargs, operands)
         if cls._has_axes:
             results = [
                 x for x in dispatch.tensors_in(result) if type(x) is cls and x is not args[0]
             ]
-            _axes.follow(cls, traits.name, (func, args, kwargs), operands, results)
+            _axes.follow(cls, facts.name, (func, args, kwargs), operands, results)
         return result
 
     @classmethod
-    def _view(cls, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        base, func = args[0], traits.func
+    def _view(cls, facts: SchemaFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base, func = args[0], facts.func
         refusal = NotImplementedError(f"{func} cannot be a window of a {cls.__name__}")
-        if not cls._is_kin(base) or traits.name in ("resize_", "resize_as_"):
+        if not cls._is_kin(base) or facts.name in ("resize_", "resize_as_"):
             raise refusal
-        if traits.name == "set_":
+        if facts.name == "set_":
             if len(args) != 2 or not isinstance(args[1], Tensor):
                 raise refusal
             other = base._in_its_place(args[1])
@@ -271,7 +271,7 @@ class EncodedTensor(FieldedWrapper):
         hollow = torch.empty(math.prod(base.whole_shape), dtype=base.dtype, device="meta")
         hollow = hollow.as_strided(base.shape, base.stride(), base.storage_offset())
         views = dispatch.tree_map_only(Tensor, window, func(hollow, *args[1:], **kwargs))
-        if not traits.reshapes:
+        if not facts.reshapes:
             return views
         base._become(views)
         _axes.drop(base)
@@ -279,9 +279,9 @@ class EncodedTensor(FieldedWrapper):
 
     @classmethod
     def _through_dense(
-        cls, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]
+        cls, facts: SchemaFacts, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]
     ) -> Any:
-        func = traits.func
+        func = facts.func
         written = dispatch.written_arguments(func, args, kwargs)
         targets = {id(x): x for x in written if cls._is_kin(x)}
         arrays: dict[int, list[Any]] = {}  # aliases get windows of one array, as plain views would
@@ -301,7 +301,7 @@ class EncodedTensor(FieldedWrapper):
             raise NotImplementedError(f"{func} cannot resize a {cls.__name__}")
         for band in bands:
             band.store(
-                traits.name.removeprefix("_foreach_").removeprefix("_fused_") in _ACCUMULATING
+                facts.name.removeprefix("_foreach_").removeprefix("_fused_") in _ACCUMULATING
             )
         given = {id(dense.get(id(x), x)): x for x in written}
         return dispatch.tree_map_only(

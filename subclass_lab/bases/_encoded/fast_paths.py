@@ -20,7 +20,7 @@ def register(cls: Any, op: Any, handler: Callable[..., Any]) -> None:
     # Such as linear: autograd takes it apart before __torch_dispatch__ could see it.
     usual = [one for one in overloads if not one.name().endswith("out")]
     if usual and all(map(operators.has_composite_kernel, usual)):
-        name = operators.traits_of(overloads[0]).name
+        name = operators.schema_facts(overloads[0]).name
         functions = [getattr(home, name) for home in (torch, Tensor, F) if hasattr(home, name)]
     cls.handled_ops.update(dict.fromkeys(overloads + functions, handler))
     if functions and cls.__torch_function__ is dispatch.disabled_torch_function:

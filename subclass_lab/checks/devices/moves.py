@@ -24,7 +24,7 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 from subclass_lab.subject.transports import AS_PARAM, REDUCER, TRANSPORT, Reducer, Transport
 from subclass_lab.subject.writes import FUTURE, holder, set_future
-from subclass_lab.vocabulary.causes import DEVICE_LOST, VALUE_LOST, Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import DEVICE_LOST, TYPE_LOST, VALUE_LOST, Fault
 from subclass_lab.vocabulary.checks import Param, check
 
 _SPELLINGS = {
@@ -73,8 +73,7 @@ def move_takes_everything(subject: Subject, direction: str, spelling: str) -> No
     expect_on(subject, x, start, f"after `{program}`, x itself", Fault.MOVES_THE_ORIGINAL)
     expect_on(subject, result, there, f"`{program}`", Fault.LEFT_BEHIND)
     if _clone_keeps_the_type(subject):
-        lost = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
-        expect(type(result) is subject.cls, f"`{program}` is a {type(result).__name__}", lost)
+        expect(type(result) is subject.cls, f"`{program}` is a {type(result).__name__}", TYPE_LOST)
     _expect_the_same_value(subject, result, value, f"of `{program}`")
     expect_metadata_kept(subject, state, result, f"`{program}`", Fault.OPERATION_DROPS)
 
@@ -108,7 +107,7 @@ def move_with_a_cast(subject: Subject, direction: str, spelling: str) -> None:
         expect_derived(subject, due, lambda _: got, what, Fault.MOVE_CHANGES)
     else:
         message = f"`{spelling}` is a {type(got).__name__}, but in two steps a {type(due).__name__}"
-        raise Violation(message, Cause(Fault.OPERATION_DROPS, Aspect.TYPE))
+        raise Violation(message, TYPE_LOST)
 
 
 @check(params=(AS_PARAM, DIRECTION, FUTURE), level="optional")
@@ -247,8 +246,9 @@ def pins(subject: Subject) -> None:
     x = made_on(subject, CPU)
     pinned = x.pin_memory()
     if _clone_keeps_the_type(subject):
-        lost = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
-        expect(type(pinned) is subject.cls, f"x.pin_memory() is a {type(pinned).__name__}", lost)
+        expect(
+            type(pinned) is subject.cls, f"x.pin_memory() is a {type(pinned).__name__}", TYPE_LOST
+        )
     expect_close(subject.read(pinned), subject.read(x), "the value of x.pin_memory()")
     expect_metadata_kept(subject, subject.snapshot(x), pinned, "pinning", Fault.OPERATION_DROPS)
 

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 
 from subclass_lab._torch.distributed import functional
-from subclass_lab.cell.signals import Skip
-from subclass_lab.cell.thrown import summarize
+from subclass_lab.cell.signals import no_dense_result
 from subclass_lab.checks.distributed.steps import (
     PATIENCE,
     expect_same,
@@ -75,7 +74,7 @@ def collectives_land(subject: Subject, collective: Callable[..., None]) -> None:
     try:
         collective(*plain)
     except Exception as error:
-        raise Skip(f"a plain tensor refuses this too ({summarize(error)[:80]})") from None
+        raise no_dense_result(error) from None
     let_rank_0_go_first()
     collective(x, y, p)
     for name, got, due in zip("xyp", (x, y, p), plain, strict=True):
@@ -106,7 +105,7 @@ def functional_collectives(subject: Subject, collective: tuple[Any, ...]) -> Non
     try:
         due = functional(name, before, *arguments)
     except Exception as error:
-        raise Skip(f"a plain tensor refuses this too ({summarize(error)[:80]})") from None
+        raise no_dense_result(error) from None
     let_rank_0_go_first()
     expect_same(subject, functional(name, x, *arguments), due, "its result", Fault.COLLECTIVE_LOST)
     expect_same(subject, x, before, "its input", Fault.COLLECTIVE_LOST)

@@ -147,16 +147,20 @@ def _expect_exactly(subject: Subject, got: Any, due: Any, what: str, cause: Any 
     )
 
 
-def expect_equal_replicas(subject: Subject, x: Any, what: str, cause: Fault | None) -> None:
+def _on_the_last_rank(subject: Subject, x: Any) -> Tensor:
     last = subject.read(x).contiguous()
     dist.broadcast(last, dist.get_world_size() - 1)
+    return last
+
+
+def expect_equal_replicas(subject: Subject, x: Any, what: str, cause: Fault | None) -> None:
+    last = _on_the_last_rank(subject, x)
     expect_exactly(subject, x, last, f"{what}, against the last rank's", cause)
 
 
 def cause_if_apart(subject: Subject, x: Any) -> Fault | None:
     """For replicas that were equal until DDP synced them."""
-    last = subject.read(x).contiguous()
-    dist.broadcast(last, dist.get_world_size() - 1)
+    last = _on_the_last_rank(subject, x)
     return Fault.ENCODES_AGAIN if mismatch(subject.read(x), last) else None
 
 

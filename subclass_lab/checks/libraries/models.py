@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import randomness
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, expect
+from subclass_lab.cell.signals import Skip, expect, no_dense_result
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_a_linear_weight, require_dense_twin
-from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST
 
 PATIENCE = 120  # for the imports
 # From two weights to the tensors to compare, by name.
@@ -65,7 +65,7 @@ def expect_like_plain(subject: Subject, workflow: Workflow, encodings: int = 0) 
     try:
         due = workflow(*twins)
     except Exception as error:
-        raise Skip(f"the library fails on plain tensors too ({summarize(error)[:80]})") from None
+        raise no_dense_result(error) from None
     got = workflow(x, y)
     for name, wanted in due.items():
         computation = Computation([wanted.detach()], encodings=encodings)
@@ -75,4 +75,4 @@ def expect_like_plain(subject: Subject, workflow: Workflow, encodings: int = 0) 
 
 def expect_class_kept(subject: Subject, weight: Tensor, when: str) -> None:
     message = f"{when}, the weight is a {type(weight).__name__}"
-    expect(isinstance(weight, subject.cls), message, Cause(Fault.OPERATION_DROPS, Aspect.TYPE))
+    expect(isinstance(weight, subject.cls), message, TYPE_LOST)

@@ -21,7 +21,7 @@ from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import edit_labels
 from subclass_lab.subject.transports import STOCK, TRANSPORT, flattened_and_rebuilt
-from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST, Aspect, Fault
 from subclass_lab.vocabulary.checks import Param, check
 
 _KIN = {
@@ -145,7 +145,7 @@ def kin_keep_the_type(subject: Subject, family: tuple[str, ...]) -> None:
         expect(
             kept[program],
             f"`{example}` keeps the type, but `{program}` does not",
-            Cause(Fault.OPERATION_DROPS, Aspect.TYPE),
+            TYPE_LOST,
         )
 
 

@@ -13,10 +13,9 @@ from subclass_lab.oracle.state import unchanged
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.labels import labels_of
-from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
 from subclass_lab.vocabulary.checks import check
 
-_TYPE_LOST = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
 _UNARY = [
     "abs",
     "clone",
@@ -85,7 +84,7 @@ def blanks_stay_instances(subject: Subject) -> None:
             raise Skip(f"its empty_like is a {type(result).__name__}")
     for program, _, _, result in supported_results(subject, ("x.new_empty(x.shape)",)):
         message = f"`torch.empty_like(x)` keeps the type, but `{program}` does not"
-        expect(isinstance(result, subject.cls), message, _TYPE_LOST)
+        expect(isinstance(result, subject.cls), message, TYPE_LOST)
 
 
 _WHOLE_VIEWS = lines("""

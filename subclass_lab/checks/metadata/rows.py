@@ -11,7 +11,7 @@ from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import keeps_type
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import with_an_entry_for_each_row
-from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 
 _PARTS = lines("""
@@ -34,7 +34,6 @@ _PICKING = {
     "parts": _PARTS,
     "join": ("torch.cat([x, y])", "torch.cat([y[1:], x[:2]])"),
 }
-_TYPE_LOST = Cause(Fault.OPERATION_DROPS, Aspect.TYPE)
 
 
 @InScripts.COPIED
@@ -82,7 +81,7 @@ def parts_stay_instances(subject: Subject) -> None:
             raise Skip(f"a slice of it is a {type(result).__name__}")
     for program, _, _, result in supported_results(subject, _PARTS):
         message = f"`x[1:]` keeps the type, but `{program}` is a {type(result).__name__}"
-        expect(isinstance(result, subject.cls), message, _TYPE_LOST)
+        expect(isinstance(result, subject.cls), message, TYPE_LOST)
 
 
 @check(params=(KIN.only("join", "view", "cast"),), level="advisory")
@@ -97,4 +96,4 @@ def results_stay_instances(subject: Subject, family: tuple[str, ...]) -> None:
     kept = {p: isinstance(r, subject.cls) for p, _, _, r in supported_results(subject, family)}
     is_reported = any(kept.values()) and family is not KIN.values["view"]  # by kin-keep-the-type
     for program in kept:
-        expect(kept[program] or is_reported, f"`{program}` does not keep the type", _TYPE_LOST)
+        expect(kept[program] or is_reported, f"`{program}` does not keep the type", TYPE_LOST)

@@ -10,6 +10,7 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import Skip, expect, expect_none
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands
+from subclass_lab.subject import overrides
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import why_no_dense_twin
@@ -64,16 +65,8 @@ _SPELLINGS = lines("""
 @InScripts.LEFT_OUT
 def _overridden(subject: Subject) -> list[str]:
     """A class is read through its ``to_dense`` or ``dequantize``, whatever those mean to torch."""
-    stock = torch.nn.Parameter.__mro__
-    own = {
-        n: m
-        for base in reversed(subject.cls.__mro__)
-        if base not in stock
-        for n, m in vars(base).items()
-    }
-    names = (name for name, member in own.items() if inspect.isfunction(member))
-    public = (name for name in names if not name.startswith("_") and name not in READER_NAMES)
-    return [name for name in public if callable(getattr(Tensor, name, None))]
+    names = overrides.methods(subject.cls)
+    return [name for name in names if not name.startswith("_") and name not in READER_NAMES]
 
 
 @InScripts.LEFT_OUT

@@ -13,10 +13,10 @@ from subclass_lab._torch import dispatch
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.signals import Refused, Signal, Skip, expect_none, refusal
+from subclass_lab.cell.signals import Refused, Signal, Skip, expect_none, no_dense_result, refusal
 from subclass_lab.checks.ops import trials
 from subclass_lab.checks.ops.trials import Trial, copy_of, instance_like, replaced
-from subclass_lab.oracle.calls import flaw_in, no_dense_result, on_twins
+from subclass_lab.oracle.calls import flaw_in, on_twins
 from subclass_lab.oracle.operators import OperatorTraits, traits_of
 from subclass_lab.oracle.tolerance import Computation, magnitude
 from subclass_lab.oracle.twins import Comparable, Operand, Repeat, Source, cause_of

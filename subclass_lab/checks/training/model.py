@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, may_refuse
-from subclass_lab.cell.thrown import summarize
+from subclass_lab.cell.signals import Skip, may_refuse, no_dense_result
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
@@ -87,7 +86,7 @@ def expect_as_plain(subject: Subject, loop: Loop) -> None:
     try:
         due = loop(plain)
     except Exception as error:
-        raise Skip(f"a plain tensor refuses this too ({summarize(error)[:80]})") from None
+        raise no_dense_result(error) from None
     seed_torch(0)
     got = loop(model_of(subject, x))
     for name, wanted in due.items():
