@@ -13,16 +13,16 @@ INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' 
 # The tests start hundreds of interpreters, which should not each compile the lab again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run quick test baseline lint bench ecosystem
+.PHONY: run test test-all baseline lint bench ecosystem
 
 run: $(INSTALLED)
 	$(BIN)/subclass-lab check
 
-quick: $(INSTALLED)
+test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
-test: $(INSTALLED)
-	$(PYTEST)
+test-all: test
+	$(PYTEST) -m slow
 
 baseline: $(INSTALLED)
 	$(BIN)/subclass-lab check --baseline tests/zoo/baseline.toml --update-baseline

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,11 @@ def judged(subject, *selectors, **options):
         yield from _SCHEDULER.run_one(_target(subject), CellJob(cell))
 
 
+def executor_of(subject):
+    """The one that has judged it."""
+    return _target(subject).executors[False]
+
+
 def hosting(source):
     executor = LocalExecutor(source, Settings())
     executor.open()
@@ -91,6 +97,14 @@ def run_command(*args, cwd, input=None, **env):
         text=True,
         timeout=300,
     )
+
+
+def error_of(script):
+    """What a script file raises. A new interpreter for each would take most of the test's time."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError) as raised:
+        patch.setattr(sys, "path", sys.path[:])
+        runpy.run_path(str(script), run_name="__main__")
+    return raised.value
 
 
 def read_results(path):

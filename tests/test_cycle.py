@@ -1,4 +1,4 @@
-"""The author's loop, through the installed command."""
+"""The author's loop, through the command."""
 
 import shlex
 import subprocess
@@ -45,9 +45,9 @@ def write_class(folder, clone="pass", detach="pass"):
 
 def test_the_whole_cycle(project):
     def lab(*more):
-        done = run_command("check", "mine.py", "--only", CELLS, *more, cwd=project)
+        done = invoke("check", "mine.py", "--only", CELLS, *more)
         assert done.stderr == ""
-        return done.returncode, done.stdout
+        return done.exit_code, done.stdout
 
     baseline = project / "known.toml"
     gate, accept = ["--baseline", baseline.name], ["--baseline", baseline.name, "--update-baseline"]

@@ -3,6 +3,7 @@
 import ast
 import collections
 import importlib
+import itertools
 import re
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import subclass_lab
+from subclass_lab.checks import AREAS, CHECKS
 
 PACKAGE = Path(subclass_lab.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -87,3 +89,30 @@ def test_private_torch_calls_stay_in_one_package():
     assert [
         (str(p), ast.unparse(n)) for p, t in outside.items() for n in ast.walk(t) if is_private(n)
     ] == []
+
+
+def test_few_private_modules_lie_at_the_top():
+    assert len([path for path in PACKAGE.glob("_*.py") if not path.name.startswith("__")]) <= 4
+
+
+def test_the_runner_and_the_diagnosis_branch_on_no_area_or_check():
+    names = {*AREAS, *CHECKS}
+    compared = [
+        (str(path), ast.unparse(node))
+        for path, tree in TREES.items()
+        if path.parts[0] in ("runner", "diagnosis")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Compare)
+        if any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
+    ]
+    assert compared == []
+
+
+def test_each_broad_suppress_says_what_it_expects():
+    bare = [
+        (str(path), line)
+        for path in TREES
+        for above, line in itertools.pairwise((PACKAGE / path).read_text().splitlines())
+        if re.search(r'^[^"]*suppress\(Exception', line) and not re.search('#|"""', above + line)
+    ]
+    assert bare == []

@@ -48,7 +48,7 @@ jobs:
         run: |
           python3 -m venv .venv
           .venv/bin/pip install --pre torch --index-url "${INDEX:?set the variable TORCH_NIGHTLY_INDEX}"
-      - run: make test TORCH="$REQUIREMENT"
+      - run: make test-all TORCH="$REQUIREMENT"
       - name: Check the zoo
         if: ${{ !cancelled() }}
         run: >-

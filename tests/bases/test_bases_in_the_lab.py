@@ -37,7 +37,6 @@ def test_the_examples(name, part):
         assert [w for w in needed if report.readiness[name][w]["status"] != "works"] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TensorScaled", "Stochastic", "Packed"])
 def test_other_formats(name):
     cls = getattr(on_bases, name)
@@ -45,7 +44,6 @@ def test_other_formats(name):
     assert problems(judged(info, "copy", "aliasing", "parameter", "metadata")) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("cls", [on_bases.Tagged, on_bases.WrappedTagged])
 def test_mutable_fields(cls):
     assert problems(judged(cls, "copy", "metadata", "compile.no-needless-recompile")) == []

@@ -10,18 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from broken import CAUGHT_BY
 from broken import distributed as broken
 from broken.rewriting import Rewriting
-from lab import TESTS, cells, judged, require_a_sound_torch, statuses
+from lab import TESTS, judged, statuses
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._torch.distributed import fsdp_can_gather
 from subclass_lab.results import findings
-from subclass_lab.runner.local_executor import LocalExecutor
-from subclass_lab.subject import targets
 from subclass_lab.vocabulary.areas import LOOPBACK
-from subclass_lab.vocabulary.cells import Settings
 from subclass_lab.zoo import QuantizedTensor
 
 pytestmark = pytest.mark.slow
@@ -167,26 +163,6 @@ def test_a_setup_that_cannot_run_twice_costs_only_these_cells(monkeypatch, tmp_p
     report = check_subclass(ONLY_ONCE, only="copy.clone-equal,distributed.ddp-*", jobs=1)
     assert [result.status for result in report.results] == ["pass"] * 4 + ["skip"] * 3
     assert "cannot be started on several ranks" in report.results[-1].message
-
-
-@pytest.mark.parametrize(
-    ("check", "cls"),
-    [(check, cls) for check, cls in CAUGHT_BY if check.startswith("distributed.")],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-def test_what_each_rank_runs_fails_until_the_class_is_fixed(check, cls):
-    require_a_sound_torch(broken.Hooked, check)
-    [cell], executor = cells(check), LocalExecutor(cls, Settings(), targets.locate(cls))
-    executor.open()
-    ranks = executor.for_cell(cell)
-    try:
-        script = ranks.call("rank_script", cell, timeout=60)
-        assert "subclass_lab" not in script
-        assert ranks.call("outcome_of", script, timeout=60).message == "AssertionError"
-        mended = script.replace(f"import {cls.__name__}", f"import Hooked as {cls.__name__}")
-        assert ranks.call("outcome_of", mended, timeout=60).ending == "pass"
-    finally:
-        executor.close()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from broken.rewriting import Rewriting
 from lab import judged, statuses
 from sound import Measured
 from subclass_lab import SubclassInfo, check_subclass, zoo
+from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab.checks.ops.trials import OPERATORS, fitted_trials
 from subclass_lab.results import operator_coverage
 from subclass_lab.subject.building import build_subject
@@ -132,3 +133,12 @@ def test_a_result_that_would_fill_memory_is_not_blamed_on_a_large_instance():
         "ops.opinfo[op=diag_embed]": "skip",
         "ops.opinfo[op=sin]": "pass",
     }
+
+
+@pytest.mark.parametrize("name", ["linalg.ldl_solve", "lu_solve"])
+def test_resized_pivots_stay_in_range(name):
+    """The kernels read outside their memory otherwise."""
+    subject = build_subject(SubclassInfo("x", from_dense=Measured, shapes=[(4, 4)]), "cpu", 0)
+    tensors = [t for trial in fitted_trials(subject, OPERATORS[name]) for t in tensors_in(trial)]
+    pivots = torch.cat([t.flatten() for t in tensors if t.dtype is torch.int32])
+    assert 1 <= pivots.min() <= pivots.max() <= 4

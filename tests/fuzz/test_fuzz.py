@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from broken.aliasing import RunsEveryWriteTwice
 from broken.rewriting import Rewriting
 from broken.serialization import ForgetsTags
 from lab import TESTS, hosting, invoke
@@ -95,7 +96,7 @@ def test_it_finds_and_shrinks(cls, aspect, most_steps, monkeypatch):
 @pytest.mark.parametrize(("cls", "kind"), [(Crashes, "crash"), (Hangs, "timeout")])
 @pytest.mark.slow
 def test_a_program_that_stops_the_worker_is_recovered(cls, kind):
-    [finding] = fuzz_subclass(cls, seconds=PATIENT, timeout=2).failures
+    [finding] = fuzz_subclass(cls, seconds=PATIENT, timeout=1).failures
     assert finding.kind == kind
     assert [step[:6] for step in steps_of(finding.program)] == ["x.neg_", "x.mul_"]
 
@@ -104,11 +105,11 @@ def test_a_program_that_stops_the_worker_is_recovered(cls, kind):
 def test_the_command(tmp_path):
     report = tmp_path / "r.json"
     options = "--seconds", PATIENT, "--repro-dir", tmp_path, "--json", report
-    done = invoke("fuzz", f"{__file__}:TransposeCopies", *options)
+    done = invoke("fuzz", "broken.aliasing:RunsEveryWriteTwice", *options)
     assert done.exit_code == 1
     assert "def program(x):" in done.output
     written = json.loads(report.read_text())
-    assert f"{written['searches']['TransposeCopies']['steps']} steps" in done.output
+    assert f"{written['searches']['RunsEveryWriteTwice']['steps']} steps" in done.output
     [script] = [result["repro"] for result in written["results"] if result["status"] == "fail"]
     ran = subprocess.run([sys.executable, script], env={"PYTHONPATH": TESTS}, capture_output=True)
     assert b"AssertionError" in ran.stderr
@@ -117,7 +118,7 @@ def test_the_command(tmp_path):
 
 @pytest.mark.slow
 def test_a_subject_with_no_address():
-    class Local(TransposeCopies):
+    class Local(RunsEveryWriteTwice):
         pass
 
     assert "SUBJECT(" in fuzz_subclass(Local, seconds=PATIENT).failures[0].program

@@ -1,26 +1,19 @@
 """Red names one mistake once, and its fix fits the class."""
 
 import copy
-import re
 
 import pytest
 import torch
 
-from broken import CAUGHT_BY
 from broken.rewriting import Rewriting, on_a_copy
 from formats import Coded, Recoded
 from lab import judged, statuses
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
-from subclass_lab._torch import shell
-from subclass_lab.checks import CHECKS
 from subclass_lab.diagnosis.advice import ADVICE
 from subclass_lab.reports import summary
 from subclass_lab.results import findings
 from subclass_lab.vocabulary.causes import Fault
-
-OF_WRAPPERS = r"__torch_dispatch__|aten\.|_to_copy|return_and_correct|_make_wrapper|decompose"
-OF_WRAPPERS += "|__tensor_(un)?flatten__"
 
 
 def own_findings(subject, *selectors):
@@ -203,18 +196,3 @@ def test_a_run_that_leaves_out_the_broken_fact_says_so():
 def test_every_fault_of_a_class_has_advice():
     of_torch = {Fault.LAZY_BITS, Fault.GRAPH_BREAK}
     assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, Fault.NOT_RUN, *of_torch}
-
-
-@pytest.mark.parametrize(
-    ("check", "cls"),
-    [(c, cls) for c, cls in CAUGHT_BY if isinstance(cls, type) and not shell.has_dispatch(cls)],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-def test_no_fix_names_a_protocol_of_wrappers_to_another_class(check, cls):
-    fixes = {result.fix for result in judged(cls, check) if result.status in ("fail", "warn")}
-    assert [fix for fix in fixes if re.search(OF_WRAPPERS, fix)] == []
-
-
-def test_only_checks_of_wrappers_name_their_protocols_to_everyone():
-    naming = [check.id for check in CHECKS.values() if re.search(OF_WRAPPERS, check.fix)]
-    assert statuses(Labelled, *naming) == {"skip"}

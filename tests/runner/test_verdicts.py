@@ -1,5 +1,6 @@
 """Green excuses nothing: exceptions, overrides, evidence and hidden settings."""
 
+import contextlib
 import functools
 
 import pytest
@@ -9,7 +10,7 @@ from broken.rewriting import Rewriting
 from formats import Coded, Dithered
 from lab import cells, hosting, judged, statuses
 from sound import Grouped, Labelled, Measured
-from subclass_lab import SubclassInfo
+from subclass_lab import SubclassInfo, authoring
 from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
@@ -285,3 +286,13 @@ def test_every_cell_ends_alone_as_it_does_after_the_others(cls):
         alone.open()
         outcomes = shared.run(cell), alone.host.run(cell)
         assert outcomes[0][:2] == outcomes[1][:2], cell.id
+
+
+def test_a_broad_except_in_a_check_swallows_no_verdict():
+    @authoring.check(area="own")
+    def guarded(subject):
+        """It holds."""
+        with contextlib.suppress(Exception):
+            authoring.expect(False, "it does not")
+
+    assert statuses(Measured, "guarded", checks=[guarded]) == {"fail"}

@@ -1,9 +1,9 @@
 import json
 import random
 import runpy
-import subprocess
 import sys
 import threading
+import traceback
 import warnings
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from broken.autograd import CatDetaches
 from broken.cache import RemembersItsSum
 from broken.rewriting import Rewriting
 from formats import Coded, Dithered, Nibbles
+from lab import error_of
 from programs import edit, train
 from sound import Labelled, Measured, Sized
 from subclass_lab import watch, zoo
@@ -122,19 +123,13 @@ each_fault = pytest.mark.parametrize(
 
 
 @each_fault
-def test_a_fault_is_one_finding_on_its_operator(cls, program, operator):
-    report = watched(program, cls)
+def test_a_fault_is_one_finding_with_a_script_that_fails(cls, program, operator, tmp_path):
+    report = watched(program, cls, folder=tmp_path / "scripts")
     assert flagged(report) == {operator: "fail"}
     assert (len(findings(report.results)), report.exit_code) == (1, 1)
-
-
-@pytest.mark.slow
-@each_fault
-def test_its_script_fails_on_the_saved_operands(cls, program, operator, tmp_path):
-    [result] = watched(program, cls, folder=tmp_path / "scripts").failures
+    [result] = report.failures
     assert Path(result.repro).parent == tmp_path / "scripts"
-    done = subprocess.run([sys.executable, result.repro], capture_output=True, text=True, cwd="/")
-    assert "assert_close" in done.stderr, done.stderr
+    assert "assert_close" in "".join(traceback.format_exception(error_of(result.repro)))
 
 
 def test_a_finding_has_the_line_and_the_shapes():
@@ -335,3 +330,11 @@ def test_it_says_what_compile_hid(cls):
     torch.compiler.reset()
     assert run.report.notes["torch.compile"] == ["it made 1 graph; what it traced was not seen"]
     assert run.report.ok
+
+
+def test_no_operator_is_passed_over_for_a_part_of_its_name():
+    class Doubles(Rewriting):
+        rewrites = {"linalg_pinv": lambda func, *args, **kwargs: 2 * func(*args, **kwargs)}
+
+    report = watched(lambda: torch.linalg.pinv(Doubles(torch.eye(3))))
+    assert list(flagged(report).values()) == ["fail"]

@@ -18,6 +18,7 @@ import torch
 from faults import IgnoresAlpha
 x = IgnoresAlpha(torch.ones(3))
 """
+HEED = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background run ignores it
 WRONG = "torch.add(x, x, alpha=2)\n"
 
 
@@ -67,7 +68,7 @@ def test_a_class_of_the_program_itself_gets_a_script_that_fails_until_it_is_mend
         ("raise KeyError('lost')", 1, "KeyError: 'lost'"),
         ("sys.exit(7)", 7, ""),
         ("sys.exit('no data')", 1, "no data"),
-        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "KeyboardInterrupt"),
+        (f"{HEED}; signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "KeyboardInterrupt"),
         ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM, ""),
     ],
 )
