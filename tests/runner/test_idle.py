@@ -18,7 +18,10 @@ pytestmark = pytest.mark.slow
 def test_workers_do_not_pile_up():
     """Each family has a control and a reference, and each of those its groups of ranks."""
     classes = Measured, Sized, Labelled, Grouped, LoggingTensor, NonWrapperTensor, QuantizedTensor
-    jobs = [CellJob(cell) for cell in cells("fsdp-keeps-the-class", "map-location[*=dict,*torch]")]
+    jobs = [
+        CellJob(cell)
+        for cell in cells("fsdp-keeps-the-class", "devices.map-location[*=dict,*torch]")
+    ]
     earlier, alive = len(multiprocessing.active_children()), []
 
     def count(_):
