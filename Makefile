@@ -37,6 +37,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/reducers.py
 	$(BIN)/python benchmarks/bases.py
 	$(BIN)/python benchmarks/watch.py
+	$(BIN)/python benchmarks/real_sizes.py
 	$(BIN)/python benchmarks/runs.py
 
 ecosystem:

@@ -58,6 +58,8 @@ class Audio(AnnotatedTensor):
 
 
 class Int8(EncodedTensor):
+    independent_rows = True
+
     @staticmethod
     def encode(dense: torch.Tensor) -> dict[str, torch.Tensor]:
         scales = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127

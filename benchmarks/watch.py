@@ -28,6 +28,8 @@ class Annotated(AnnotatedTensor):
 
 
 class Int8(EncodedTensor):
+    independent_rows = True
+
     @staticmethod
     def encode(dense: Tensor) -> dict[str, Tensor]:
         scale = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127

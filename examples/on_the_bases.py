@@ -6,6 +6,8 @@ from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
 
 
 class Int8(EncodedTensor):
+    independent_rows = True
+
     @staticmethod
     def encode(dense):
         scales = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127

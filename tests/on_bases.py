@@ -12,6 +12,8 @@ def scale_of(values, dims, largest=127):
 
 
 class RowScaled(EncodedTensor):
+    independent_rows = True
+
     @staticmethod
     def encode(dense):
         scales = scale_of(dense, -1)
@@ -23,6 +25,9 @@ class RowScaled(EncodedTensor):
 
 
 class TensorScaled(RowScaled):
+    independent_rows = True
+    shared_parts = ("scales",)
+
     @staticmethod
     def encode(dense):
         scales = scale_of(dense, tuple(range(dense.dim())))
@@ -30,6 +35,7 @@ class TensorScaled(RowScaled):
 
 
 class Stochastic(RowScaled):
+    independent_rows = True
     keeps_residue = False
 
     @staticmethod
@@ -42,6 +48,7 @@ class Stochastic(RowScaled):
 class Packed(EncodedTensor):
     """Flat blocks of 4-bit codes, with a scale and an offset each."""
 
+    independent_rows = True
     block: int = 8
 
     @staticmethod
@@ -61,6 +68,8 @@ class Packed(EncodedTensor):
 
 class Tiled(EncodedTensor):
     """A scale for each tile of 2 x 8."""
+
+    independent_rows = 2
 
     @staticmethod
     def encode(dense):

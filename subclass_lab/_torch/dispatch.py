@@ -6,7 +6,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -72,6 +72,14 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def makes_fake_tensors() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def leaves_of(tree: Any) -> list[Any]:
     """As ``tree_leaves``. This and ``map_tensors`` are far quicker on the usual containers."""
     cls = type(tree)
@@ -113,6 +121,21 @@ def written_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
         written = [specs[0].name]  # the schema of a collective does not say so
     return tensors_in([given[name] for name in given if name in (*written, *_SILENTLY_WRITTEN)])
+
+
+class OfOneThread(TorchDispatchMode):
+    """Torch's own way of entering a mode also sets flags that every thread reads."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under it, and the guard is slow
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 class Recorder(TorchDispatchMode):
@@ -175,6 +198,10 @@ class Intercepting(Recorder):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = functools.partial(super().__torch_dispatch__, func, types)
         return run(args, kwargs) if is_query(func) else self._on_call(func, args, kwargs or {}, run)
+
+
+class InterceptingInThisThread(OfOneThread, Intercepting):
+    pass
 
 
 class InterceptingFunctions(TorchFunctionMode):

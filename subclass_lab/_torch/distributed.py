@@ -11,10 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from subclass_lab._torch.lookup import private
 from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACK, SIMULATED
 
-_work_from = private("torch._C._distributed_c10d._create_work_from_future")
 _SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")
 
 
@@ -97,20 +95,6 @@ def functional(name: str, tensor: Tensor, *args: Any) -> Tensor:
     from torch.distributed import _functional_collectives
 
     return arrived(getattr(_functional_collectives, name)(tensor, *args, dist.group.WORLD))
-
-
-def finished(func: Any, result: Any) -> Any:
-    """The result of any operator, once it is there: a collective returns at once."""
-    if func.namespace == "_c10d_functional":
-        for tensor in result if isinstance(result, list) else [result]:
-            torch.ops._c10d_functional.wait_tensor(tensor)
-    elif func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-        if "recv" in func.name():  # a second wait would be for a second message
-            done: Any = torch.futures.Future()
-            done.set_result([])
-            return _work_from(done).boxed()
-    return result
 
 
 def arrived(value: Any) -> Any:

@@ -6,7 +6,6 @@ some last bits, ``torch.compile`` gives up, other threads are missed, and each o
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -130,16 +129,3 @@ def as_at_the_top_level() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
-
-
-@contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
-    """``catch_warnings`` would make Python show the program's own warnings over again."""
-    silence: Any = "ignore", None, Warning, None, 0
-    filters: Any = warnings.filters
-    filters.insert(0, silence)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            filters.remove(silence)

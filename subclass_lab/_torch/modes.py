@@ -11,14 +11,6 @@ import torch
 from subclass_lab._torch import files, randomness
 
 
-def function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
-def makes_fake_tensors() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
 def saved_hooks_disabled_message() -> str | None:
     return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from subclass_lab._torch import dispatch
+from subclass_lab._torch.lookup import private
 
 share_outer_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 assert_when_run = torch._assert_async
+_work_from = private("torch._C._distributed_c10d._create_work_from_future")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -81,6 +83,12 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
+def is_being_written_back(tensor: Tensor) -> bool:
+    """Whether it is an input of a graph, at whose end the compiler stores what was written."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return mode is not None and type(tensor) is FakeTensor
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -110,3 +118,17 @@ def arguments_by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     specs = func._schema.arguments
     defaults = {spec.name: spec.default_value for spec in specs if spec.has_default_value()}
     return defaults | dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
+
+
+def finished(func: Any, result: Any) -> Any:
+    """The result of any operator, once it is there: a collective returns at once."""
+    if func.namespace == "_c10d_functional":
+        for tensor in result if isinstance(result, list) else [result]:
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    elif func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        if "recv" in func.name():  # a second wait would be for a second message
+            done: Any = torch.futures.Future()
+            done.set_result([])
+            return _work_from(done).boxed()
+    return result

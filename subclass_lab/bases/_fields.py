@@ -10,13 +10,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import operators
-from subclass_lab.bases import _axes
+from subclass_lab._torch import operators, shell
+from subclass_lab.bases import _axes, _stored
 from subclass_lab.bases._equality import are_equal
 from subclass_lab.reducers import ReducibleMixin
+from subclass_lab.reducers._state import counts_as_inherited, split_state
 
 IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.Size})
 _REQUIRED: Any = dataclasses.MISSING
+_NO_FIELDS = ("frame", "residue")
 _CLASS_VARIABLE = re.compile(r"(\w+\.)*ClassVar\b")
 # Their other operands only lend a shape, a dtype or a device, or are asked a question.
 _OF_THE_FIRST_ALONE = frozenset(
@@ -90,7 +92,7 @@ class HasFields(ReducibleMixin):
             is_whole = isinstance(given, Field)
             inherited = fields.get(name, Field())
             fields[name] = given if is_whole else dataclasses.replace(inherited, default=given)
-        for name in fields.keys() & own.keys():  # for an instance that was stored without it
+        for name in fields.keys() & own.keys():
             if fields[name].default is _REQUIRED:
                 delattr(cls, name)
             else:
@@ -99,6 +101,55 @@ class HasFields(ReducibleMixin):
         cls._has_axes = any(one.axis is not None for one in fields.values())
         if "<locals>" not in cls.__qualname__:  # no file can name such a class
             torch.serialization.add_safe_globals([cls])
+
+    @classmethod
+    def upgrade_state(cls, state: dict[str, Any]) -> dict[str, Any]:
+        """Each stored instance passes through here, as a dict of its attributes, to be loaded."""
+        return state
+
+    def _record(self) -> tuple[Any, ...]:
+        """What the reducer layer stores beside the attributes."""
+        return _stored.record_of(self._stored_parts(), self._field_names)
+
+    def _stored_parts(self) -> list[str]:
+        """The attributes that hold the value."""
+        return []
+
+    @classmethod
+    def _parts_in(cls, state: dict[str, Any]) -> list[str]:
+        """The same, of a state that has no record."""
+        return []
+
+    def _take_parts(self, state: dict[str, Any], stored: list[str]) -> tuple[list[str], list[str]]:
+        """The parts that the class finds in the state, and those that it misses."""
+        needed = self._stored_parts()
+        held = [name for name in needed if isinstance(state.get(name), Tensor)]
+        return held, [name for name in needed if name not in held]
+
+    @counts_as_inherited
+    def __setstate__(self: Any, stored: Any) -> None:
+        cls, (attributes, slots) = type(self), map(dict, split_state(stored))
+        state = attributes | slots.pop("__dict__", {})
+        own_slots = shell.slot_names(cls)
+        state |= {name: slots.pop(name) for name in own_slots if name in slots}
+        record = _stored.take_record(cls, state)
+        parts, fields = record or (cls._parts_in(state), [])
+        if not isinstance(state := cls.upgrade_state(state), dict):
+            raise TypeError(f"{cls.__name__}.upgrade_state must return a dict, got {state!r:.80}")
+        held, lacking = self._take_parts(state, parts)
+        added = [name for name in cls._fields if name not in state]
+        lacking += [name for name in added if cls._fields[name].default is _REQUIRED]
+        if added and not record:  # any other attribute may then be that field, by its old name
+            fields = [name for name in state if name[:1] != "_" and name not in _NO_FIELDS]
+        known = (*held, *lacking, *cls._fields)
+        unknown = [n for n in dict.fromkeys(parts + fields) if n in state and n not in known]
+        _stored.require_fit(cls, lacking, unknown)
+        slots |= {name: state.pop(name) for name in own_slots if name in state}
+        vars(self).update(state)
+        for name, value in slots.items():
+            setattr(self, name, value)
+        device = shell.raw_property(self, "device")
+        give(self, {name: copied(cls._fields[name].default, device) for name in added}, True)
 
 
 def _declared(cls: type) -> list[str]:
@@ -192,11 +243,19 @@ def give(result: Any, values: Mapping[str, Any], is_view: bool = False) -> None:
 
 def for_each_position(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a ``_foreach`` operator on one tensor of each list at a time: they are unrelated."""
-    results: list[Any] = []
-    for at in range(len(args[0])):
-        of_one = [arg[at : at + 1] if isinstance(arg, list | tuple) else arg for arg in args]
-        results += func(*of_one, **kwargs) or ()
-    return results or None
+    return [x for one in by_position(args) for x in func(*one, **kwargs) or ()] or None
+
+
+def by_position(args: Sequence[Any]) -> list[list[Any]]:
+    """The arguments of a ``_foreach`` operator, for one tensor of each list."""
+    count = len(args[0])
+    if any(isinstance(arg, list | tuple) and len(arg) not in (0, count) for arg in args):
+        raise RuntimeError("the lists of a _foreach operator must have the same length")
+
+    def is_listed(arg: Any) -> bool:  # a vector outside the lists holds a scalar for each position
+        return isinstance(arg, list | tuple) or (type(arg) is Tensor and arg.shape == (count,))
+
+    return [[a[at : at + 1] if is_listed(a) else a for a in args] for at in range(count)]
 
 
 def is_for_each(operation: str, args: Sequence[Any]) -> bool:

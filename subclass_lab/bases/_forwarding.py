@@ -25,6 +25,7 @@ class ForwardingTensor(FieldedWrapper):
 
     wrapped: Tensor
     dispatch_flags: ClassVar[dict[str, Any]] = {}
+    _mirrored: ClassVar[str] = "wrapped"  # it has the geometry of this attribute
 
     @classmethod
     def compute(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -46,6 +47,9 @@ class ForwardingTensor(FieldedWrapper):
         if inner.is_conj() or inner.is_neg():  # torch ignores the bits of an inner tensor
             shell.set_bits(result, {"conj": inner.is_conj(), "neg": inner.is_neg()})
         return result
+
+    def _stored_parts(self) -> list[str]:
+        return ["wrapped"]
 
     def _flattened(self) -> tuple[list[str], None]:
         return ["wrapped"], None

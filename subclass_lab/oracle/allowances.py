@@ -12,7 +12,7 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import dispatch, modes
+from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.oracle.encodings import Inconclusive, is_like_noise, is_within_a_step
 from subclass_lab.oracle.following import beyond_rounding
@@ -22,10 +22,11 @@ from subclass_lab.oracle.twins import Comparable, Flaw, Source, differences
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.specimen import error_of_its_codes
 from subclass_lab.vocabulary.causes import Aspect
 
 Flaws = list[Flaw]
-_OF_SHAPE = (Aspect.SHAPE, Aspect.MISREPORTED, Aspect.UNREADABLE, Aspect.LOST_WRITE)
+_OF_SHAPE = (Aspect.SHAPE, Aspect.DTYPE, Aspect.MISREPORTED, Aspect.UNREADABLE, Aspect.LOST_WRITE)
 
 
 def _depends_on_memory(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
@@ -94,7 +95,7 @@ def _is_not_reproducible(subject: Subject, call: Comparable, flaws: Flaws) -> Fl
         one.before.clone(memory_format=torch.contiguous_format) for one in call.operands.values()
     ]
     due = [call.expected, [operand.twin for operand in call.operands.values()]]
-    with may_refuse(), modes.filling_empty_tensors():
+    with may_refuse():
         again = [_performed(call, twins), twins]
         if not mismatch(*map(subject.read_all, (again, due))):
             return flaws
@@ -175,7 +176,11 @@ def _originals(call: Comparable) -> dict[Any, Any]:
 
 
 def _performed(call: Comparable, operands: list[Any]) -> Any:
+    """An operand that the call had twice is made one tensor again, in the given list too."""
     assert call.repeat
+    first: dict[int, Any] = {}
+    pairs = zip(call.operands.values(), operands, strict=True)
+    operands[:] = [first.setdefault(id(original.twin), x) for original, x in pairs]
     return call.repeat.perform(operands)
 
 
@@ -183,4 +188,7 @@ def _is_lossy(subject: Subject, call: Comparable, flaw: Flaw) -> bool:
     """Whether the flaw is in an operand that is a lossy instance."""
     operand = call.operands.get(flaw.operand)
     is_an_instance = operand and isinstance(operand.ours, subject.cls)
-    return bool(is_an_instance and subject.rounding_error(subject.dtype))
+    if not (operand and is_an_instance):
+        return False
+    # A view of a few elements may hold any value that is tried on it, by taking over their scale.
+    return bool(subject.rounding_error(subject.dtype) or error_of_its_codes(operand.ours))

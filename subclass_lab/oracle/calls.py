@@ -38,7 +38,7 @@ def _without_chance() -> Any:
             raise Skip("it draws random numbers")
         return run(args, kwargs)
 
-    return dispatch.Intercepting(on_call)
+    return dispatch.InterceptingInThisThread(on_call)
 
 
 def of_an_operator(func: Any, operands: Mapping[int, Operand], got: Any, due: Any) -> Comparable:
@@ -47,7 +47,7 @@ def of_an_operator(func: Any, operands: Mapping[int, Operand], got: Any, due: An
     if traits.returns_a_workspace:
         got, due = dispatch.map_tensors(lambda x: None if x.dtype is torch.uint8 else x, (got, due))
     kinds: Any = Tensor | int | float | complex | None if traits.is_known else Tensor
-    is_an_operand = any(due is operand.twin for operand in operands.values())
+    is_an_operand = any(due is one.twin and got is one.ours for one in operands.values())
     if is_an_operand or not all(isinstance(leaf, kinds) for leaf in dispatch.leaves_of(due)):
         got = due = None
     terms = dispatch.tensors_in([operand.before for operand in operands.values()])

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.oracle.tolerance import Computation, Tolerance, is_declared, magnitude, tolerance
-from subclass_lab.oracle.values import Mismatch, mismatch
+from subclass_lab.oracle.values import Mismatch, is_finite, mismatch
+from subclass_lab.subject.inference import LARGE
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.vocabulary.causes import Aspect
 
@@ -30,9 +31,8 @@ def plain_mismatch(
     error = subject.rounding_error(subject.dtype)
     if problem.aspect is not Aspect.ELEMENTS or is_declared(subject):
         return problem
-    value, due = _finite_parts(value, due)
     is_small = magnitude(value - due) <= _ONE_STEP * error * magnitude(due)
-    if is_small and not _is_biased(value, due):
+    if is_small and not _is_biased(*_finite_parts(value, due)):
         return dataclasses.replace(problem, aspect=Aspect.PRECISION)
     return problem
 
@@ -42,7 +42,7 @@ def encoded_mismatch(
 ) -> Mismatch | None:
     """``problem`` is how ``value`` differs from ``due`` before the encoding is allowed for."""
     error, own = subject.rounding_error(due.dtype), _own_encoding(subject, due)
-    if not due.isfinite().all() and (own is None or not _holds_non_finite(own, due)):
+    if not is_finite(due) and (own is None or not _holds_non_finite(own, due)):
         return _beside_non_finite(subject, value, due, own, problem)
     if problem.aspect is Aspect.NON_FINITE or is_declared(subject):
         return problem
@@ -162,12 +162,16 @@ def _points_along(value: Tensor, due: Tensor, direction: Tensor) -> bool:
 
 
 def _finite_parts(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Where both are finite, as vectors of doubles."""
+    """Where both are finite, as vectors of doubles. Of large tensors, an even sample."""
     first, second = (_as_doubles(tensor) for tensor in (first, second))
     kept = first.isfinite() & second.isfinite()
     return first[kept], second[kept]
 
 
 def _as_doubles(tensor: Tensor) -> Tensor:
+    if tensor.numel() > LARGE:  # at random, since a stride could meet just one column
+        generator = torch.Generator().manual_seed(0)
+        positions = torch.randint(tensor.numel(), (LARGE // 8,), generator=generator, device="cpu")
+        tensor = tensor.take(positions.to(tensor.device))
     tensor = tensor.cpu()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()

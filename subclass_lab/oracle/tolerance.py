@@ -1,6 +1,7 @@
 """How far a result may be from the plain one, before any encoding."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,5 +83,11 @@ def sensitivity(
 def magnitude(tensor: Tensor) -> float:
     """The largest finite element."""
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    values = tensor.detach().to_dense().cpu().to(wide)
-    return values.abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
+    values = tensor.detach().to_dense()
+    if not values.numel():
+        return 0.0
+    if values.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
+        ends = float(values.amax()), float(values.amin())  # which take no copy
+        if all(map(math.isfinite, ends)):
+            return max(map(abs, ends))
+    return values.cpu().to(wide).abs().nan_to_num(0, 0, 0).max().item()

@@ -39,6 +39,8 @@ def _twin_of(subject: Subject, instance: Tensor) -> Tensor:
 def strided_like(value: Tensor, instance: Tensor) -> Tensor:
     if value.shape != instance.shape or not is_packed(instance):
         return value.contiguous()
+    if value.stride() == instance.stride():
+        return value
     return torch.empty_strided(
         value.shape, instance.stride(), dtype=value.dtype, device=value.device
     ).copy_(value)

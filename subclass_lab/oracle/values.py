@@ -1,8 +1,10 @@
 """Compare decoded values."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import expect_none
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.tolerance import NO_TOLERANCE, Tolerance
-from subclass_lab.subject.inference import is_inexact
+from subclass_lab.subject.inference import comparable, is_inexact, stretches
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
 
@@ -60,23 +62,48 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
     if actual.device.type != expected.device.type:
         devices = f"expected a tensor on {expected.device}, got one on {actual.device}"
         return Mismatch(Aspect.DEVICE, devices)
-    if expected.is_meta or torch.equal(actual := actual.cpu(), expected := expected.cpu()):
+    if expected.is_meta or torch.equal(comparable(actual).cpu(), comparable(expected).cpu()):
         return None
-    aspect = Aspect.ELEMENTS
-    if is_inexact(expected):
-        wide = torch.complex128 if expected.is_complex() else torch.float64
-        got, wanted = actual.to(wide), expected.to(wide)
-        close = torch.isclose(got, wanted, *allowed.with_rounding(expected.dtype), equal_nan=True)
-        if (misplaced := ~close & ~(got.isfinite() & wanted.isfinite())).any():
-            aspect, close = Aspect.NON_FINITE, ~misplaced
-    else:
-        close = actual == expected
-    if close.all():
-        return None
-    index = tuple((~close).nonzero()[0].tolist())
-    due, seen = (_number(tensor[index].item()) for tensor in (expected, actual))
-    where = f" at {list(index)}; {int((~close).sum())} of {close.numel()} differ" if index else ""
-    return Mismatch(aspect, f"expected {due}, got {seen}{where}", allowed=allowed)
+    start, problem = 0, None
+    for got, wanted in stretches(actual, expected):
+        aspect, apart = _apart(got, wanted, allowed)
+        if apart is not None and (problem is None or aspect is Aspect.NON_FINITE):
+            first = int(apart.nonzero()[0])
+            index = [int(n) for n in np.unravel_index(start + first, expected.shape)]
+            among = len(got) if len(got) == expected.numel() else f"the {len(got)} around it"
+            where = f" at {index}; {int(apart.sum())} of {among} differ" if index else ""
+            due, seen = (_number(tensor[first].item()) for tensor in (wanted, got))
+            problem = Mismatch(aspect, f"expected {due}, got {seen}{where}", allowed=allowed)
+            is_all = len(got) == expected.numel() or aspect is Aspect.NON_FINITE
+            if is_all or not is_inexact(expected) or all(map(is_finite, (actual, expected))):
+                break  # nothing worse can follow
+        start += len(got)
+    return problem
+
+
+def _apart(actual: Tensor, expected: Tensor, allowed: Tolerance) -> tuple[Aspect, Tensor | None]:
+    """Where they differ; only the misplaced NaN and infinities, if there are any."""
+    if not is_inexact(expected):
+        apart = actual != expected
+        return Aspect.ELEMENTS, apart if apart.any() else None
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    got, wanted = actual.to(wide), expected.to(wide)
+    rtol, atol = allowed.with_rounding(expected.dtype)
+    if (got - wanted).abs().max() <= atol < math.inf:  # far quicker than isclose
+        return Aspect.ELEMENTS, None
+    apart = ~torch.isclose(got, wanted, rtol, atol, equal_nan=True)
+    if (misplaced := apart & ~(got.isfinite() & wanted.isfinite())).any():
+        return Aspect.NON_FINITE, misplaced
+    return Aspect.ELEMENTS, apart if apart.any() else None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A finite sum settles it, without a mask of the tensor's size."""
+    is_summable = tensor.dtype in (torch.float32, torch.float64, torch.bfloat16)
+    if is_summable and tensor.sum().isfinite():
+        return True
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return all(part.to(wide).isfinite().all() for (part,) in stretches(tensor))
 
 
 def _number(value: Any) -> str:

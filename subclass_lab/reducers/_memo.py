@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import has_torch_function_unary
 
-from subclass_lab._torch import files, modes, shell
+from subclass_lab._torch import dispatch, files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.reducers import _memory, _state
 from subclass_lab.reducers._graph import ATOMS, reachable_tensors, refers_to_itself
@@ -50,7 +50,7 @@ class Memo(dict[Any, Any]):
         self[id(self)] = []
         # Such a mode decides what a copy is: under FakeCopyMode, a fake tensor.
         self._is_left_to_torch = any(
-            handles(type(m), "__deepcopy__") for m in modes.function_modes()
+            handles(type(m), "__deepcopy__") for m in dispatch.function_modes()
         )
 
     def __enter__(self) -> "Memo":

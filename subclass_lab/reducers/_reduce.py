@@ -18,7 +18,7 @@ from torch.nn import Parameter
 from subclass_lab._torch import files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.reducers import rebuild_v1
-from subclass_lab.reducers._state import get_state, overrides, split_state
+from subclass_lab.reducers._state import overrides, split_state, state_to_store
 
 
 class Call(NamedTuple):
@@ -43,7 +43,7 @@ class TensorReducer:
     def reduce(self, tensor: Tensor, kind: ShellKind) -> tuple[Any, ...]:
         files.warn_if_has_hooks(tensor)
         cls = _stored_class(type(tensor))
-        state = get_state(tensor, kind)
+        state = state_to_store(tensor, kind)
         own_setstate = overrides(cls, "__setstate__")
         if kind is ShellKind.WRAPPER:
             state = state if own_setstate else _portable(cls, state)
@@ -78,7 +78,7 @@ class TensorReducer:
         else:
             cls = _stored_class(type(tensor))
             build = Call(rebuild_v1.subclass, (cls, *self._data(tensor, kind)))
-        return *build, get_state(tensor, kind), None, None, rebuild_v1.state
+        return *build, state_to_store(tensor, kind), None, None, rebuild_v1.state
 
     def _data(self, tensor: Tensor, kind: ShellKind) -> tuple[Call, bool, shell.Flags]:
         """The elements as a plain tensor outside autograd; requires_grad; the dispatch flags."""

@@ -12,11 +12,16 @@ from subclass_lab._torch import files, shell
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+RECORD = "_stored_as"  # in a stored state, what a class on the bases says about the rest
 _PROTOCOL = ("__reduce_ex__", "__deepcopy__", "__copy__", "__getstate__", "__setstate__")
 _INHERITED: dict[str, list[Any]] = {
     name: [getattr(Tensor, name, None), getattr(Parameter, name, None)]
     for name in (*_PROTOCOL, files.CLEAR_CACHES_HOOK)
 }
+
+
+class Misfit(ValueError):
+    """A stored state does not go with its class."""
 
 
 def counts_as_inherited(method: F) -> F:
@@ -92,6 +97,21 @@ def get_state(tensor: Tensor, kind: shell.ShellKind, *, own_getstate: bool = Tru
         if clears_caches:
             getattr(tensor, files.CLEAR_CACHES_HOOK)()
     return _without_capsules(tensor.__getstate__()) if own_getstate else default_state(tensor)
+
+
+def state_to_store(tensor: Tensor, kind: shell.ShellKind, *, own_getstate: bool = True) -> Any:
+    state = get_state(tensor, kind, own_getstate=own_getstate)
+    if not checks_its_state(type(tensor)):
+        return state
+    attributes, slots = split_state(state)
+    attributes = attributes | {RECORD: tensor._record()}  # type: ignore[attr-defined]
+    return (attributes, slots) if slots else attributes
+
+
+def checks_its_state(cls: type) -> bool:
+    """Whether it has the ``__setstate__`` of the bases, which a mere copy can do without."""
+    is_torchs = getattr(cls, "__setstate__", None) in (Tensor.__setstate__, Parameter.__setstate__)
+    return not (is_torchs or overrides(cls, "__setstate__"))
 
 
 def _without_capsules(state: Any) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import files, modes, shell
+from subclass_lab._torch import dispatch, files, shell
 from subclass_lab.reducers import _memory
-from subclass_lab.reducers._state import set_state
+from subclass_lab.reducers._state import checks_its_state, set_state
 
 __all__: list[str] = []
 
@@ -97,7 +97,7 @@ def strided(
     bits: shell.Flags | None,
 ) -> Tensor:
     """A plain tensor in a pickle. Torch's function spends most of its time seeking a fake mode."""
-    if modes.makes_fake_tensors():  # which cannot stand on real memory
+    if dispatch.makes_fake_tensors():  # which cannot stand on real memory
         flat = torch.empty(memory.nbytes() // dtype.itemsize, dtype=dtype, device=memory.device)
         fake = flat.as_strided(size, stride, offset).detach()
         shell.set_bits(fake, bits or {})
@@ -110,7 +110,10 @@ def strided(
 
 def state(tensor: Tensor, saved: Any) -> None:
     """Restore the state of a tensor that its own attributes refer back to."""
-    set_state(tensor, saved)
+    if checks_its_state(type(tensor)):
+        tensor.__setstate__(saved)
+    else:
+        set_state(tensor, saved)
 
 
 def _require(holds: bool, rule: str, got: object) -> None:

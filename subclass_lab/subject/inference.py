@@ -167,7 +167,11 @@ def read_with(reader: Reader, instance: Tensor) -> Tensor:
         value = distributed.arrived(reader(instance))
     if type(value) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"the reader returned a {type(value).__name__}, not a plain tensor")
-    return value.detach().to_dense().clone().resolve_conj().resolve_neg()
+    value = value.detach().to_dense()
+    is_large = not value.is_nested and value.numel() >= LARGE and not value.is_meta
+    if not is_large or snapshot.shared_memory(value, instance):
+        value = value.clone()
+    return value.resolve_conj().resolve_neg()
 
 
 def working_readers(instance: Tensor) -> Iterator[tuple[str, Reader, Tensor]]:
@@ -205,6 +209,7 @@ def choose_reader(instance: Tensor, dense: Tensor | None) -> tuple[str, Reader] 
 
 
 LARGEST_INTEGER = 8  # of the inputs, which are small and positive so as to pass for indices
+LARGE = 2**20  # elements, from which each copy of a value counts
 LOSSY_LIMIT = 0.35  # int4 and fp4 stay below it; unrelated values do not
 
 
@@ -212,18 +217,32 @@ LOSSY_LIMIT = 0.35  # int4 and fp4 stay below it; unrelated values do not
 def relative_error(value: Tensor, dense: Tensor) -> float:
     if value.shape != dense.shape or not dense.numel():
         return float("inf")
-    value, dense = (t.cpu().to(torch.complex128) for t in (value, dense))
-    return ((value - dense).abs().max() / dense.abs().max().clamp(min=1e-30)).item()
+    wide = torch.complex128 if value.is_complex() or dense.is_complex() else torch.float64
+    pairs = ([t.to(wide) for t in pair] for pair in stretches(value, dense))
+    errors, peaks = torch.tensor(
+        [[(a - b).abs().max(), b.abs().max()] for a, b in pairs], dtype=torch.float64
+    ).T
+    return (errors.max() / peaks.max().clamp(min=1e-30)).item()
+
+
+def stretches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Their elements side by side on the CPU, few enough at a time to stay in the cache."""
+    return zip(*(t.cpu().reshape(-1).split(LARGE // 8) for t in tensors), strict=True)
 
 
 def identical(first: Tensor, second: Tensor) -> bool:
     """Equal in shape, dtype and every element; NaN equals NaN."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    second = second.to(first.device)
-    return torch.equal(first, second) or bool(
-        ((first == second) | ((first != first) & (second != second))).all()
+    first, second = comparable(first), comparable(second.to(first.device))
+    return torch.equal(first, second) or all(
+        ((a == b) | ((a != a) & (b != b))).all() for a, b in stretches(first, second)
     )
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """Torch has no comparison for complex32."""
+    return tensor.to(torch.complex64) if tensor.dtype is torch.complex32 else tensor
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import dispatch, randomness, shell
+from subclass_lab._torch import dispatch, own_stream, randomness, shell
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger, writing_to
 from subclass_lab.cell.signals import Repeated, Skip, may_refuse, refusable
@@ -29,8 +30,9 @@ PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of i
 
 
 def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    if not own_stream.current():
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
     seed_torch(seed % 2**63)
 
 
@@ -128,7 +130,8 @@ class Subject:
                 with may_refuse(), probing(), torch.no_grad():
                     if (error := measure(dtype, 0)) < inference.LOSSY_LIMIT:
                         # One small input may happen to round well.
-                        more = [measure(dtype, variant) for variant in range(1, 6) if error]
+                        tries = 6 if error and math.prod(self.shape) < inference.LARGE else 1
+                        more = [measure(dtype, variant) for variant in range(1, tries)]
                         self._errors[dtype] = min(max([error, *more]), inference.LOSSY_LIMIT)
                         break
         return self._errors[dtype] or self.assumed_error

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import operator
 from types import FunctionType
 from typing import Any, TypeVar
@@ -34,10 +35,14 @@ def tensors_of(root: Any) -> list[Tensor]:
     return [part for part in parts if issubclass(type(part), Tensor)]
 
 
-def replica(root: T) -> T:
-    """Its tensors are leaves that need no gradient, and share memory as the originals do."""
+def replica(root: T, borrows_from: float = math.inf) -> T:
+    """Its tensors are leaves that need no gradient, and share memory as the originals do.
+
+    A replica that is only read may borrow each storage that has so many bytes.
+    """
     tensors = tensors_of(root)
-    storages: dict[int, torch.UntypedStorage] = {}
+    held = [shell.storage_of(x) for x in tensors if shell.kind_of(x) is ShellKind.STORAGE]
+    storages = {files.storage_identity(one): one for one in held if one.nbytes() >= borrows_from}
     memo: dict[int, Any] = {id(tensor): _bare(tensor, storages) for tensor in tensors}
     for tensor in tensors:
         if shell.kind_of(tensor) is not ShellKind.INTERNAL:

@@ -19,7 +19,7 @@ from subclass_lab.snapshot.sharing import is_a_copy
 from subclass_lab.subject import inference
 from subclass_lab.subject.replicas import replica
 from subclass_lab.vocabulary.causes import Aspect
-from subclass_lab.watching.traces import Read, Trace, subject_for, twins_for
+from subclass_lab.watching.traces import Read, Trace, for_reading, subject_for, twins_for
 
 
 class Sighting(NamedTuple):
@@ -64,10 +64,13 @@ def flaw_in(trace: Trace, twins: list[Tensor], expected: Any, read: Read) -> Sig
         result = trace.perform(tensors)
         return calls.of_an_operator(trace.func, operands, result, result).expected
 
-    after = {n: after[n]._replace(before=read(x)) for n, x in enumerate(originals())}
+    earlier = dispatch.tensors_in(for_reading(trace.before))
+    for n, x in enumerate(earlier):
+        is_as_it_was = type(x) is Tensor and x.layout is torch.strided  # and is only ever read
+        after[n] = after[n]._replace(before=x if is_as_it_was else read(x))
     call = calls.of_an_operator(trace.func, after, trace.result, expected)
     call = call._replace(source=Source.PROGRAM, repeat=Repeat(originals, perform))
-    suspects = [originals()[n] for n in apart[0]] + [pairs[1][n][0] for n in apart[1]]
+    suspects = [earlier[n] for n in apart[0]] + [pairs[1][n][0] for n in apart[1]]
     subject = subject_for(trace, suspects)
     if not (flaw := calls.flaw_in(subject, call)):
         return None
@@ -84,7 +87,8 @@ def _holds(ours: Any, due: Any, read: Read) -> bool:
     if not (isinstance(ours, Tensor) and isinstance(due, Tensor)):
         return not (isinstance(ours, Tensor) or isinstance(due, Tensor)) and ours == due
     is_described = (ours.shape, ours.dtype) == (due.shape, due.dtype)
-    return is_described and not mismatch(read(ours), due.to_dense())
+    is_plain = type(ours) is Tensor and ours.layout is torch.strided
+    return is_described and not mismatch(ours if is_plain else read(ours), due.to_dense())
 
 
 def flaw_in_gradients(trace: Trace, trained: list[bool], read: Read) -> Sighting | None:

@@ -1,10 +1,7 @@
 """What happens around each call of a handler. The program's own tensors are only ever copied."""
 
 import contextlib
-import io
 import os
-import random
-import sys
 import threading
 import time
 from collections import Counter, deque
@@ -12,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, handlers, randomness, shell
+from subclass_lab._torch import dispatch, handlers, shell
+from subclass_lab._torch.own_stream import OwnStream
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.cell.signals import Signal, Skip
 from subclass_lab.cell.thrown import summarize
@@ -26,8 +23,9 @@ from subclass_lab.subject.inference import identical
 from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
 from subclass_lab.watching import comparing, sampling
 from subclass_lab.watching.findings import Finding, finding_of
+from subclass_lab.watching.quiet import leaving_no_trace, without_warnings
 from subclass_lab.watching.reading import Readers
-from subclass_lab.watching.traces import Trace, twins_for
+from subclass_lab.watching.traces import Trace, for_reading, twins_for
 
 _OUTSIDE, _IN_A_FUNCTION, _BELOW = range(3)
 _MOST_BYTES = 2**28
@@ -134,15 +132,15 @@ class Observer:
 
     def _after(self, record: Record, live: Trace, is_first: bool, is_above_autograd: bool) -> None:
         read, needs_gradients = self.readers.read, torch.is_grad_enabled()
-        with self._aside(record), _leaving_no_trace():
-            with handlers.as_at_the_top_level():
-                after, result = replica(((tuple(live.after[0]), live.after[1]), live.result))
+        with self._aside(record), leaving_no_trace():
+            with handlers.as_at_the_top_level(), OwnStream():
+                after, result = for_reading(((tuple(live.after[0]), live.after[1]), live.result))
                 trace = live._replace(after=after, result=result)
-                twins = dispatch.tensors_in(twins_for(replica(trace.before), read))
+                twins = dispatch.tensors_in(twins_for(for_reading(trace.before), read))
             with dispatch.without_dispatch_modes():  # but under the program's autocast
                 expected = on_twins(trace.perform, twins)
             is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-            with handlers.as_at_the_top_level():
+            with handlers.as_at_the_top_level(), OwnStream():
                 flaw = comparing.flaw_in(trace, twins, expected, read)
                 self._follow_views(live, trace)
                 tensors = dispatch.tensors_in(live.after)
@@ -184,7 +182,7 @@ class Observer:
         """Whatever goes wrong in here is a skip, and the program goes on."""
         start = time.monotonic()
         try:
-            with self._one_at_a_time, handlers.without_warnings():
+            with self._one_at_a_time, without_warnings():
                 yield
         except (Skip, CannotCopy) as reason:
             record.skipped[str(reason)] += 1
@@ -215,26 +213,3 @@ def _require_copyable(arguments: Any) -> None:
     stored = (x for x, kind in zip(tensors, kinds, strict=True) if kind is ShellKind.STORAGE)
     if sum(shell.storage_of(x).nbytes() for x in stored) > _MOST_BYTES:
         raise Skip(f"its operands hold more than {_MOST_BYTES // 2**20} MB")
-
-
-@contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """The class's code runs on copies here, and may print or draw random numbers."""
-    states = random.getstate(), np.random.get_state()
-    streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = (_ForOtherThreads(stream) for stream in streams)
-    try:
-        with randomness.restoring():
-            yield
-    finally:
-        sys.stdout, sys.stderr = streams
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
-class _ForOtherThreads(io.TextIOBase):
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._silenced = stream, threading.get_ident()
-
-    def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._silenced else self._stream.write(text)

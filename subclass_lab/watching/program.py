@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import runpy
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from subclass_lab._torch import handlers
 from subclass_lab.results import LabError
+from subclass_lab.watching.quiet import speak_up
 from subclass_lab.watching.session import Watch
 
-_IN_BETWEEN = ("runpy", f"{__package__}.", handlers.__name__)
+_IN_BETWEEN = (f"{__package__}.", handlers.__name__)
 
 
 def label_of_this_rank() -> str:
@@ -40,6 +41,7 @@ def run(script: Path, arguments: Sequence[str], watch: Watch, finish: Callable[[
 
     def end_by(number: int, frame: object = None) -> None:
         with contextlib.suppress(Exception):  # the signal must be passed on, whatever happens
+            speak_up()  # it may have come in the middle of a comparison
             if os.getpid() == parent:
                 finish(False)
             sys.stdout.flush()
@@ -49,7 +51,7 @@ def run(script: Path, arguments: Sequence[str], watch: Watch, finish: Callable[[
     signal.signal(signal.SIGTERM, end_by)  # as torchrun ends the other ranks when one fails
     try:
         with watch:
-            runpy.run_path(str(script.absolute()), run_name="__main__")
+            _run_as_main(script.absolute())
     except SystemExit as stop:
         if stop.code not in (None, 0):
             finish(False)
@@ -62,6 +64,14 @@ def run(script: Path, arguments: Sequence[str], watch: Watch, finish: Callable[[
         finish(False)
         return 1
     return finish(True)
+
+
+def _run_as_main(script: Path) -> None:
+    """It stays ``__main__``, for the threads and exit handlers that pickle its classes later."""
+    loader = SourceFileLoader("__main__", str(script))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__file__=str(script), __loader__=loader, __cached__=None)
+    exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
 
 
 def _without_the_lab(entry: TracebackType | None) -> TracebackType | None:

@@ -18,6 +18,7 @@ class DiagTensorBelow(EncodedSpecimen):
 
     traceable = False  # whether a write fits depends on its values
     holds_any_value = False
+    part_names = ("diagonal_values",)
 
     def __new__(cls, diagonal: Tensor, requires_grad: bool = False) -> Self:
         if diagonal.dim() != 1:

@@ -16,6 +16,9 @@ _LARGEST_CODE = 127
 class QuantizedTensor(EncodedSpecimen):
     """The value is ``codes * scales``. Operators return plain tensors; a write quantizes again."""
 
+    independent_rows = True
+    part_names = ("scales", "codes")
+
     def __new__(cls, codes: Tensor, scales: Tensor) -> Self:
         if codes.dtype != torch.int8 or scales.shape != (*codes.shape[:-1], 1):
             raise ValueError("expected int8 codes, and scales of their shape with a last size of 1")

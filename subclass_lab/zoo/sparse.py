@@ -19,6 +19,8 @@ class SparseTensor(EncodedSpecimen):
     """``indices`` has a row for each value."""
 
     traceable = False
+    part_names = ("nonzero_values", "nonzero_indices")
+    constant_names = ("dense_shape",)
 
     def __new__(
         cls, size: Sequence[int], values: Tensor, indices: Tensor, requires_grad: bool = False

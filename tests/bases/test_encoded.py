@@ -195,7 +195,11 @@ def test_weight_decay_does_not_wipe_the_residue(cls):
         weight.grad = signs
         optimizer.step()
     assert ((before - weight.detach().to_dense()) * signs).mean() == pytest.approx(0.3, rel=0.1)
-    assert not weight.detach().mul_(1e-3).residue.any()
+    precise = weight.detach().to_dense() + weight.residue
+    weight = weight.detach().mul_(1e-3)
+    torch.testing.assert_close(
+        weight.to_dense() + weight.residue, precise * 1e-3, rtol=0, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("height", [2, 3, 4, 32, 128, 300])

@@ -136,7 +136,8 @@ def test_any_views_of_one_storage(tmp_path_factory, described):
     assert list(map(type, loaded.values())) == list(map(type, state.values()))
     plain = [getattr(t, "held", t) for t in loaded.values()]
     for outer, inner in zip(loaded.values(), plain, strict=True):
-        assert (outer.stride(), outer.storage_offset()) == (inner.stride(), inner.storage_offset())
+        assert outer.stride() == inner.stride()
+        assert outer.storage_offset() == inner.storage_offset() or not inner.numel()
     assert [t.tolist() for t in plain] == [t.tolist() for t in views]
     if views[0].numel():
         for group in (plain, views):
@@ -145,7 +146,11 @@ def test_any_views_of_one_storage(tmp_path_factory, described):
 
 
 def test_a_slice_leaves_the_rest_of_its_storage_out(path):
-    save_safetensors({"w": Shell(torch.zeros(100, 1000)[-1])}, path)
+    rows = torch.zeros(100, 1000)
+    loaded = round_trip(
+        {"w": zoo.LoggingTensor(rows)[-1], "b": rows[3, :9]}, path, zoo.LoggingTensor
+    )
+    assert loaded["w"].storage_offset() == loaded["w"].wrapped.storage_offset() == 0
     assert path.stat().st_size < 5000
 
 

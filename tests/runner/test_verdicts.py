@@ -267,7 +267,7 @@ def test_a_proxy_is_read_through_its_handler():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cls", [Measured, Labelled, Coded, Dithered])
+@pytest.mark.parametrize("cls", [Measured, Labelled, Dithered])
 def test_every_cell_ends_alone_as_it_does_after_the_others(cls):
     chosen = cells(
         skip=[

@@ -4,22 +4,21 @@ The parts encode one whole, contiguous array. An instance's own size, stride and
 window of that array. So a view shares the parts of its base, and a write through either is encoded
 back into them, or raises. No write is lost.
 
-``format`` calls the class's own code, ``rows`` finds out how its parts follow rows, ``windows``
-does the geometry, ``bands`` decodes and stores, and ``copies`` moves parts without either.
+Nothing is assumed of a format. Parts are cut by rows only where the class declares that they can be
+(``rows``), or where the result has been decoded and found right (``guessing``).
 """
 
-import math
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, distributed, operators
+from subclass_lab._torch import dispatch, operators
 from subclass_lab._torch.operators import SchemaFacts
 from subclass_lab.bases import _axes, _fields
-from subclass_lab.bases._encoded import fast_paths, format, rows, windows
-from subclass_lab.bases._encoded.bands import RESIDUE_DTYPE, Band
+from subclass_lab.bases._encoded import fast_paths, format, reading, residue, windows, writing
 from subclass_lab.bases._encoded.copies import ON_THE_PARTS
 from subclass_lab.bases._encoded.format import Format, Parts, attribute_for
 from subclass_lab.bases._equality import are_equal
@@ -27,22 +26,9 @@ from subclass_lab.bases._traceable import FieldedWrapper
 from subclass_lab.bases._wrapper import like_base
 
 Handler = Callable[..., Any]
-_ACCUMULATING = frozenset(
-    [
-        "add_",
-        "sub_",
-        "mul_",
-        "div_",
-        "addcmul_",
-        "addcdiv_",
-        "addmm_",
-        "lerp_",
-        "index_add_",
-        "sgd_",
-        "adam_",
-        "adamw_",
-        "adagrad_",
-    ]
+_OF_THE_SHAPE_ALONE = frozenset(
+    [f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")]
+    + [f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")]
 )
 
 
@@ -54,6 +40,8 @@ class EncodedTensor(FieldedWrapper):
 
     encode: ClassVar[Callable[..., Parts]]
     decode: ClassVar[Callable[..., Tensor]]
+    independent_rows: ClassVar[int] = False
+    shared_parts: ClassVar[tuple[str, ...]] = ()
     keeps_residue: ClassVar[bool] = True
     holds_any_value: ClassVar[bool] = True
     handled_ops: ClassVar[dict[Any, Handler]] = {}
@@ -72,6 +60,7 @@ class EncodedTensor(FieldedWrapper):
         if hasattr(cls, "encode") and hasattr(cls, "decode"):
             cls._part_names = format.usual_part_names(cls)
             cls._setting_names = format.setting_names(cls)
+        _settle_its_rows(cls)
 
     @classmethod
     def implements(cls, *ops: Any) -> Callable[[Handler], Handler]:
@@ -146,11 +135,14 @@ class EncodedTensor(FieldedWrapper):
         if type(dense) is cls and are_equal(dense._settings(), ours.settings):
             result = dense._window(dense)
         else:
-            parts = ours.encode(dense.to_dense() if isinstance(dense, EncodedTensor) else dense)
+            dense = dense.to_dense() if isinstance(dense, EncodedTensor) else dense
+            parts = ours.encode(dense)
             format.require_decodable(cls, list(parts))
+            if operators.has_values(dense):
+                with contextlib.suppress(NotImplementedError):  # it may decode only on a GPU
+                    ours.require_held(dense, ours.decode(parts, dense.shape, dense.dtype))
             result = cls._on(parts, dense.shape, dense.dtype)
         _fields.give(result, fields, True)
-        result._layout()  # now, so that no later copy calls encode
         return result
 
     @classmethod
@@ -165,7 +157,7 @@ class EncodedTensor(FieldedWrapper):
         result._hold(parts)
         result.frame = torch.empty((0, *whole), dtype=torch.uint8, device=first.device)
         if cls.keeps_residue:
-            result.residue = torch.empty(0, dtype=RESIDUE_DTYPE, device=first.device)
+            result.residue = torch.empty(0, dtype=residue.DTYPE, device=first.device)
         return result
 
     def _hold(self, parts: Parts) -> None:
@@ -211,8 +203,32 @@ class EncodedTensor(FieldedWrapper):
     def _format(self) -> Format:
         return Format.of(type(self), _fields.held_by(self))
 
-    def _layout(self) -> rows.RowLayout | None:
-        return rows.layout_of(self._format(), self.parts, self.whole_shape, self.dtype)
+    def _stored_parts(self) -> list[str]:
+        return [attribute_for(name) for name in self._part_names]
+
+    @classmethod
+    def _parts_in(cls, state: dict[str, Any]) -> list[str]:
+        """They have always been stored ahead of the frame."""
+        names = [name for name in state if isinstance(state[name], Tensor)]
+        return names[: names.index("frame")] if "frame" in names else []
+
+    def _take_parts(self, state: dict[str, Any], stored: list[str]) -> tuple[list[str], list[str]]:
+        cls = type(self)
+        earlier = (*state.pop("_part_names", ()), *stored) if format.takes_any_part(cls) else ()
+        state.pop("_part_names", None)
+        names = {attribute_for(name): name for name in reversed((*cls._part_names, *earlier))}
+        held = [name for name in reversed(names) if isinstance(state.get(name), Tensor)]
+        if {names[name] for name in held} != set(cls._part_names):
+            state["_part_names"] = tuple(names[name] for name in held)
+        needed = [attribute_for(name) for name in format.required_part_names(cls)]
+        if not (hasattr(cls, "frame") or isinstance(state.get("frame"), Tensor)):
+            needed.append("frame")
+        kept = state.get("residue")
+        if isinstance(kept, Tensor) and kept.dtype is not residue.DTYPE:
+            kept.data = kept.to(residue.DTYPE)  # in place, since views hold the same tensor
+        elif kept is None and cls.keeps_residue and held:
+            state["residue"] = state[held[0]].new_empty(0, dtype=residue.DTYPE)
+        return held, [name for name in needed if name not in held]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -221,9 +237,12 @@ class EncodedTensor(FieldedWrapper):
         facts, kwargs = operators.schema_facts(func), kwargs or {}
         operands = [x for x in dispatch.tensors_in((args, kwargs)) if cls._is_kin(x)]
         if len(operands) > 1 and cls._fields and not facts.is_composite:
-            if _fields.is_for_each(facts.name, args):
-                return _fields.for_each_position(func, args, kwargs)
-            _fields.agreed(cls, facts.name, operands, cls._setting_names)
+            if not _fields.is_for_each(facts.name, args):
+                _fields.agreed(cls, facts.name, operands, cls._setting_names)
+            else:
+                for one in _fields.by_position(args):
+                    kin = [x for x in dispatch.tensors_in(one) if cls._is_kin(x)]
+                    _fields.agreed(cls, facts.name, kin, cls._setting_names)
         handler = cls.handled_ops.get(func)
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:
@@ -237,7 +256,7 @@ class EncodedTensor(FieldedWrapper):
         elif facts.is_view or facts.reshapes or facts.name == "_unsafe_view":
             result = cls._view(facts, args, kwargs)
         if result is NotImplemented:
-            return cls._through_dense(facts, args, kwargs, operands)
+            return cls._through_dense(facts, args, kwargs)
         if cls._has_axes:
             results = [
                 x for x in dispatch.tensors_in(result) if type(x) is cls and x is not args[0]
@@ -267,10 +286,7 @@ class EncodedTensor(FieldedWrapper):
             operators.share_outer_storage(result, base)
             return result
 
-        # A meta tensor works out the geometry, and checks the arguments, without any data.
-        hollow = torch.empty(math.prod(base.whole_shape), dtype=base.dtype, device="meta")
-        hollow = hollow.as_strided(base.shape, base.stride(), base.storage_offset())
-        views = dispatch.tree_map_only(Tensor, window, func(hollow, *args[1:], **kwargs))
+        views = dispatch.map_tensors(window, func(windows.hollow(base), *args[1:], **kwargs))
         if not facts.reshapes:
             return views
         base._become(views)
@@ -278,37 +294,46 @@ class EncodedTensor(FieldedWrapper):
         return base
 
     @classmethod
-    def _through_dense(
-        cls, facts: SchemaFacts, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]
-    ) -> Any:
+    def _through_dense(cls, facts: SchemaFacts, args: tuple[Any, ...], kwargs: Any) -> Any:
         func = facts.func
         written = dispatch.written_arguments(func, args, kwargs)
-        targets = {id(x): x for x in written if cls._is_kin(x)}
-        arrays: dict[int, list[Any]] = {}  # aliases get windows of one array, as plain views would
-        for x in operands:
-            arrays.setdefault(id(next(iter(x.parts.values()))), []).append(x)
-        dense: dict[int, Tensor] = {}
-        bands = []
-        for aliases in arrays.values():
-            is_written = any(id(x) in targets for x in aliases)
-            band = Band(aliases, is_written)
-            dense |= {id(x): band.window(x) for x in aliases}
-            bands += [band] * is_written
-
-        bare = dispatch.tree_map_only(Tensor, lambda x: dense.get(id(x), x), (args, kwargs))
-        result = distributed.finished(func, func(*bare[0], **bare[1]))
-        if any(dense[key].shape != x.shape for key, x in targets.items()):
-            raise NotImplementedError(f"{func} cannot resize a {cls.__name__}")
-        for band in bands:
-            band.store(
-                facts.name.removeprefix("_foreach_").removeprefix("_fused_") in _ACCUMULATING
-            )
-        given = {id(dense.get(id(x), x)): x for x in written}
-        return dispatch.tree_map_only(
-            Tensor, lambda x: given[id(x)] if id(x) in given else cls.wrap_result(x), result
+        if any(map(cls._is_kin, written)):
+            return writing.run(cls, facts, (args, kwargs))
+        position, in_bands = reading.IN_BANDS.get(func, (0, None))
+        result = NotImplemented
+        if in_bands and cls._is_kin(args[position]) and args[position].independent_rows:
+            result = in_bands(*args, **kwargs)
+        if result is NotImplemented:
+            dense: dict[int, Tensor] = {}
+            if (
+                facts.name in _OF_THE_SHAPE_ALONE
+                and cls._is_kin(x := args[0])
+                and x.is_contiguous()
+            ):
+                dense[id(x)] = torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
+            for x in filter(cls._is_kin, dispatch.tensors_in((args, kwargs))):
+                if id(x) not in dense:
+                    dense[id(x)] = reading.value_of(x)
+            args, kwargs = dispatch.map_tensors(lambda x: dense.get(id(x), x), (args, kwargs))
+            result = operators.finished(func, func(*args, **kwargs))
+        return dispatch.map_tensors(
+            lambda x: x if any(x is one for one in written) else cls.wrap_result(x), result
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shown = self.parts | _fields.held_by(self)
         contents = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return super().__repr__(tensor_contents=f"{contents}, shape={tuple(self.shape)}")  # type: ignore[call-arg]
+
+
+def _settle_its_rows(cls: type[EncodedTensor]) -> None:
+    """What a class declares is true of its own two functions, and not of those of a child."""
+    names = "independent_rows", "encode", "decode"
+    latest = next(base for base in cls.__mro__ if any(name in vars(base) for name in names))
+    if "independent_rows" not in vars(latest):
+        cls.independent_rows = False
+    declared, shared = cls.independent_rows, cls.shared_parts
+    if not isinstance(declared, property) and not (isinstance(declared, int) and declared >= 0):
+        raise TypeError(f"{cls.__name__}.independent_rows must be True or a number of rows")
+    if isinstance(shared, str):
+        raise TypeError(f"{cls.__name__}.shared_parts must be a tuple of names, got {shared!r}")

@@ -12,6 +12,7 @@ from torch import Tensor
 from subclass_lab._torch import operators
 
 Parts = dict[str, Tensor]
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OF_THE_VALUE = ("shape", "dtype")  # a decode may ask for these
 
 
@@ -26,9 +27,10 @@ class Format:
     def of(cls, owner: Any, fields: Mapping[str, Any]) -> "Format":
         return cls(owner, {name: fields[name] for name in owner._setting_names})
 
-    def encode(self, dense: Tensor) -> Parts:
+    def encode(self, dense: Tensor, dtype: torch.dtype | None = None) -> Parts:
+        """``dtype`` is that of the instance, if ``dense`` is more precise."""
         cls = self.cls
-        dense = dense.to(cls.encodes_in(dense.dtype)).contiguous()
+        dense = dense.to(cls.encodes_in(dtype or dense.dtype)).contiguous()
         parts = cls.encode(dense, **self._wanted_by(cls.encode, self._settings_on(dense.device)))
         if not isinstance(parts, Mapping) or not parts:
             raise TypeError(
@@ -58,14 +60,33 @@ class Format:
             )
         return dense.to(dtype).contiguous()
 
-    def encode_or_refuse(self, dense: Tensor) -> Parts:
-        """One infinity would otherwise turn all that shares its scale into NaN."""
-        parts = self.encode(dense)
-        if operators.has_values(dense) and not (finite := dense.isfinite()).all():
-            again = self.decode(parts, dense.shape, dense.dtype)
-            if not (torch.equal(again.isfinite(), finite) and again.isnan().equal(dense.isnan())):
-                raise ValueError(f"a {self.cls.__name__} cannot hold NaN or infinity")
-        return parts
+    def encode_or_refuse(self, dense: Tensor, dtype: torch.dtype) -> tuple[Parts, Tensor]:
+        """The parts, and what they decode to."""
+        parts = self.encode(dense, dtype)
+        require_decodable(self.cls, list(parts))
+        stored = self.decode(parts, dense.shape, dtype)
+        self.require_held(dense.to(dtype), stored)
+        return parts, stored
+
+    def require_held(self, dense: Tensor, stored: Tensor) -> None:
+        """One infinity, or a scale that overflows, would turn all that shares it into NaN."""
+        if dense.is_meta or not (dense.is_floating_point() or dense.is_complex()):
+            return
+        is_real, name = operators.has_values(dense), self.cls.__name__
+        if dense.dtype.itemsize == 1:  # float8 has few kernels
+            dense, stored = dense.float(), stored.float()
+        if is_real and (dense.sum() + stored.sum()).isfinite():
+            return
+        is_nan = dense.isnan()
+        is_held = ((stored == dense) | (is_nan & stored.isnan())).where(
+            ~dense.isfinite(), stored.isfinite()
+        )
+        if not is_real:
+            operators.assert_when_run(is_held.all(), f"a {name} cannot hold this value")
+        elif not is_held.all() and dense.isfinite().all():
+            raise ValueError(f"a {name} cannot hold this value: it decodes to NaN or infinity")
+        elif not is_held.all():
+            raise ValueError(f"a {name} cannot hold NaN or infinity")
 
     def _settings_on(self, device: torch.device) -> dict[str, Any]:
         """A field does not follow an instance to meta, where it would be lost."""
@@ -75,6 +96,11 @@ class Format:
     @staticmethod
     def _wanted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
         return {name: offered[name] for name in parameters_of(function) if name in offered}
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """For comparing, so that NaN equals NaN and -0.0 differs from 0.0."""
+    return tensor.view(_INTEGERS[tensor.dtype.itemsize]) if tensor.is_floating_point() else tensor
 
 
 @functools.cache
@@ -98,6 +124,16 @@ def setting_names(cls: Any) -> tuple[str, ...]:
 def usual_part_names(cls: Any) -> tuple[str, ...]:
     others = (*_OF_THE_VALUE, *cls._field_names)
     return tuple(name for name in parameters_of(cls.decode) if name not in others)
+
+
+def required_part_names(cls: Any) -> list[str]:
+    parameters = inspect.signature(cls.decode).parameters
+    return [n for n in cls._part_names if parameters[n].default is inspect.Parameter.empty]
+
+
+def takes_any_part(cls: Any) -> bool:
+    parameters = inspect.signature(cls.decode).parameters.values()
+    return any(one.kind is one.VAR_KEYWORD for one in parameters)
 
 
 def require_decodable(cls: Any, names: Sequence[str]) -> None:

@@ -1,103 +1,94 @@
-"""Which entries of each part belong to which rows, found by trying the format out."""
+"""Which entries of each part belong to which rows, as the class declares it."""
 
-import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, randomness
-from subclass_lab.bases._encoded.format import Format, Parts
+from subclass_lab._torch import operators
+from subclass_lab.bases._encoded.format import Parts
 
-_HEIGHTS = (1, 2, 4, 8, 16, 32, 64, 128)  # of a block of rows that share a scale
-_MOST_KEPT = 1024
-_TALL, _MOST_ELEMENTS = 264, 2**21  # of a sample, which must span the largest usual tile twice
-_found: dict[Any, "RowLayout | None"] = {}
+_BAND_ON_THE_CPU = 2**17  # elements; the steps of decoding then stay in the cache
+_BAND_ON_A_DEVICE = 2**23  # where launching a kernel is what costs
 
 
 class RowLayout(NamedTuple):
-    """Each band of ``height`` rows has so many leading entries in each part; 0 if all share it."""
+    """Each ``height`` of the ``total`` rows have an equal share of a part's first axis."""
 
+    total: int
     height: int
-    entries: dict[str, int]
-    shapes: dict[str, torch.Size]  # in the trial
-
-    @property
-    def shares_a_part(self) -> bool:
-        return 0 in self.entries.values()
+    shared: Collection[str]
 
     def cut(self, parts: Parts, rows: range) -> Parts:
-        """Views of the parts, for rows that start and end with a band."""
-        first, last = rows.start // self.height, rows.stop // self.height
-        return {
-            name: part[first * n : last * n] if (n := self.entries[name]) else part
-            for name, part in parts.items()
-        }
+        """Views of the parts, for rows that start and end at a multiple of ``height``."""
 
-    def fits(self, parts: Parts, rows: int) -> bool:
-        return parts.keys() == self.entries.keys() and all(
-            parts[name].shape[:1] == (rows // self.height * n,)
-            if n
-            else parts[name].shape == self.shapes[name]
-            for name, n in self.entries.items()
-        )
+        def share(part: Tensor) -> Tensor:
+            return part[len(part) * rows.start // self.total : len(part) * rows.stop // self.total]
+
+        return {name: part if name in self.shared else share(part) for name, part in parts.items()}
+
+    def gather(self, parts: Parts, groups: Tensor) -> Parts:
+        """Copies of the parts, for the groups of ``height`` rows at these positions."""
+
+        def share(part: Tensor) -> Tensor:
+            by_group = part.unflatten(0, (self.total // self.height, -1))
+            return by_group.index_select(0, groups).flatten(0, 1)
+
+        return {name: part if name in self.shared else share(part) for name, part in parts.items()}
 
 
-def layout_of(format: Format, parts: Parts, shape: Sequence[Any], dtype: Any) -> RowLayout | None:
-    """None if some rows cannot be decoded without the others."""
-    if not shape or any(type(n) is not int for n in shape) or 0 in shape[1:]:
+def layout_of(x: Any) -> RowLayout | None:
+    """None unless the class declares one, and this instance's shapes fit it."""
+    if not (height := int(x.independent_rows)):
         return None
-    settings = repr([getattr(one, "shape", one) for one in format.settings.values()])
-    device = next(iter(parts.values())).device
-    for height in (height for height in _HEIGHTS if shape[0] % height == 0):
-        key = format.cls, settings, tuple(shape[1:]), height
-        if key not in _found:
-            if len(_found) >= _MOST_KEPT:
-                _found.clear()
-            _found[key] = _tried(format, height, shape[1:], dtype, device)
-        if (layout := _found[key]) and layout.fits(parts, shape[0]):
-            return layout
-    return None
+    whole, shared = x.whole_shape, x.shared_parts
+    own = [part.shape for name, part in x.parts.items() if name not in shared]
+    numbers = *whole, x.storage_offset(), *x.shape, *x.stride(), *(n for s in own for n in s[:1])
+    if any(type(n) is not int for n in numbers) or len(whole) < 2 or 0 in whole:
+        return None
+    groups, left_over = divmod(whole[0], height)
+    if left_over or not all(shape and shape[0] and shape[0] % groups == 0 for shape in own):
+        return None
+    return RowLayout(whole[0], height, shared)
 
 
-def _tried(
-    format: Format, height: int, rest: Sequence[int], dtype: Any, device: torch.device
-) -> RowLayout | None:
-    # A format may refuse such a shape in any way, and may draw random numbers.
-    with contextlib.suppress(Exception), dispatch.without_modes(), randomness.restoring():
-        bands = max(3, math.ceil(min(_TALL, _MOST_ELEMENTS / math.prod(rest)) / height))
-        place = "cpu" if device.type == "meta" else device
-        sample = _sample((bands * height, *rest), place).to(dtype)
-        two, three = (format.encode(sample[: n * height]) for n in (2, 3))
-        entries = {name: _entries_per_band(two[name], three[name]) for name in three}
-        layout = RowLayout(height, entries, {name: part.shape for name, part in three.items()})
-        if min(entries.values()) < 0 or not any(entries.values()):
-            return None
-        tall, pruned = format.encode(sample), format.encode(sample.clamp(min=0))
-        if not all(layout.fits(parts, len(sample)) for parts in (tall, pruned)):
-            return None
-        whole = format.decode(tall, sample.shape, dtype).split(height)
-        for band in {0, 1, 2, bands // 2, bands - 1}:
-            cut = layout.cut(tall, range(band * height, (band + 1) * height))
-            if not format.decode(cut, (height, *rest), dtype).equal(whole[band]):
-                return None
-        return layout
-    return None
+def has_values(x: Any) -> bool:
+    return operators.has_values(next(iter(x.parts.values())))
 
 
-def _sample(shape: tuple[int, ...], device: Any) -> Tensor:
-    """Values of both signs in no pattern, which grow from row to row."""
-    steps = torch.arange(math.prod(shape), dtype=torch.float32, device="cpu")
-    values = (steps.square() * 0.37 % 7 - 3.5) * (1 + 2 * steps / len(steps))
-    return values.view(shape).to(device)
+def rows_at_a_time(x: Any, layout: RowLayout, least_elements: int = 0) -> int:
+    usual = _BAND_ON_THE_CPU if x.device.type == "cpu" else _BAND_ON_A_DEVICE
+    groups = max(usual, least_elements) // math.prod(x.whole_shape[1:]) // layout.height
+    return max(1, groups) * layout.height
 
 
-def _entries_per_band(of_two: Tensor, of_three: Tensor) -> int:
-    """-1 if the part grows in another way."""
-    if of_two.shape == of_three.shape:
-        return 0
-    entries = len(of_three) - len(of_two)
-    is_even = of_two.shape == (2 * entries, *of_three.shape[1:])
-    return entries if is_even else -1
+class Strip(NamedTuple):
+    """A stretch of one axis of a window."""
+
+    dim: int
+    start: int
+    length: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return torch.narrow(tensor, *self)
+
+
+def strips_of(x: Any, least_elements: int = 0) -> list[Strip]:
+    """A large window in pieces that each lie in a band of rows of their own. Otherwise none."""
+    layout = layout_of(x)
+    is_large = layout and math.prod(x.whole_shape) > _BAND_ON_THE_CPU
+    if not (layout and is_large and x.dim() and x.numel() and has_values(x)):
+        return []
+    row = math.prod(x.whole_shape[1:])
+    dim = max(range(x.dim()), key=lambda d: (x.shape[d] > 1, x.stride(d)))
+    (step, drift), (first, inset) = divmod(x.stride(dim), row), divmod(x.storage_offset(), row)
+    reach = sum((n - 1) * x.stride(d) for d, n in enumerate(x.shape) if d != dim)
+    if drift or not step or inset + reach >= row:
+        return []
+    tall, length = rows_at_a_time(x, layout, least_elements), x.shape[dim]
+    edges = range((first // tall + 1) * tall, first + (length - 1) * step + 1, tall)
+    starts = sorted({0, *(math.ceil((edge - first) / step) for edge in edges)})
+    pairs = zip(starts, [*starts[1:], length], strict=True)
+    return [Strip(dim, start, stop - start) for start, stop in pairs] if starts[1:] else []

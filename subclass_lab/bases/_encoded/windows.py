@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def hollow(tensor: Any) -> Tensor:
+    """A meta tensor works out geometry, and checks arguments, without any data."""
+    whole = torch.empty(math.prod(tensor.whole_shape), dtype=tensor.dtype, device="meta")
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def is_whole(tensor: Any) -> bool:
@@ -48,8 +55,9 @@ def fills_its_rows(tensor: Any, rows: range) -> bool:
     )
 
 
-def window_in(values: Tensor, start: int, tensor: Tensor) -> Tensor:
-    """``values`` are those of the whole array from the element ``start`` on."""
+def window_in(values: Tensor, band: range | None, tensor: Tensor) -> Tensor:
+    """``values`` are those of a band of rows of the whole array, or of all."""
+    start = band.start * math.prod(values.shape[1:]) if band else 0
     if not tensor.numel():
         return values.new_empty(tensor.shape)
     if tensor.is_contiguous() and tensor.numel() == values.numel():
@@ -58,12 +66,20 @@ def window_in(values: Tensor, start: int, tensor: Tensor) -> Tensor:
     return values.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def block_of(tensor: Any) -> list[slice] | None:
-    """Where the window lies on each axis, if it is a block of the whole array."""
+def block_of(tensor: Any) -> tuple[slice, ...] | None:
+    """Where the window lies on each axis, if it is a block of the whole array, in its order."""
     whole = tensor.whole_shape
+    numbers = *whole, *tensor.shape, tensor.storage_offset()
+    if not (whole and all(type(n) is int for n in numbers) and tensor.numel()):
+        return None
     strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
-    if list(tensor.stride()) != strides or not tensor.numel():
+    count, left_over = divmod(tensor.numel(), strides[0])
+    if tensor.is_contiguous() and not (left_over or tensor.storage_offset() % strides[0]):
+        shape = count, *whole[1:]
+    elif list(tensor.stride()) == strides:
+        shape = tuple(tensor.shape)
+    else:
         return None
     starts = [tensor.storage_offset() // step % n for step, n in zip(strides, whole, strict=True)]
-    block = [slice(start, start + n) for start, n in zip(starts, tensor.shape, strict=True)]
+    block = tuple(slice(start, start + n) for start, n in zip(starts, shape, strict=True))
     return block if all(one.stop <= n for one, n in zip(block, whole, strict=True)) else None

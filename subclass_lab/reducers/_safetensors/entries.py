@@ -2,23 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from subclass_lab._torch import files, shell
-from subclass_lab.reducers._safetensors.nodes import Node, constant_name, extent
+from subclass_lab.reducers._safetensors.nodes import Node, extent
 
-# Those that every reader knows. Any other is stored as bytes.
-_DTYPES = {
-    dtype: constant_name(dtype)
-    for dtype in (
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64),
-    )
-}
+# Those that safetensors has a name for. Any other is stored as bytes.
+_NAMES = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
+_NAMES += "complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu "
+_NAMES += "float4_e2m1fn_x2"
+_DTYPES = {getattr(torch, name): name for name in _NAMES.split() if hasattr(torch, name)}
+
+
+def _is_an_entry(dtype: torch.dtype, size: tuple[int, ...]) -> bool:
+    """Safetensors counts the two numbers in a byte of float4 along the last axis."""
+    return dtype in _DTYPES and bool(size or not _DTYPES[dtype].endswith("_x2"))
 
 
 class StoredBytes(NamedTuple):
@@ -44,7 +45,7 @@ class Window(NamedTuple):
     def is_plain(self) -> bool:
         """Whether its bytes, as they lie, are an entry of its shape."""
         size, stride, _, dtype, _, _, _, bits, _ = self.described
-        return not bits and dtype in _DTYPES and stride == _row_major(size, stride)
+        return not bits and _is_an_entry(dtype, size) and stride == _row_major(size, stride)
 
 
 def _row_major(size: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
@@ -81,19 +82,20 @@ class Layout:
         window = Window(start, end, storage, described, node, name, is_top)
         self._windows.setdefault(files.storage_identity(storage), []).append(window)
 
-    def entries(self) -> dict[str, StoredBytes]:
-        """Also completes each node."""
+    def entries(self, pinned: Container[int]) -> dict[str, StoredBytes]:
+        """Also completes each node. Those whose ids are ``pinned`` keep their offsets."""
         for windows in self._windows.values():
-            for group in _overlapping(windows):
-                self._place(group)
+            for start, group in _overlapping(windows, pinned):
+                self._place(start, group)
         return self._entries
 
-    def _place(self, group: list[Window]) -> None:
-        start, end = min(w.start for w in group), max(w.end for w in group)
+    def _place(self, start: int, group: list[Window]) -> None:
+        end = max(w.end for w in group)
         whole = [w for w in group if (w.start, w.end) == (start, end) and w.is_plain]
         main = max(whole or group, key=lambda window: window.is_top)
         dtype = main.described.dtype
-        if not whole and len(group) == 1 and main.is_top and dtype in _DTYPES:
+        is_alone = len(group) == 1 and main.is_top and main.start == start
+        if not whole and is_alone and _is_an_entry(dtype, main.described.size):
             self._place_a_copy(main)
             return
         if any(start % window.described.dtype.itemsize for window in group):
@@ -155,17 +157,22 @@ class Layout:
         return name
 
 
-def _overlapping(windows: list[Window]) -> Iterator[list[Window]]:
+def _overlapping(
+    windows: list[Window], pinned: Container[int]
+) -> Iterator[tuple[int, list[Window]]]:
+    """Each group, after the byte from which it is stored."""
     group: list[Window] = []
-    end = 0
-    for window in sorted(windows, key=lambda window: window.start):
+    first = end = 0
+    starts = [(0 if id(window.node) in pinned else window.start, window) for window in windows]
+    for start, window in sorted(starts, key=lambda pair: pair[0]):
         if window.start == window.end:
-            yield [window]
+            yield window.start, [window]
             continue
-        if group and window.start >= end:
-            yield group
+        if group and start >= end:
+            yield first, group
             group = []
+        first = first if group else start
         group.append(window)
         end = max(end, window.end)
     if group:
-        yield group
+        yield first, group

@@ -16,7 +16,7 @@ from subclass_lab.reducers import _state, rebuild_v1
 from subclass_lab.reducers._safetensors import nodes
 from subclass_lab.reducers._safetensors.nodes import BadFile, Node, class_name, inconsistent
 
-_HEAVIEST_KEY = 10_000  # nodes, counting each every time that hashing would meet it
+_SPARE_BYTES = 2**20  # that may be built beyond what the entries hold
 _NAMES_SHOWN = 20
 
 
@@ -26,6 +26,8 @@ class NodeReader:
         self._classes = {class_name(cls): cls for cls in (Tensor, Parameter, *allow)}
         self._names = set(file.keys())
         self._loaded: dict[str, Tensor] = {}
+        self._stored_bytes, self._copied_bytes = _SPARE_BYTES, 0
+        self._attributes_left = 0
 
     def entries(self) -> dict[str, Tensor]:
         return {name: self._entry(name) for name in sorted(self._names)}
@@ -36,11 +38,13 @@ class NodeReader:
         if name not in self._loaded:
             # A copy, since the library maps the file, and that may be saved over.
             self._loaded[name] = self._file.get_tensor(name).to(self._device, copy=True)
+            self._stored_bytes += self._loaded[name].nbytes
         return self._loaded[name]
 
     def read(self, found: list[Node]) -> Any:
         self._require_allowed(found)
-        _require_shallow(found)
+        nodes.require_shallow(found)
+        self._attributes_left = _SPARE_BYTES // 8 + sum(len(n.get("items", ())) for n in found)
         built: list[Any] = []
         for index, node in enumerate(found):
             items = [built[i[0]] if type(i) is list else i for i in node.get("items", ())]
@@ -48,6 +52,8 @@ class NodeReader:
                 built.append(self._build(node, items))
             except (MemoryError, torch.OutOfMemoryError):
                 raise
+            except _state.Misfit as error:
+                raise BadFile(f"does not fit its classes: {error!s:.600}") from error
             except Exception as error:
                 problem = f"it lacks {error}" if type(error) is KeyError else str(error)
                 raise inconsistent(f"in node {index}, {problem:.300}") from error
@@ -67,6 +73,10 @@ class NodeReader:
 
     def _build(self, node: Node, items: list[Any]) -> Any:
         kind = node["kind"]
+        if kind in ("ordered_dict", "dataclass", "subclass", "wrapper"):  # which copy such dicts
+            states = items[:1] if kind == "ordered_dict" else items
+            self._attributes_left -= sum(map(_attributes_in, states))
+            _require(self._attributes_left >= 0, "it gives more attributes than the file holds")
         if kind in nodes.SEQUENCES:
             return nodes.SEQUENCES[kind](items)
         if kind in nodes.RECORDS:
@@ -77,7 +87,8 @@ class NodeReader:
             return _FROM_ITEMS[kind](items)
         if kind in _OF_A_CLASS:
             return _OF_A_CLASS[kind](self._classes[node["class"]], items)
-        tensors = {"tensor": self._tensor, "meta": _meta, "sparse": _sparse, "array": _array}
+        tensors = {"tensor": self._tensor, "meta": _meta, "sparse": self._sparse}
+        tensors |= {"array": self._array}
         tensors |= {"subclass": self._subclass, "wrapper": self._wrapper}
         _require(kind in tensors, f"{kind!r} is not a kind of node")
         return tensors[kind](node, items)
@@ -98,8 +109,31 @@ class NodeReader:
         _require((entry.dtype, entry.shape) == (dtype, size), f"{said}, not {dtype} {size}")
         if stride := node.get("restride"):
             _require(nodes.extent(size, stride) == math.prod(size), "its strides leave gaps")
+            self._count_a_copy(entry.nbytes)
             entry = self._loaded[node["entry"]] = entry.new_empty_strided(size, stride).copy_(entry)
         return entry.detach()
+
+    def _count_a_copy(self, size: int) -> None:
+        self._copied_bytes += size
+        _require(self._copied_bytes <= self._stored_bytes, "it builds more than the file holds")
+
+    def _sparse(self, node: Node, items: list[Any]) -> Tensor:
+        _require(all(type(item) is Tensor for item in items), "its parts are not plain tensors")
+        largest = max(max(part.nbytes, *part.shape[-1:], 0) for part in items)
+        _require(largest <= self._stored_bytes, "its parts are larger than the file")
+        layout = _constant(node["layout"])
+        return nodes.sparse_tensor(layout, items, node["size"], node.get("is_coalesced", False))
+
+    def _array(self, node: Node, items: list[Any]) -> Any:
+        import numpy
+
+        dtype, [data], size = numpy.dtype(str(node["dtype"])), items, node["size"]
+        _require(type(data) is Tensor and not dtype.hasobject, "it is not of numbers or text")
+        self._count_a_copy(data.nbytes)
+        if size is None and not dtype.itemsize:
+            return numpy.zeros((), dtype)[()]  # an empty string
+        flat = data.cpu().numpy().view(dtype).copy() if len(data) else numpy.empty(0, dtype)
+        return flat.reshape(())[()] if size is None else flat.reshape(size)
 
     def _subclass(self, node: Node, items: list[Any]) -> Tensor:
         options = node["requires_grad"], node["flags"]
@@ -124,33 +158,11 @@ def _require(holds: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _require_shallow(found: list[Node]) -> None:
-    """Shared nodes can describe a huge tree in a few bytes, which hashing would walk."""
-    levels: list[int] = []
-    weights: list[int] = []
-    for index, node in enumerate(found):
-        items = node.get("items", [])
-        if type(items) is not list or not all(_is_item(item, index) for item in items):
-            raise inconsistent(f"an item of node {index} is neither an atom nor an earlier node")
-        below, kind = nodes.references(node), node.get("kind")
-        levels.append(1 + max((levels[i] for i in below), default=0))
-        weights.append(1 + len(items) + sum(weights[i] for i in below))
-        if levels[-1] > nodes.MOST_LEVELS:
-            raise BadFile(nodes.TOO_DEEP)
-        is_keyed = kind in ("dict", "ordered_dict")
-        hashed = (
-            items[len(items) % 2 :: 2]
-            if is_keyed
-            else items * (kind in ("set", "frozenset", "enum"))
-        )
-        if any(type(item) is list and weights[item[0]] > _HEAVIEST_KEY for item in hashed):
-            raise BadFile(f"has a key of more than {_HEAVIEST_KEY} parts")
-
-
-def _is_item(item: Any, index: int) -> bool:
-    if type(item) is list:
-        return len(item) == 1 and type(item[0]) is int and 0 <= item[0] < index
-    return type(item) is not dict
+def _attributes_in(state: Any) -> int:
+    parts = state if type(state) is tuple and len(state) == 2 else [state]
+    dicts = [part for part in parts if isinstance(part, dict)]
+    dicts += [part["__dict__"] for part in dicts if isinstance(part.get("__dict__"), dict)]
+    return sum(map(len, dicts))
 
 
 def _constant(name: str) -> Any:
@@ -170,23 +182,6 @@ def _described(node: Node, device: torch.device) -> shell.Shell:
 def _meta(node: Node, items: list[Any]) -> Tensor:
     size, stride, offset, dtype, _, _, _, bits, _ = _described(node, torch.device("meta"))
     return rebuild_v1.meta_tensor(dtype, size, stride, offset, False, bits)
-
-
-def _sparse(node: Node, items: list[Any]) -> Tensor:
-    _require(all(type(item) is Tensor for item in items), "its parts are not plain tensors")
-    layout, options = _constant(node["layout"]), {"check_invariants": True, "size": node["size"]}
-    if layout is torch.sparse_coo:
-        return torch.sparse_coo_tensor(*items, is_coalesced=node["is_coalesced"], **options)
-    return torch.sparse_compressed_tensor(*items, layout=layout, **options)
-
-
-def _array(node: Node, items: list[Any]) -> Any:
-    import numpy
-
-    dtype, [data] = numpy.dtype(str(node["dtype"])), items
-    _require(type(data) is Tensor and not dtype.hasobject, "it is not an array of numbers or text")
-    flat = data.cpu().numpy().view(dtype).copy() if len(data) else numpy.empty(0, dtype)
-    return flat.reshape(())[()] if node["size"] is None else flat.reshape(node["size"])
 
 
 def _dict(items: list[Any]) -> dict[Any, Any]:
@@ -214,7 +209,7 @@ def _with_attributes(obj: Any, items: list[Any]) -> Any:
 
 def _with_state(tensor: Tensor, items: list[Any]) -> Tensor:
     """The class may have gained or lost its ``__setstate__`` since the file was written."""
-    if _state.overrides(type(tensor), "__setstate__"):
+    if _state.overrides(type(tensor), "__setstate__") or _state.checks_its_state(type(tensor)):
         tensor.__setstate__(items[0] if not any(items[1:]) else tuple(items))
         return tensor
     return _with_attributes(tensor, items if items[1:] else list(_state.split_state(items[0])))

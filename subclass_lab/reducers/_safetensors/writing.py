@@ -35,15 +35,20 @@ class NodeWriter:
         self._levels: list[int] = []
         self._items: dict[int, tuple[object, list[int] | None]] = {}  # None while under way
         self._classes: dict[str, type] = {}
-        self._placed: dict[int, tuple[shell.Shell, Node]] = {}  # by tensor, what has its offset
+        self._placed: dict[int, Node] = {}  # by tensor, what has its offset
         self._following: list[tuple[Node, Node]] = []
+        self._pinned: set[int] = set()  # the ids of nodes whose offset must stay
         self._layout = Layout(())
 
     def write(self, state_dict: Mapping[Any, Any]) -> tuple[list[Node], dict[str, StoredBytes]]:
         self._layout = Layout(map(str, state_dict))
         is_known = type(state_dict) in (dict, OrderedDict)
         self._item(state_dict if is_known else dict(state_dict), ())
-        entries = self._layout.entries()
+        try:
+            nodes.require_shallow(self._nodes)
+        except nodes.BadFile as problem:
+            raise TypeError(f"state_dict cannot be saved: it {problem}") from None
+        entries = self._layout.entries(self._pinned)
         for wrapper, inner in self._following:
             wrapper["offset"] = inner.get("offset", 0)
         return self._nodes, entries
@@ -161,7 +166,8 @@ class NodeWriter:
 
     def _state(self, tensor: Tensor, kind: ShellKind, trail: Trail) -> list[Any]:
         """What its own ``__setstate__`` takes; or else its attributes, and its slots."""
-        state = _state.get_state(tensor, kind, own_getstate=_state.state_is_readable(type(tensor)))
+        is_readable = _state.state_is_readable(type(tensor))
+        state = _state.state_to_store(tensor, kind, own_getstate=is_readable)
         if not _state.overrides(type(tensor), "__setstate__"):
             return [self._attributes(part, trail) for part in _state.split_state(state)]
         if type(state) is dict and all(type(name) is str for name in state):
@@ -173,7 +179,7 @@ class NodeWriter:
     ) -> Node:
         size, stride, offset, dtype, device, _, _, bits, _ = described
         node: Node = {"kind": "tensor", "dtype": constant_name(dtype), "size": size}
-        self._placed[id(tensor)] = described, node
+        self._placed[id(tensor)] = node
         if device.type == "meta":
             node.update(kind="meta", stride=stride, offset=offset, bits=bits)
             return node
@@ -187,6 +193,13 @@ class NodeWriter:
         is_coo, names = tensor.layout is torch.sparse_coo, nodes.SPARSE_PARTS[tensor.layout]
         # The public accessors refuse a tensor that is not coalesced.
         parts = {name: getattr(tensor, "_" * is_coo + name)() for name in names}
+        parts = {name: p.contiguous() if 0 in p.stride() else p for name, p in parts.items()}
+        try:
+            if not tensor.is_meta:
+                is_coalesced = is_coo and tensor.is_coalesced()
+                nodes.sparse_tensor(tensor.layout, [*parts.values()], tensor.shape, is_coalesced)
+        except RuntimeError as error:
+            _refuse(tensor, trail, f"torch would refuse to load it ({error})")
         return {
             "kind": "sparse",
             "layout": constant_name(tensor.layout),
@@ -201,13 +214,22 @@ class NodeWriter:
         node["dtype"], node["layout"] = map(constant_name, (described.dtype, described.layout))
         node["is_meta"] = node.pop("device").type == "meta"
         node["items"] = self._state(tensor, ShellKind.WRAPPER, trail)
-        self._placed[id(tensor)] = described, node
-        # A slice is stored without what precedes it, and a wrapper that mirrors it must follow.
-        parts = [*vars(tensor).values(), *shell.slot_values(tensor).values()]
-        placed = [self._placed[id(part)] for part in parts if id(part) in self._placed]
-        mirrored = [inner for its, inner in placed if its[:3] == described[:3]]
-        self._following += [(node, inner) for inner in mirrored[:1]]
+        self._placed[id(tensor)] = node
+        # A slice is stored without what precedes it. A wrapper follows if its class says that it
+        # mirrors that slice. Otherwise its offset may count in any of its tensors, so theirs stay.
+        held = vars(tensor) | shell.slot_values(tensor)
+        mirrored = held.get(getattr(type(tensor), "_mirrored", ""))
+        if id(mirrored) in self._placed:
+            self._following.append((node, self._placed[id(mirrored)]))
+        elif described.offset:
+            self._pin(node)
         return node
+
+    def _pin(self, node: Node) -> None:
+        for below in (self._nodes[index] for index in nodes.references(node)):
+            if id(below) not in self._pinned:
+                self._pinned.add(id(below))
+                self._pin(below)
 
 
 def _refuse(obj: object, trail: Trail, reason: str) -> NoReturn:
