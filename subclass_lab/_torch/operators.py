@@ -13,6 +13,7 @@ from subclass_lab._torch.lookup import private
 share_outer_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 assert_when_run = torch._assert_async
 _work_from = private("torch._C._distributed_c10d._create_work_from_future")
+_WRAPS_IN_CPP = torch._is_functional_tensor, torch._C._functorch.is_functorch_wrapped_tensor
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -80,6 +81,8 @@ def is_pointwise(name: str) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """False on ``meta``, and while it is being traced."""
+    if type(tensor) is Tensor and not any(wraps(tensor) for wraps in _WRAPS_IN_CPP):
+        return not tensor.is_meta  # is_fake would import all of DTensor
     return not (tensor.is_meta or is_fake(tensor))
 
 

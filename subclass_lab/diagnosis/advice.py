@@ -206,6 +206,7 @@ ADVICE = {
         "a move takes part of the original along",
         "Give the result new containers for what it holds. Do not move their tensors in place.",
     ),
+    Fault.ROWS_DEPEND: Advice("it declares `independent_rows`, but its rows depend on each other"),
     Fault.NOT_PINNED: Advice("`pin_memory()` leaves its data unpinned"),
     Fault.MIXES_DEVICES: Advice(
         "it mixes tensors of two devices",

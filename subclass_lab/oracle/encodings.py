@@ -98,6 +98,8 @@ def is_like_noise(value: Tensor, due: Tensor, noisy: Tensor) -> bool:
 
 def _own_encoding(subject: Subject, due: Tensor) -> Tensor | None:
     with may_refuse(), probing():
+        if subject.is_live and due.shape != subject.shape:
+            return None
         own = subject.read(subject.wrap(due.clone()))
         return own if (own.shape, own.dtype) == (due.shape, due.dtype) else None
     return None

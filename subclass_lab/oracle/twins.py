@@ -125,7 +125,7 @@ def _problem_in(subject: Subject, operand: Operand, computation: Computation) ->
         return None
     if before is not None and (problem := lost_write(subject, before, value, twin, ours)):
         return problem
-    return difference(subject, ours, twin, computation)
+    return _difference(subject, ours, value, twin.to_dense(), computation)
 
 
 def lost_write(
@@ -172,6 +172,12 @@ def difference(
                 text = f"expected a result with .{field}, got a {type(got).__name__}"
                 return Mismatch(Aspect.NAMES, text)
     values, wanted = subject.read_all(got), subject.read_all(expected)
+    return _difference(subject, got, values, wanted, computation)
+
+
+def _difference(
+    subject: Subject, got: Any, values: Any, wanted: Any, computation: Computation
+) -> Mismatch | None:
     for tensor, value in zip(dispatch.leaves_of(got), dispatch.leaves_of(values), strict=True):
         if isinstance(tensor, Tensor) and not tensor.is_nested:
             reported, held = (f"{t.dtype} {tuple(t.shape)}" for t in (tensor, value))

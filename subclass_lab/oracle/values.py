@@ -13,9 +13,11 @@ from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import expect_none
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.tolerance import NO_TOLERANCE, Tolerance
-from subclass_lab.subject.inference import comparable, is_inexact, stretches
+from subclass_lab.subject.inference import LARGE, comparable, is_inexact, stretches
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+
+_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
     if actual.device.type != expected.device.type:
         devices = f"expected a tensor on {expected.device}, got one on {actual.device}"
         return Mismatch(Aspect.DEVICE, devices)
-    if expected.is_meta or torch.equal(comparable(actual).cpu(), comparable(expected).cpu()):
+    if expected.is_meta or _are_equal(comparable(actual).cpu(), comparable(expected).cpu()):
         return None
     start, problem = 0, None
     for got, wanted in stretches(actual, expected):
@@ -79,6 +81,16 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
                 break  # nothing worse can follow
         start += len(got)
     return problem
+
+
+def _are_equal(actual: Tensor, expected: Tensor) -> bool:
+    if actual.numel() < LARGE or actual.dim() != 2 or actual.stride() == expected.stride():
+        return torch.equal(actual, expected)
+    # One is transposed, and comparing them whole would miss the cache at each element.
+    tiles = (
+        [t for rows in x.split(_TILE) for t in rows.split(_TILE, 1)] for x in (actual, expected)
+    )
+    return all(map(torch.equal, *tiles))
 
 
 def _apart(actual: Tensor, expected: Tensor, allowed: Tolerance) -> tuple[Aspect, Tensor | None]:

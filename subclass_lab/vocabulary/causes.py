@@ -102,6 +102,7 @@ class Fault(enum.Enum):
     SHORT_PARTS = "its all-gather parts are short"
     GATHERED_DTYPE = "its all-gather hooks ignore the dtype"
     GATHERED_IS_KEPT = "its gathered weight is not freed"
+    ROWS_DEPEND = "its rows are not independent"
     ENCODES_AGAIN = "its own value is encoded again"
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from subclass_lab import bases
+from on_bases import RowScaled
+from subclass_lab import bases, reducers
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -43,8 +44,31 @@ def test_the_examples_of_the_reference():
         exec(text, variables)
     weight, x = variables["weight"].detach(), torch.randn(2, 32)
     expected = x @ weight.to_dense().T
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torch.nn.functional.linear(x.clone().requires_grad_(), weight)
+    assert [type(t) for t in saved if t.numel() == weight.numel()] == [type(weight)]
+    assert variables["Distance"].upgrade_state({"unit": "km"}) == {"units": "km"}
     variables["Int8"].decode = None
     torch.testing.assert_close(torch.nn.functional.linear(x, weight), expected)
+
+
+@pytest.mark.slow
+def test_the_recipe_for_transformers_keeps_tied_weights(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 24, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    saved = transformers.AutoModelForCausalLM.from_config(config)
+    table = saved.get_input_embeddings()
+    table.weight = saved.lm_head.weight = torch.nn.Parameter(RowScaled(table.weight.detach()))
+    reducers.save_safetensors(saved.state_dict(), tmp_path / "model.safetensors")
+    variables = {"config": config, "path": tmp_path / "model.safetensors", "classes": [RowScaled]}
+    variables |= {"reducers": reducers, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
+    exec(blocks("safetensors.md")[-1][1], variables)
+    model, tokens = variables["model"], torch.tensor([[1, 2, 3]])
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert type(model.lm_head.weight) is RowScaled
+    assert model(tokens).logits.equal(saved(tokens).logits)
 
 
 def test_the_reference_names_what_is_public():

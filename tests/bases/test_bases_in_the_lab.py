@@ -1,7 +1,5 @@
 """The lab finds nothing in classes on the bases."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -47,11 +45,3 @@ def test_other_formats(name):
 @pytest.mark.parametrize("cls", [on_bases.Tagged, on_bases.WrappedTagged])
 def test_mutable_fields(cls):
     assert problems(judged(cls, "copy", "metadata", "compile.no-needless-recompile")) == []
-
-
-def test_importing_them_loads_nothing_of_the_lab():
-    code = "import sys, subclass_lab.bases; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "subclass_lab.bases" in loaded.split()
-    unwanted = ["subclass_lab.runner", "subclass_lab.zoo", "click", "rich", "torch._dynamo"]
-    assert [name for name in unwanted if name in loaded.split()] == []

@@ -4,6 +4,7 @@ from broken.registry import caught_by
 from broken.rewriting import Rewriting, on_a_copy
 from sound import Measured
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.bases import EncodedTensor
 
 
 @caught_by("view-writes-through", "item-assignment")
@@ -87,3 +88,27 @@ class UpdatesCopiesOfItsStatistics(Rewriting):
             x, w, b, mean.clone(), var.clone(), *rest
         )
     }
+
+
+class IndependentRows(EncodedTensor):
+    """Sound: each row is its own."""
+
+    independent_rows = True
+    encode = staticmethod(lambda dense: {"rest": dense})
+    decode = staticmethod(lambda rest: rest)
+
+
+@caught_by("declared-rows-are-independent")
+class KeepsOutliersApart(IndependentRows):
+    independent_rows = True
+    shared_parts = ("at", "far")
+
+    @staticmethod
+    def encode(dense):
+        is_far = dense.abs() > 100
+        at = is_far.flatten().nonzero()[:, 0]
+        return {"rest": dense.masked_fill(is_far, 0), "at": at, "far": dense[is_far]}
+
+    @staticmethod
+    def decode(rest, at, far):
+        return rest.flatten().index_put((at % max(1, rest.numel()),), far).view(rest.shape)

@@ -53,8 +53,6 @@ def test_importing_the_layer_pulls_in_torch_alone():
             "_script_forms",
             "user_files",
             "user_files.atomic",
-            "vocabulary",
-            "vocabulary.areas",
         )
     ]
     assert done.stdout == f"{['subclass_lab', *plain_data]}\n"

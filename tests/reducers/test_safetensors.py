@@ -244,3 +244,65 @@ def test_a_bad_structure_is_refused(path, text, words):
     with pytest.raises(ValueError, match=words):
         load_safetensors(path, ALLOW)
     assert "wave" not in sys.modules
+
+
+def test_an_attribute_of_the_same_geometry_moves_no_window(path):
+    dense = torch.arange(8.0)[:, None].repeat(1, 4)
+    shard = zoo.QuantizedTensor.from_dense(dense)[4:6]
+    shard.master = dense[4:6]
+    loaded = round_trip({"w": shard}, path, zoo.QuantizedTensor)["w"]
+    assert loaded.tolist() == shard.tolist() and loaded.master.equal(shard.master)
+
+
+@pytest.mark.parametrize("name", ["8_e8m0fnu", "8_e4m3fnuz", "8_e5m2fnuz", "4_e2m1fn_x2"])
+def test_narrow_floats_are_entries_of_their_own_dtype(name, path):
+    if not (dtype := getattr(torch, f"float{name}", None)):
+        pytest.skip("this torch has no such dtype")
+    codes = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    state = {
+        "w": codes.view(dtype),
+        "t": codes.clone().view(dtype).t(),
+        "one": codes[0, 1].clone().view(dtype),
+    }
+    loaded = round_trip(state, path)
+    assert all(loaded[n].view(torch.uint8).equal(x.view(torch.uint8)) for n, x in state.items())
+    assert safetensors.torch.load_file(path)["w"].view(torch.uint8).equal(codes)
+    assert safetensors.torch.load_file(path)["w"].dtype is loaded["one"].dtype is dtype
+
+
+def test_what_saves_loads(path):
+    spread = torch.sparse_coo_tensor([[0, 1]], torch.ones(1).expand(2), (3,), check_invariants=True)
+    loaded = round_trip({"text": [np.str_(""), np.bytes_(b"")], "sparse": spread}, path)
+    assert loaded["text"] == ["", b""] and loaded["sparse"].to_dense().tolist() == [1, 1, 0]
+    beyond = torch.sparse_coo_tensor([[5]], [1.0], (3,), check_invariants=False)
+    for state in ({"w": beyond}, {tuple(range(20_000)): 1}):
+        with pytest.raises(TypeError, match="cannot be saved"):
+            save_safetensors(state, path)
+    assert load_safetensors(path).keys() == loaded.keys()
+
+
+def on_the_entry(size, **more):
+    return {"kind": "tensor", "entry": "e", "dtype": "uint8", "size": size, **more}
+
+
+EXPANDED = on_the_entry([2**30], stride=[0], offset=0, bits={})
+AS_AN_ARRAY = {"kind": "array", "dtype": "|u1", "size": [-1], "items": [[0]]}
+MANY_NAMES = {"kind": "dict", "items": [x for n in range(2000) for x in (f"a{n}", 0)]}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [EXPANDED, AS_AN_ARRAY],
+        [on_the_entry([2**20]), *[AS_AN_ARRAY] * 100],
+        [on_the_entry([2**20], restride=[1])] * 100,
+        [EXPANDED, {"kind": "sparse", "layout": "sparse_coo", "size": [1], "items": [[0], [0]]}],
+        [MANY_NAMES, *[{"kind": "ordered_dict", "items": [[0]]}] * 2000],
+    ],
+)
+def test_a_file_builds_no_more_than_it_holds(nodes, path):
+    structure = json.dumps({"version": 1, "nodes": [*nodes, {"kind": "dict", "items": []}]})
+    entries = {"e": torch.ones(2**20, dtype=torch.uint8)}
+    safetensors.torch.save_file(entries, path, {"subclass_lab": structure})
+    with pytest.raises(ValueError, match="than the file"):
+        load_safetensors(path)

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
 
@@ -279,16 +280,16 @@ def test_a_class_that_prints_warns_and_draws_does_so_once(capsys):
     class Chatty(Measured):
         @classmethod
         def compute(cls, func, args, kwargs):
-            print(func, random.random())
+            print(func, torch.rand(()), torch.randint(9, ()), torch.rand_like(args[0]))
             warnings.warn(str(func), stacklevel=1)
             return super().compute(func, args, kwargs)
 
     def seen():
-        random.seed(0)
+        torch.manual_seed(0)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             Chatty(torch.ones(3)).sin().mul_(2)
-        return capsys.readouterr().out, [str(one.message) for one in caught], random.random()
+        return capsys.readouterr().out, [str(one.message) for one in caught], torch.rand(())
 
     with watch() as run:
         under_the_watch = seen()
@@ -338,3 +339,76 @@ def test_no_operator_is_passed_over_for_a_part_of_its_name():
 
     report = watched(lambda: torch.linalg.pinv(Doubles(torch.eye(3))))
     assert list(flagged(report).values()) == ["fail"]
+
+
+@pytest.mark.parametrize("write", [lambda x: x.mul_(x), lambda x: torch.mul(x, 2, out=x)])
+def test_an_operand_that_is_given_twice_excuses_nothing(write):
+    class OneTooMany(Rewriting):
+        rewrites = {
+            name: lambda func, *args, **kwargs: func(*args, **kwargs).add_(1)
+            for name in ("mul_", "mul")
+        }
+
+    report = watched(lambda: write(OneTooMany(torch.arange(2.0, 5))))
+    assert list(flagged(report).values()) == ["fail"]
+
+
+def test_a_new_result_is_compared_where_plain_tensors_return_their_operand():
+    class AlwaysDrops(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            kwargs = {} if func is torch.nn.functional.dropout else kwargs
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.ones(64).as_subclass(AlwaysDrops)
+    assert not watched(torch.nn.functional.dropout, x, training=False).ok
+
+
+def test_one_element_of_a_lossy_tensor_may_be_rounded():
+    assert not flagged(watched(on_bases.RowScaled(torch.randn(8, 8)).__setitem__, (1, 2), 0.3))
+
+
+def test_no_stream_is_rewound_under_another_thread():
+    drawn = []
+
+    def draw():
+        drawn.append((random.random(), np.random.rand(), torch.rand(()).item()))
+
+    class Interrupted(Measured):
+        def to_dense(self):
+            turn.set(), done.wait(), done.clear()
+            return self.wrapped.clone()
+
+    def other():
+        while turn.wait() and not is_over:
+            turn.clear(), draw(), done.set()
+
+    turn, done, is_over = threading.Event(), threading.Event(), False
+    (thread := threading.Thread(target=other, daemon=True)).start()
+    report = watched(lambda: Interrupted(torch.ones(3)).sin().cos())
+    is_over = True
+    turn.set(), thread.join()
+    assert len(compared(report)) == 2 and len(drawn) > 2
+    assert all(len(set(stream)) == len(drawn) for stream in zip(*drawn, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "due"),
+    [
+        (lambda x: x, {}),
+        (lambda x: x[-1, -1:].add_(0.5), {"aten.add_.Tensor": "fail"}),
+        (lambda x: x.mul_(1.02), {"aten.add_.Tensor": "fail"}),
+        (lambda x: x[:, 7].add_(0.5), {"aten.add_.Tensor": "fail"}),
+    ],
+)
+def test_a_large_write_is_judged_whole(spoil, due):
+    class Spoilt(on_bases.RowScaled):
+        pass
+
+    @Spoilt.implements(torch.ops.aten.add_.Tensor)
+    def add_(x, other):
+        spoil(dense := x.to_dense() + other)
+        return x.copy_(dense)
+
+    x, step = Spoilt(torch.randn(1040, 1024)), torch.randn(1040, 1024)
+    assert flagged(watched(x.add_, step)) == due

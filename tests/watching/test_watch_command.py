@@ -162,3 +162,36 @@ def test_pytest_with_nothing_to_watch_is_exit_2(suite):
     result = suite.runpytest_subprocess("--lab-watch", "-k", "test_plain")
     assert result.ret == 2
     result.stdout.fnmatch_lines(["Error: *nothing to watch"])
+
+
+LATE = """
+    import atexit, os, pickle, random, signal, threading, torch
+    from subclass_lab.bases import ForwardingTensor
+
+    class Mine(ForwardingTensor):
+        def to_dense(self):  # only the watch calls this
+            random.random()
+            if is_armed:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return self.wrapped.clone()
+
+    def save():
+        threading.main_thread() is threading.current_thread() or threading.main_thread().join()
+        print("saved", bool(pickle.dumps(x)))
+
+    is_armed, state = False, random.getstate()
+    x = Mine(torch.ones(3)) * 2
+    assert random.getstate() == state
+"""
+
+
+def test_the_script_stays_main_for_its_threads_and_exit_handlers(tmp_path):
+    done = watching(
+        tmp_path, LATE + "    atexit.register(save); threading.Thread(target=save).start()"
+    )
+    assert (done.returncode, done.stdout) == (0, "saved True\n" * 2)
+
+
+def test_a_signal_in_the_middle_of_a_comparison_loses_no_report(tmp_path):
+    done = watching(tmp_path, LATE + "    is_armed = True; x.sin()")
+    assert (done.returncode, "compared 1 of 2 calls" in done.stderr) == (-signal.SIGTERM, True)

@@ -201,3 +201,21 @@ def test_a_specimen_says_what_it_shows_and_imports_nothing_private(name):
             )
             assert [one for one in imported if re.search(r"\b_[a-z]", " ".join(one))] == []
     assert inspect.getmodule(type(build(name))).__doc__.startswith("Shows: ")
+
+
+@pytest.mark.parametrize("name", ["quantized_tensor", "sparse_tensor", "diag_tensor_below"])
+def test_a_handler_written_for_the_first_release(name):
+    x = build(name)
+    cls = type("Negating", (type(x),), {})
+    x.__class__, seen = cls, []
+
+    @cls.implements(torch.ops.aten.neg.default)
+    def neg(tensor):
+        seen.append(tensor.decode())
+        values, *others = (getattr(tensor, part) for part in tensor.part_names)
+        return tensor.rebuilt([-values, *(part.clone() for part in others)])
+
+    assert type(-x[1:]) is cls and plain(-x[1:]).equal(-plain(x)[1:])
+    assert seen[0].equal(plain(x))
+    assert x.decode(**x.parts, **{"shape": x.shape} if "sparse" in name else {}).equal(plain(x))
+    assert plain(x.rebuilt(x.parts, plain(x).t())).equal(plain(x).t())

@@ -8,7 +8,6 @@ Nothing is assumed of a format. Parts are cut by rows only where the class decla
 (``rows``), or where the result has been decoded and found right (``guessing``).
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -136,11 +135,7 @@ class EncodedTensor(FieldedWrapper):
             result = dense._window(dense)
         else:
             dense = dense.to_dense() if isinstance(dense, EncodedTensor) else dense
-            parts = ours.encode(dense)
-            format.require_decodable(cls, list(parts))
-            if operators.has_values(dense):
-                with contextlib.suppress(NotImplementedError):  # it may decode only on a GPU
-                    ours.require_held(dense, ours.decode(parts, dense.shape, dense.dtype))
+            parts = ours.encode_or_refuse(dense)
             result = cls._on(parts, dense.shape, dense.dtype)
         _fields.give(result, fields, True)
         return result

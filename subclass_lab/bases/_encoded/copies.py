@@ -94,7 +94,7 @@ def _cast(x: Any, piece: _Piece, dtype: torch.dtype) -> Parts:
         with contextlib.suppress(Exception):  # decode may refuse them in any way
             if format.decode(parts, piece.shape, dtype).allclose(due, 0, allowed, equal_nan=True):
                 return parts
-    return format.encode_or_refuse(due, dtype)[0]
+    return format.encode_or_refuse(due)
 
 
 def _copy_(x: Any, source: Any, non_blocking: bool = False) -> Any:

@@ -12,6 +12,8 @@ from subclass_lab.bases._encoded import guessing, reading, residue, rows, window
 from subclass_lab.bases._encoded.format import Parts, bits_of
 from subclass_lab.bases._encoded.residue import Effect
 
+_GLANCE = 64  # elements of a row; most writes have changed one of them
+
 
 class NeedsAllRows(Exception):
     """The new parts of some rows do not go with those of the others."""
@@ -71,6 +73,15 @@ def fitting(owner: Any, band: range | None, new: Parts) -> Parts:
     return new
 
 
+def _changed_rows(before: Tensor, after: Tensor) -> Tensor:
+    before, after = (bits_of(x).view(len(x) if x.dim() > 1 else 1, -1) for x in (before, after))
+    if operators.has_values(after) and before.shape[1] > _GLANCE:
+        at_a_glance = (before[:, :_GLANCE] != after[:, :_GLANCE]).any(1)
+        if at_a_glance.all():
+            return at_a_glance
+    return (before != after).any(1)
+
+
 class Edit:
     """Decoded rows of one array, which an operator writes to through ``window``."""
 
@@ -78,8 +89,10 @@ class Edit:
         self._owner, self._band, self._format = owner, band, owner._format()
         self._before = reading.decoded(owner, band).to(dtype)
         self._after = self._before.clone()
-        self._kept = residue.held_by(owner, band)
+        self._kept = self._scaled = residue.held_by(owner, band)
         self._untouched: Tensor | None = None
+        self._is_even = False  # the residue stands to the value as it did
+        self._by_rows = bool(owner.independent_rows) and not owner.shared_parts
 
     def window(self, alias: Tensor, of: Tensor | None = None) -> Tensor:
         return windows.window_in(self._after if of is None else of, self._band, alias)
@@ -96,9 +109,14 @@ class Edit:
             return values
 
         if effect is Effect.ADDS:
-            self._kept = residue.carried(kept, before, after, kept)
+            return
+        if effect is Effect.SCALES_EVENLY:
+            self._is_even = self._by_rows and targets[0].numel() == after.numel()
+            # A factor that is not finite shows in every element.
+            is_finite = operators.has_values(after) and after.view(-1)[:1].isfinite().all()
+            self._scaled = again(kept) if is_finite else again(kept).nan_to_num_(0, 0, 0)
         elif effect is Effect.SCALES:
-            self._kept = residue.carried(kept, before, after, again(before + kept) - after)
+            self._scaled = again(before + kept) - after
         elif effect is Effect.REPLACES_SOME:
             self._untouched = residue.untouched(kept, before, after, again)
         else:
@@ -115,33 +133,40 @@ class Edit:
         )
         wide._after[at] = self._after
         if wide._kept is not None:
-            wide._kept = wide._kept.clone()
-            wide._kept[at] = self._kept  # type: ignore[assignment]
+            wide._scaled = wide._kept.clone()
+            wide._scaled[at] = self._scaled  # type: ignore[assignment]
         if self._untouched is not None:
             wide._untouched = torch.ones_like(wide._after, dtype=torch.bool)
             wide._untouched[at] = self._untouched
         return wide
 
     def draft(self, effect: Effect) -> Draft:
-        owner, before, after, kept = self._owner, self._before, self._after, self._kept
+        owner, before, after, kept = self._owner, self._before, self._after, self._scaled
         if not after.numel() or after.is_meta:
             return Draft(owner, self._band, {})
-        changed = bits_of(after) != bits_of(before)
+        if kept is not None and self._kept is not None and not self._is_even:
+            kept = residue.carried(self._kept, kept, before, after, self._by_rows)
         due = after if kept is None or not effect.accumulates else after + kept
-        parts, stored = {}, before
-        if not operators.has_values(after) or changed.view(torch.uint8).amax():
-            new, stored = self._format.encode_or_refuse(due, owner.dtype)
-            parts, stored = self._with_the_old_rows(
-                fitting(owner, self._band, new), stored, changed
-            )
+        parts, stored, is_real = Parts(), before, operators.has_values(after)
+        changed = _changed_rows(before, after)
+        if not is_real or changed.any():
+            new = self._format.encode(due, owner.dtype)
+            fits = fitting(owner, self._band, new)
+            stored = self._format.decode(new, due.shape, owner.dtype)
+            if due is not after and is_real and changed.all():  # the usual step, in fewer passes
+                left = due - stored
+                if left.sum().isfinite():
+                    return Draft(owner, self._band, fits, left)
+            self._format.require_held(due.to(owner.dtype), stored)
+            parts, stored = self._with_the_old_rows(fits, stored, changed)
         if kept is None:
             may_start = parts and effect.accumulates and owner.residue is not None
             starts = may_start and after.is_floating_point()
-            if not (starts and residue.is_needed(before, after, stored, changed)):
+            if not (starts and residue.is_needed(before, after, stored)):
                 return Draft(owner, self._band, parts)
-        if self._untouched is None:
+        if self._untouched is None or kept is None:
             left = due - stored
-        elif operators.has_values(after) and not self._untouched.any():
+        elif is_real and not self._untouched.any():
             left = torch.zeros((), device=after.device)
         else:
             left = (after.to(residue.DTYPE) - stored + kept).where(self._untouched, 0)
@@ -151,8 +176,10 @@ class Edit:
         self, new: Parts, stored: Tensor, changed: Tensor
     ) -> tuple[Parts, Tensor]:
         """Rows that still hold their value keep their encoding, where that can be had."""
-        old, layout = parts_of(self._owner, self._band), rows.layout_of(self._owner)
         is_real = operators.has_values(changed)
+        if is_real and changed.all():
+            return new, stored
+        old, layout = parts_of(self._owner, self._band), rows.layout_of(self._owner)
         if not all(takes(old[name], part) for name, part in new.items()):
             return new, stored
         is_declared = layout and not any(name in layout.shared for name in new)
@@ -162,7 +189,7 @@ class Edit:
         elif is_real and stored.dim() > 1:
             differing = [name for name in new if not bits_of(old[name]).equal(bits_of(new[name]))]
             groups = math.gcd(len(stored), *((*new[name].shape, 1)[0] for name in differing))
-        is_new = changed.view(torch.uint8).view(groups, -1).amax(1, keepdim=True).bool()
+        is_new = changed.view(groups, -1).any(1, keepdim=True)
         if is_real and is_new.all():
             return new, stored
 

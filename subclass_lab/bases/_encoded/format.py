@@ -1,5 +1,6 @@
 """Calling a class's ``encode`` and ``decode``, and saying what is wrong with them."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -60,13 +61,13 @@ class Format:
             )
         return dense.to(dtype).contiguous()
 
-    def encode_or_refuse(self, dense: Tensor, dtype: torch.dtype) -> tuple[Parts, Tensor]:
-        """The parts, and what they decode to."""
-        parts = self.encode(dense, dtype)
+    def encode_or_refuse(self, dense: Tensor) -> Parts:
+        parts = self.encode(dense)
         require_decodable(self.cls, list(parts))
-        stored = self.decode(parts, dense.shape, dtype)
-        self.require_held(dense.to(dtype), stored)
-        return parts, stored
+        if operators.has_values(dense):
+            with contextlib.suppress(NotImplementedError):  # it may decode only on a GPU
+                self.require_held(dense, self.decode(parts, dense.shape, dense.dtype))
+        return parts
 
     def require_held(self, dense: Tensor, stored: Tensor) -> None:
         """One infinity, or a scale that overflows, would turn all that shares it into NaN."""

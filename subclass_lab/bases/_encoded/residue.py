@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import operators
+from subclass_lab._torch import dispatch, operators
 
 DTYPE = torch.float32
 _NOTICEABLE = 0.1  # the share of a step that rounding may swallow without a residue
@@ -16,7 +16,8 @@ _SMALL = 0.5  # a larger change, relative to the value, is no step
 _MOST_GROWTH = 2  # of a residue in one write, relative to the largest value of its row
 _ADDING = {"add_", "sub_", "addcmul_", "addcdiv_", "index_add_", "scatter_add_"}
 _ADDING |= {"sgd_", "adam_", "adamw_", "adagrad_"}
-_SCALING = {"mul_", "div_", "neg_", "lerp_", "addmm_"}
+_MULTIPLYING = {"mul_", "div_", "neg_"}
+_SCALING = {*_MULTIPLYING, "lerp_", "addmm_"}
 _TAKING_MIXED_DTYPES = {"add_", "sub_", "addcmul_", "addcdiv_", "mul_", "div_"}
 _LOST_IN_A_GRAPH = (
     "rounding would undo this step of an EncodedTensor; take the first step outside torch.compile, "
@@ -28,28 +29,33 @@ class Effect(enum.Enum):
     """What an operator does to the elements of its target."""
 
     ADDS = enum.auto()
-    SCALES = enum.auto()  # and may add, too
+    SCALES_EVENLY = enum.auto()
+    SCALES = enum.auto()  # each by a factor of its own, and may add too
     REPLACES_SOME = enum.auto()
     REPLACES_ALL = enum.auto()  # or cannot be run twice, to find out which
 
     @property
     def accumulates(self) -> bool:
-        return self in (Effect.ADDS, Effect.SCALES)
+        return self in (Effect.ADDS, Effect.SCALES_EVENLY, Effect.SCALES)
 
 
 def name_of(facts: operators.SchemaFacts) -> str:
     return facts.name.removeprefix("_foreach_").removeprefix("_fused_")
 
 
-def effect_of(facts: operators.SchemaFacts, kwargs: Any, written: list[Tensor]) -> Effect:
+def effect_of(
+    facts: operators.SchemaFacts, args: Any, kwargs: Any, written: list[Tensor]
+) -> Effect:
     name, func = name_of(facts), facts.func
     if name in _ADDING:
         return Effect.ADDS
     is_pure = func.namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags
     if not (is_pure and name.endswith("_") and len(written) == 1) or name == "copy_":
         return Effect.REPLACES_ALL
-    is_linear = name in _SCALING and not kwargs.get("rounding_mode")
-    return Effect.SCALES if is_linear else Effect.REPLACES_SOME
+    if name not in _SCALING or kwargs.get("rounding_mode"):
+        return Effect.REPLACES_SOME
+    is_even = name in _MULTIPLYING and not any(x.dim() for x in dispatch.tensors_in(args[1:]))
+    return Effect.SCALES_EVENLY if is_even else Effect.SCALES
 
 
 def working_dtype(x: Any, facts: operators.SchemaFacts) -> torch.dtype:
@@ -70,10 +76,11 @@ def held_by(x: Any, band: range | None, create: bool = False) -> Tensor | None:
     return held if band is None else held[band.start : band.stop]
 
 
-def carried(kept: Tensor, before: Tensor, after: Tensor, scaled: Tensor) -> Tensor:
-    """The residue after a step that took it from ``kept`` to ``scaled``.
+def carried(kept: Tensor, scaled: Tensor, before: Tensor, after: Tensor, by_rows: bool) -> Tensor:
+    """The residue after a write that took it from ``kept`` to ``scaled``.
 
     It stays small beside the value, so a row that a write cancels does not become its residue.
+    Unless the format works ``by_rows``, any row may have set the scale of the others.
     """
     if not after.numel():
         return scaled
@@ -82,6 +89,11 @@ def carried(kept: Tensor, before: Tensor, after: Tensor, scaled: Tensor) -> Tens
         torch.amax, dim=tuple(range(after.dim() > 1, after.dim())), keepdim=True
     )
     growth = (peak(now) / peak(was)).nan_to_num(1, torch.finfo(DTYPE).max)
+    if not by_rows:
+        growth = growth.minimum((now.amax() / was.amax()).nan_to_num(1, torch.finfo(DTYPE).max))
+    is_as_it_was = scaled is kept and operators.has_values(kept)
+    if is_as_it_was and now.amin() > 0 and growth.amin() * _MOST_GROWTH >= 1:
+        return kept  # as in nearly every step
     limit = peak(kept.abs()) * _MOST_GROWTH * growth
     is_cancelled = was.sign_().sub_(now.sign_()).clamp_(min=0)  # as floats, which is far quicker
     scaled = scaled.nan_to_num(0, 0, 0).minimum(limit).maximum(-limit)
@@ -94,12 +106,12 @@ def untouched(kept: Tensor, before: Tensor, after: Tensor, again: Callable[..., 
     return (after == before) & (again(precise) == precise)
 
 
-def is_needed(before: Tensor, after: Tensor, stored: Tensor, changed: Tensor) -> bool:
+def is_needed(before: Tensor, after: Tensor, stored: Tensor) -> bool:
     """Whether a write is a small step that rounding has spoilt."""
     before, after, stored = (
         x.to(torch.promote_types(x.dtype, DTYPE)) for x in (before, after, stored)
     )
-    step, error = (after - before).norm(), ((after - stored) * changed).norm()
+    step, error = (after - before).norm(), ((after - stored) * (after != before)).norm()
     is_step = (step < _SMALL * before.norm()) | (stored == before).all()
     is_spoilt = is_step & (error > _NOTICEABLE * step)
     if operators.has_values(is_spoilt):

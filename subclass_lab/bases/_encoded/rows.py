@@ -10,8 +10,9 @@ from torch import Tensor
 from subclass_lab._torch import operators
 from subclass_lab.bases._encoded.format import Parts
 
-_BAND_ON_THE_CPU = 2**17  # elements; the steps of decoding then stay in the cache
-_BAND_ON_A_DEVICE = 2**23  # where launching a kernel is what costs
+# A band is a small share of its array. On the CPU it fits the cache; elsewhere launches cost more.
+_BANDS, _LEAST_BAND = 64, 2**17
+_MOST_ON_THE_CPU, _LEAST_ON_A_DEVICE = 2**20, 2**22
 
 
 class RowLayout(NamedTuple):
@@ -25,7 +26,8 @@ class RowLayout(NamedTuple):
         """Views of the parts, for rows that start and end at a multiple of ``height``."""
 
         def share(part: Tensor) -> Tensor:
-            return part[len(part) * rows.start // self.total : len(part) * rows.stop // self.total]
+            length = part.shape[0]
+            return part[length * rows.start // self.total : length * rows.stop // self.total]
 
         return {name: part if name in self.shared else share(part) for name, part in parts.items()}
 
@@ -44,12 +46,12 @@ def layout_of(x: Any) -> RowLayout | None:
     if not (height := int(x.independent_rows)):
         return None
     whole, shared = x.whole_shape, x.shared_parts
-    own = [part.shape for name, part in x.parts.items() if name not in shared]
-    numbers = *whole, x.storage_offset(), *x.shape, *x.stride(), *(n for s in own for n in s[:1])
-    if any(type(n) is not int for n in numbers) or len(whole) < 2 or 0 in whole:
+    lengths = [(*part.shape, 0)[0] for name, part in x.parts.items() if name not in shared]
+    numbers = *whole, x.storage_offset(), *x.shape, *x.stride(), *lengths
+    if set(map(type, numbers)) != {int} or len(whole) < 2 or 0 in whole:
         return None
     groups, left_over = divmod(whole[0], height)
-    if left_over or not all(shape and shape[0] and shape[0] % groups == 0 for shape in own):
+    if left_over or 0 in lengths or any(length % groups for length in lengths):
         return None
     return RowLayout(whole[0], height, shared)
 
@@ -59,7 +61,8 @@ def has_values(x: Any) -> bool:
 
 
 def rows_at_a_time(x: Any, layout: RowLayout, least_elements: int = 0) -> int:
-    usual = _BAND_ON_THE_CPU if x.device.type == "cpu" else _BAND_ON_A_DEVICE
+    share = max(_LEAST_BAND, math.prod(x.whole_shape) // _BANDS)
+    usual = min(share, _MOST_ON_THE_CPU) if x.is_cpu else max(share, _LEAST_ON_A_DEVICE)
     groups = max(usual, least_elements) // math.prod(x.whole_shape[1:]) // layout.height
     return max(1, groups) * layout.height
 
@@ -78,7 +81,7 @@ class Strip(NamedTuple):
 def strips_of(x: Any, least_elements: int = 0) -> list[Strip]:
     """A large window in pieces that each lie in a band of rows of their own. Otherwise none."""
     layout = layout_of(x)
-    is_large = layout and math.prod(x.whole_shape) > _BAND_ON_THE_CPU
+    is_large = layout and math.prod(x.whole_shape) > _LEAST_BAND
     if not (layout and is_large and x.dim() and x.numel() and has_values(x)):
         return []
     row = math.prod(x.whole_shape[1:])

@@ -114,7 +114,7 @@ def _at_once(cls: Any, facts: SchemaFacts, call: Call, may_widen: bool) -> tuple
         )
         func(first, *others, **options)
 
-    effect, drafts = residue.effect_of(facts, kwargs, written), []
+    effect, drafts = residue.effect_of(facts, args, kwargs, written), []
     for edit, targets in edits:
         edit.follow(effect, targets, rerun)
         try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
-from subclass_lab.checks.aliasing import quiet_writes  # noqa: F401
+from subclass_lab.checks.aliasing import declared_rows, quiet_writes  # noqa: F401
 from subclass_lab.oracle.programs import Twins, lines, operands, run, supported
 from subclass_lab.oracle.twins import difference, twin_of
 from subclass_lab.oracle.values import expect_close
