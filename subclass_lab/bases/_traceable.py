@@ -88,8 +88,7 @@ class FieldedWrapper(_fields.HasFields, WrapperTensor):
         """Take over the geometry and the state of a new instance, from inside a handler."""
         with like_base(self):
             shell.set_raw_property(self, "data", twin)
-        for name, value in twin._state().items():
-            setattr(self, name, value)
+        self._take_state_of(twin)
 
 
 def require_a_tensor(cls: type, dense: Any) -> None:

@@ -55,7 +55,10 @@ class WrapperTensor(Tensor):
             raise TypeError(f"{type(self).__name__}.data cannot be a {type(other).__name__}")
         alias: Any = other.detach()
         shell.set_raw_property(self, "data", alias)
-        for name, value in alias._state().items():
+        self._take_state_of(alias)
+
+    def _take_state_of(self, other: Any) -> None:
+        for name, value in other._state().items():
             setattr(self, name, value)
 
     def share_memory_(self) -> Self:

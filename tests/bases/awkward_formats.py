@@ -108,3 +108,10 @@ def undeclared(cls):
 
 
 UNDECLARED = [undeclared(cls) for cls in (RowScaled, Stochastic, Packed, Tiled)]
+
+
+class Offset(EncodedTensor):
+    """Only large values have the second part."""
+
+    encode = staticmethod(lambda x: {"a": x} if x.min() < 5 else {"a": x - 5, "b": x * 0 + 5})
+    decode = staticmethod(lambda a, b=0: a + b)

@@ -115,11 +115,7 @@ def test_a_part_may_change_its_dtype(cls, rows, is_encoded):
 
 
 def test_a_write_that_would_need_other_parts_is_refused():
-    class Offset(EncodedTensor):
-        encode = staticmethod(lambda x: {"a": x} if x.min() < 5 else {"a": x - 5, "b": x * 0 + 5})
-        decode = staticmethod(lambda a, b=0: a + b)
-
-    x = Offset(torch.ones(2, 2))
+    x = awkward.Offset(torch.ones(2, 2))
     with pytest.raises(TypeError, match=r"gave the parts \['a', 'b'\]"):
         x.fill_(7)
     assert x.tolist() == [[1, 1]] * 2
@@ -195,3 +191,35 @@ def test_nothing_is_tried_out_on_meta():
 
     assert type(Noted(torch.empty(8, 16, device="meta"))[2:4].clone()) is Noted
     assert places == ["meta"]
+
+
+@pytest.mark.parametrize("write", ["x.data = other", "x.set_(other)"])
+@pytest.mark.parametrize(("old", "new"), [(1.0, 7.0), (7.0, 1.0)])
+def test_taking_another_value_takes_its_optional_parts_and_no_others(write, old, new):
+    x, other = (awkward.Offset(torch.full((2, 2), value)) for value in (old, new))
+    exec(write)
+    assert x.parts.keys() == other.parts.keys()
+    assert x.tolist() == x.clone().tolist() == [[new] * 2] * 2
+    assert hasattr(x, "b") == (new == 7)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_fused_optimizer_does_not_stall_in_half_precision(optimizer):
+    start = torch.randn(8, 16).bfloat16()
+    ours, beside = torch.nn.Parameter(RowScaled(start)), torch.nn.Parameter(start.clone())
+    plain = torch.nn.Parameter(ours.detach().to_dense().float())
+    steps = [optimizer(ws, lr=1e-4, fused=True) for ws in ([ours, beside], [plain])]
+    before = plain.detach().clone()
+    for _ in range(100):
+        for weight in (ours, beside, plain):
+            weight.grad = torch.ones(8, 16, dtype=weight.dtype)
+        for one in steps:
+            one.step()
+    torch.testing.assert_close(precise(ours) - before, plain - before, rtol=0.05, atol=0)
+
+
+def test_a_write_that_overflows_its_own_dtype_is_refused():
+    x = RowScaled(torch.full((2, 16), 6e4, dtype=torch.float16))
+    with pytest.raises(ValueError, match="cannot hold"):
+        x.mul_(2)
+    assert x.float().max() == 6e4

@@ -160,6 +160,12 @@ class EncodedTensor(FieldedWrapper):
         if parts.keys() != set(self._part_names):
             self._part_names = tuple(parts)
 
+    def _take_state_of(self, other: Any) -> None:
+        for name in self._stored_parts():  # the other may lack an optional part
+            delattr(self, name)
+        vars(self).pop("_part_names", None)
+        super()._take_state_of(other)
+
     def _new(self, parts: Parts, whole: Sequence[int], dtype: Any, *window: Any) -> Self:
         result = self._on(parts, whole, dtype, *window)
         _fields.give(result, _fields.held_by(self))

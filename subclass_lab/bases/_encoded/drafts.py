@@ -146,14 +146,18 @@ class Edit:
             return Draft(owner, self._band, {})
         if kept is not None and self._kept is not None and not self._is_even:
             kept = residue.carried(self._kept, kept, before, after, self._by_rows)
-        due = after if kept is None or not effect.accumulates else after + kept
+        is_carried = kept is not None and effect.accumulates
+        due = after + kept if kept is not None and is_carried else after
+        if owner.dtype is torch.float16 and due.dtype is not owner.dtype:
+            shown = due.to(owner.dtype)  # what overflows there is infinite for the format too
+            due = due.where(shown.isfinite(), shown)
         parts, stored, is_real = Parts(), before, operators.has_values(after)
         changed = _changed_rows(before, after)
         if not is_real or changed.any():
             new = self._format.encode(due, owner.dtype)
             fits = fitting(owner, self._band, new)
             stored = self._format.decode(new, due.shape, owner.dtype)
-            if due is not after and is_real and changed.all():  # the usual step, in fewer passes
+            if is_carried and is_real and changed.all():  # the usual step, in fewer passes
                 left = due - stored
                 if left.sum().isfinite():
                     return Draft(owner, self._band, fits, left)

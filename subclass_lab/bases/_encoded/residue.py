@@ -43,6 +43,11 @@ def name_of(facts: operators.SchemaFacts) -> str:
     return facts.name.removeprefix("_foreach_").removeprefix("_fused_")
 
 
+def is_fused_step(facts: operators.SchemaFacts) -> bool:
+    """Such an optimizer wants one dtype for its weights, their gradients and its own state."""
+    return facts.name.startswith("_fused_") and name_of(facts) in _ADDING
+
+
 def effect_of(
     facts: operators.SchemaFacts, args: Any, kwargs: Any, written: list[Tensor]
 ) -> Effect:
@@ -61,7 +66,8 @@ def effect_of(
 def working_dtype(x: Any, facts: operators.SchemaFacts) -> torch.dtype:
     """Half precision would swallow a small step before the format sees it."""
     can_keep = x.residue is not None and (x.residue.numel() or operators.has_values(x.residue))
-    is_widened = can_keep and x.dtype.is_floating_point and name_of(facts) in _TAKING_MIXED_DTYPES
+    can_widen = name_of(facts) in _TAKING_MIXED_DTYPES or is_fused_step(facts)
+    is_widened = can_keep and x.dtype.is_floating_point and can_widen
     return torch.promote_types(x.dtype, DTYPE) if is_widened else x.dtype
 
 

@@ -86,6 +86,19 @@ def _narrowed(cls: Any, call: Call, target: Tensor, strip: rows.Strip) -> Call:
     return dispatch.map_tensors(narrow, call)
 
 
+def _in_one_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Run a fused optimizer in float32 throughout, if any weight was decoded to it."""
+    if not any(weight.dtype is residue.DTYPE for weight in args[0]):
+        func(*args, **kwargs)
+        return
+    wide = dispatch.map_tensors(lambda x: x.to(torch.promote_types(x.dtype, residue.DTYPE)), args)
+    func(*wide, **kwargs)
+    written = (dispatch.written_arguments(func, one, kwargs) for one in (args, wide))
+    for target, value in zip(*written, strict=True):
+        if value is not target:
+            target.copy_(value)
+
+
 def _at_once(cls: Any, facts: SchemaFacts, call: Call, may_widen: bool) -> tuple[Any, list[Draft]]:
     func, written = facts.func, dispatch.written_arguments(facts.func, *call)
     arrays: dict[int, list[Any]] = {}  # aliases get windows of one array, as plain views would
@@ -100,7 +113,10 @@ def _at_once(cls: Any, facts: SchemaFacts, call: Call, may_widen: bool) -> tuple
         dense |= {id(x): edit.window(x) if targets else reading.value_of(x) for x in aliases}
 
     args, kwargs = dispatch.map_tensors(lambda x: dense.get(id(x), x), call)
-    result = operators.finished(func, func(*args, **kwargs))
+    if residue.is_fused_step(facts):
+        result = _in_one_dtype(func, args, kwargs)
+    else:
+        result = operators.finished(func, func(*args, **kwargs))
     if any(dense.get(id(x), x).shape != x.shape for x in written):
         raise NotImplementedError(f"{func} cannot resize a {cls.__name__}")
 
