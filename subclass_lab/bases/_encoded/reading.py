@@ -123,7 +123,13 @@ def _row_by_row(x: Any, compute: Callable[[Tensor], Tensor]) -> Any:
     strips = rows.strips_of(x)
     if not strips or strips[0].dim:
         return NotImplemented
-    return torch.cat([compute(value_of(part_of(x, strip))) for strip in strips])
+    # Small results that were kept between the bands would stop their memory from being reused.
+    first = compute(value_of(part_of(x, strips[0])))
+    result = first.new_empty(len(x), *first.shape[1:])
+    strips[0].of(result).copy_(first)
+    for strip in strips[1:]:
+        strip.of(result).copy_(compute(value_of(part_of(x, strip))))
+    return result
 
 
 def _index_select(x: Any, dim: int, positions: Tensor) -> Any:
