@@ -6,10 +6,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from subclass_lab import _notebook
 from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.causes import Fault
 
 __all__ = ["Report", "Result"]
 
@@ -25,12 +26,21 @@ FINDINGS = ("fail", "warn", "upstream")
 STATUSES: tuple[Status, ...] = ("pass", "fail", "warn", "upstream", "unsupported", "skip", "error")
 _COVERAGE_OF = {"pass": "right", "skip": "not_tried"} | {s: s for s in ("unsupported", "upstream")}
 COVERAGE_COUNTS = ("right", "wrong", "unsupported", "upstream", "not_tried")
+_OTHER_PROBLEMS_SHOWN = 3
 _STATUS_ORDER = ("error", *FINDINGS, "unsupported", "skip", "pass")
 _KIND_ORDER = ("wrong", "crash", "timeout", "raised", None)  # silent corruption first
 
 
 class LabError(ValueError):
     """The run cannot be done. The message names the cause and needs no traceback."""
+
+
+class UntestedLine(NamedTuple):
+    """``why`` is "refused", "not applicable" or "inconclusive"."""
+
+    line: str
+    why: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Result:
         path: the part of the instance's state that differs, such as ``._meta.affine``.
         location: the subject's own line in the traceback, as ``file:line: source``.
         cause: equal for the cells of a subject that fail for one reason. Its text may change.
+            A skipped cell has one if it applies and is inconclusive.
         operator: the ATen operator that first goes wrong, or that the class refused.
         known: the reason given for this failure, in ``expected_failures`` or the baseline.
         repro: the path of a script that fails for the same cause.
@@ -50,6 +61,8 @@ class Result:
         heading: the mistake in a few words, where its cause tells more than the check does.
         avoidable: for ``upstream``, whether a well-written class of its family passes the cell.
         refused: the operators that the class refused in this cell, whatever its status.
+        compared: how many of the lines that it tried were compared; ``untested`` has the rest.
+        also: the messages of the class's other problems in this cell.
     """
 
     subject: str
@@ -73,6 +86,9 @@ class Result:
     heading: str | None = None
     avoidable: bool | None = None
     refused: tuple[str, ...] = ()
+    compared: int = 0
+    untested: tuple[UntestedLine, ...] = ()
+    also: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,7 +130,8 @@ class Report:
         is_idle = seen <= {"skip", "unsupported"} and not (self.failures or unmet(self))
         if not self.complete or "error" in seen or is_idle:
             return 2
-        return int(bool(self.failures or self.stale or unmet(self)))
+        is_blind = self.strict and torch_failures(self)
+        return int(bool(self.failures or self.stale or unmet(self) or is_blind))
 
     @property
     def ok(self) -> bool:
@@ -124,7 +141,10 @@ class Report:
         document = {"schema": SCHEMA, **dataclasses.asdict(dataclasses.replace(self, results=()))}
         document["coverage"] = operator_coverage(self.results)
         del document["results"]  # they go last, so that the rest is easy to find
-        document["results"] = [vars(result) for result in self.results]
+        document["results"] = [
+            vars(result) | {"untested": [line._asdict() for line in result.untested]}
+            for result in self.results
+        ]
         return json.dumps(document, indent=1) + "\n"
 
     def __bool__(self) -> bool:
@@ -134,7 +154,8 @@ class Report:
         return f"<Report: {tally(self.results)}>"
 
     def __str__(self) -> str:
-        lines = [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
+        lines = torch_failures(self)
+        lines += [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
         lines += [f"{name}: {searched(counts)}" for name, counts in self.searches.items()]
         for finding in findings(self.results):
             lines += ["", _title(finding), textwrap.indent(explain(finding[0]), "  ")]
@@ -145,7 +166,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         failures = set(self.failures)
-        sections = [(_title(f), explain(f[0]), f[0] in failures) for f in findings(self.results)]
+        sections = [("torch", problem, True) for problem in torch_failures(self)]
+        sections += [(_title(f), explain(f[0]), f[0] in failures) for f in findings(self.results)]
         sections += [(n, stale_message(g), True) for n, globs in self.stale.items() for g in globs]
         sections += [(name, problem, True) for name, problem in unmet(self)]
         sections += [(f"about {n}", "\n".join(s), False) for n, s in self.notes.items() if s]
@@ -163,7 +185,27 @@ def unmet(report: Report) -> list[tuple[str, str]]:
     return found
 
 
+def is_inconclusive(result: Result) -> bool:
+    """Whether the cell applies to its subject, and yet has no verdict."""
+    return result.status == "skip" and result.cause is not None
+
+
+def torch_failures(report: Report) -> list[str]:
+    """A sentence for each area in which plain tensors fail. Every report starts with these."""
+    by_area: dict[str, list[Result]] = {}
+    for result in report.results:
+        if is_inconclusive(result) and result.cause == Fault.TORCH_FAILS.value:
+            by_area.setdefault(result.area, []).append(result)
+    return [
+        f"Torch cannot work here, so {plural(len(cells), 'cell')} of {area} could tell nothing. "
+        f"In {cells[0].id}, {cells[0].message}"
+        for area, cells in by_area.items()
+    ]
+
+
 def readiness_text(state: Mapping[str, Any]) -> str:
+    if state.get("inconclusive"):
+        return "untried (inconclusive)"
     if state["status"] == "works" and "reason" in state:
         return "works (where it applies)"
     needs = state["needs"] if state["status"] == "blocked" else []
@@ -232,6 +274,7 @@ def details(result: Result) -> list[tuple[str, str]]:
     labelled = [
         ("rule", result.rule),
         ("seen", result.message),
+        ("also", listed_problems(result.also)),
         ("path", result.path),
         ("at", result.location),
         (remedy, result.fix),
@@ -241,6 +284,12 @@ def details(result: Result) -> list[tuple[str, str]]:
         ("rerun", result.rerun),
     ]
     return [(label, text) for label, text in labelled if text]
+
+
+def listed_problems(messages: Sequence[str]) -> str:
+    rest = len(messages) - _OTHER_PROBLEMS_SHOWN
+    more = [f"and {rest} more, which --json lists"] if rest > 0 else []
+    return "\n".join([*messages[:_OTHER_PROBLEMS_SHOWN], *more])
 
 
 def explain(result: Result) -> str:

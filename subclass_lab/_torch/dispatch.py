@@ -240,11 +240,19 @@ def operator_that_raised(error: BaseException) -> str | None:
             found = operators[0]
         elif "__torch_function__" in code.co_name and given[1:] and not is_mode:
             found = given[1] if callable(given[1]) else found
-    # Torch names the operator when every handler has returned NotImplemented.
-    declined = isinstance(error, TypeError) and re.search(
-        r"for '(?:torch\._?ops\.)?([\w.]+)'", str(error.args[:1])
-    )
-    return declined[1] if declined else found and name_of_operator(found)
+    return operator_declined_in(error) or (found and name_of_operator(found))
+
+
+def operator_declined_in(error: BaseException) -> str | None:
+    """Torch raises this TypeError when every handler has returned NotImplemented."""
+    form = r"(?:no implementation found|Multiple dispatch failed) for '(?:torch\._?ops\.)?([\w.]+)'"
+    found = type(error) is TypeError and re.match(form, str((*error.args, "")[0]))
+    return found[1] if found else None
+
+
+def is_an_assertion(file: str, function: str) -> bool:
+    """Whether this is ``torch._check``, ``torch._assert`` or one of their kin."""
+    return file == torch.__file__ and function.startswith(("_check", "_assert"))
 
 
 def function_handler_of(cls: type[Tensor]) -> Any:

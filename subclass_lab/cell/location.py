@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).parents[1]
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return path.parent.name == "zoo"
@@ -31,7 +31,7 @@ def user_frame(stack: Stack, class_files: tuple[str, ...] = ()) -> Frame | None:
             break  # a forked worker still has the frames of whoever started it
         called_by_lab.append(frame)
     own = [frame for frame in called_by_lab if frame.file.startswith(class_files)]
-    return next(iter(own or [frame for frame in called_by_lab if _is_users(frame.file)]), None)
+    return next(iter(own or [frame for frame in called_by_lab if is_users(frame.file)]), None)
 
 
 def user_line(stack: Stack, class_files: tuple[str, ...] = ()) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn, Self
@@ -14,6 +14,7 @@ from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.snapshot import TooLarge
 from subclass_lab.vocabulary.causes import Cause, Fault
+from subclass_lab.vocabulary.outcomes import Outcome, repeating
 
 
 class Signal(BaseException):
@@ -24,15 +25,29 @@ class Skip(Signal):
     """The property does not apply to this subject."""
 
 
-class NotRun(Skip):
-    """The property applies, but cannot be tried here, so its workflows are untried."""
+class Inconclusive(Skip):
+    """The property applies, but a right result cannot be told from a wrong one here."""
+
+    fault = Fault.INCONCLUSIVE
 
 
-class Repeated(Skip):
+class NotRun(Inconclusive):
+    """What the cell needs is not there: a library, a device, a newer torch."""
+
+    fault = Fault.NOT_RUN
+
+
+class TorchFails(Inconclusive):
+    """Plain tensors fail a whole workflow, which says something of the machine alone."""
+
+    fault = Fault.TORCH_FAILS
+
+
+class Repeated(Inconclusive):
     """The cell would only show a broken basic fact again."""
 
     def __init__(self, fault: Fault) -> None:
-        super().__init__(fault)
+        super().__init__(repeating(fault).message)
         self.fault = fault
 
 
@@ -96,21 +111,54 @@ class Refused(Raised):
         return cls(Thrown(reason, reason))
 
 
+@dataclass
 class _Gathering:
+    line: str | None
+
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
         ledger = current_ledger()
+        if ledger and self.line and (error is None or isinstance(error, Inconclusive)):
+            record(self.line, error)
+            return True
         if ledger is None or not isinstance(error, Violation):
             return False
         return ledger.keeps(ledger.outcome_of(error))
 
 
 @InScripts.LEFT_OUT
-def gathered() -> _Gathering:
-    """A wrong result inside it is kept, and the check goes on after the block."""
-    return _Gathering()
+def gathered(line: str | None = None) -> _Gathering:
+    """A wrong result inside it is kept, and the check goes on after the block.
+
+    With ``line``, the block is recorded under that name, and may be inconclusive too.
+    """
+    return _Gathering(line)
+
+
+Attempt = tuple[str, Signal | None]  # a line, and what ended it unless it was compared
+
+
+@InScripts.LEFT_OUT
+def record(line: str, ending: Signal | None) -> None:
+    if ledger := current_ledger():
+        ledger.record(line, Outcome("pass") if ending is None else ledger.outcome_of(ending))
+
+
+@InScripts.LEFT_OUT
+def settle(attempts: Iterable[Attempt], or_else: str = "it has nothing to try") -> None:
+    """Record each. If none was compared, the check ends as the most telling of them did."""
+    endings = []
+    for line, ending in attempts:
+        record(line, ending)
+        endings.append(ending)
+    if None not in endings:
+        raise max(filter(None, endings), key=_how_telling, default=Skip(or_else))
+
+
+def _how_telling(ending: Signal) -> tuple[bool, bool]:
+    return isinstance(ending, Raised), isinstance(ending, Inconclusive)
 
 
 @InScripts.LEFT_OUT
@@ -122,8 +170,12 @@ def pass_over(
         return
     raised = Raised(thrown, program)
     outcome = ledger.outcome_of(raised)
+    if program:
+        ledger.record(program, outcome)
     if outcome.ending == "skip":
         return
+    if outcome.ending == "error":
+        raise raised from error
     if outcome.manner != "accident":
         ledger.refused.update(filter(None, [thrown.operator or program]))
     elif not ledger.keeps(outcome):
@@ -141,7 +193,17 @@ def refusal(error: BaseException, program: str | None = None) -> Refused:
 @InScripts.LEFT_OUT
 def no_dense_result(error: Exception) -> Skip:
     """For an error that plain tensors gave, which leaves nothing to hold a class to."""
-    return Skip(hole_behind(error) or f"a plain tensor refuses this too ({summarize(error)[:80]})")
+    if hole := hole_behind(error):
+        return NotRun(hole)
+    return Skip(f"a plain tensor refuses this too ({summarize(error)[:80]})")
+
+
+@InScripts.LEFT_OUT
+def no_dense_workflow(error: Exception) -> Inconclusive:
+    """The same for a whole workflow, which plain tensors get through wherever torch works."""
+    if hole := hole_behind(error):
+        return NotRun(hole)
+    return TorchFails(f"{Fault.TORCH_FAILS.value} ({summarize(error)[:200]})")
 
 
 def expect(holds: object, message: str, cause: Cause | Fault | None = None) -> None:

@@ -25,6 +25,9 @@ _SLIPS = (
 )
 
 
+_TWIN_RUNS = "_lab_twin_runs"
+
+
 class RaisedAlone(BaseException):
     """Only this rank raised. Were the check to go on, it would meet the others' collectives."""
 
@@ -38,6 +41,8 @@ class Thrown:
         operator: the ATen operator or torch function that a handler was called for.
         is_slip: no ``raise``, ``assert`` or table of operators accounts for it.
         is_stated: a ``raise`` or an ``assert`` raised it, and no kernel.
+        is_declined: its type says that the operation is not implemented.
+        twin_runs: the same call has run on plain tensors.
         missing: the attribute that an instance turned out to lack.
         hole: what the simulated device lacks, if that is why.
     """
@@ -48,6 +53,8 @@ class Thrown:
     operator: str | None = field(default=None, compare=False)
     is_slip: bool = field(default=False, compare=False)
     is_stated: bool = field(default=False, compare=False)
+    is_declined: bool = field(default=False, compare=False)
+    twin_runs: bool = field(default=False, compare=False)
     missing: str | None = field(default=None, compare=False)
     hole: str | None = field(default=None, compare=False)
 
@@ -61,14 +68,18 @@ class Thrown:
         gist = re.sub(r"\d+", "N", re.sub(r"[\w.]+\.(?=[A-Z])", "", summarize(root)))
         operator = dispatch.operator_that_raised(error)
         lacks = isinstance(error, AttributeError) and _is_of_a_subclass(error.obj)
-        details = (
+        return cls(
+            summarize(error),
+            gist[:120],
             stack_of(error),
             operator,
-            _slips(error, operator),
-            is_raised_by_a_statement(error),
+            is_slip=_slips(error, operator),
+            is_stated=is_raised_by_a_statement(error),
+            is_declined=_declines(error, operator),
+            twin_runs=_TWIN_RUNS in vars(error),
+            missing=getattr(error, "name", None) if lacks else None,
+            hole=hole_behind(error),
         )
-        missing, hole = getattr(error, "name", None) if lacks else None, hole_behind(error)
-        return cls(summarize(error), gist[:120], *details, missing, hole)
 
     @property
     def exception(self) -> str:
@@ -77,11 +88,20 @@ class Thrown:
     def __str__(self) -> str:
         return self.summary
 
-    @property
-    def is_deliberate(self) -> bool:
-        """Whether it says that the operation is not implemented."""
-        phrases = r"NotImplemented|no implementation found|not( yet)? (implement|support)"
-        return bool(re.search(phrases, self.summary))
+
+class _AfterItsTwin:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, Exception):
+            vars(error)[_TWIN_RUNS] = True
+
+
+@InScripts.LEFT_OUT
+def after_its_twin() -> _AfterItsTwin:
+    """Around what plain tensors have just run. An error of torch's in a handler is no refusal."""
+    return _AfterItsTwin()
 
 
 def traceback_entries(error: BaseException) -> list[TracebackType]:
@@ -112,10 +132,24 @@ def _slips(error: BaseException, operator: str | None) -> bool:
         return False
     if is_raised_by_a_statement(error):
         return traceback_entries(error)[-1].tb_frame.f_code.co_name == "__getattr__"
+    return not _is_missing_from_a_table(error, operator)
+
+
+def _is_missing_from_a_table(error: BaseException, operator: str | None) -> bool:
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     names_the_operator = isinstance(key, str) and key.replace("::", ".") in (operator or "")
     names_a_device = isinstance(key, torch.device) or (isinstance(key, str) and key == SIMULATED)
-    return not (callable(key) or names_the_operator or names_a_device)
+    return callable(key) or names_the_operator or names_a_device
+
+
+def _declines(error: BaseException, operator: str | None) -> bool:
+    """The compiler and the reducer layer raise errors of their own from such a one."""
+    return any(
+        isinstance(one, NotImplementedError)
+        or dispatch.operator_declined_in(one) is not None
+        or _is_missing_from_a_table(one, operator)
+        for one in filter(None, (error, error.__cause__))
+    )
 
 
 def described(error: BaseException) -> str:

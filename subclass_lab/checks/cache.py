@@ -14,7 +14,7 @@ from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, shell
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, Violation, expect, may_refuse, refusable
+from subclass_lab.cell.signals import Inconclusive, Skip, Violation, expect, may_refuse, refusable
 from subclass_lab.oracle.state import expect_preserved
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import difference, expect_agreement
@@ -91,7 +91,7 @@ def _require_capsules(subject: Subject, instance: Tensor, primed_from: Primer) -
     try:
         _prime(subject, instance, primed_from)
     except Violation:
-        raise Skip("it keeps no capsule; see cache.capsules-are-cached") from None
+        raise Inconclusive("it keeps no capsule; see cache.capsules-are-cached") from None
 
 
 @check(params=(PRIMED_FROM, REDUCER))
@@ -235,7 +235,7 @@ def no_stale_results(subject: Subject, reducer: Reducer, write: str) -> None:
                 WRITES[write](instance, other)
         value = subject.read(cold)
         if identical(value, old_value):
-            raise Skip("this kind of write does not change it")
+            raise Inconclusive("this kind of write does not change it")
         if subject.info.use and writes.leaves_the_inputs_range(value):
             raise Skip("this write may put its indices out of range")
         got, unused = _results(subject, warm), _results(subject, cold)
@@ -312,5 +312,5 @@ def freed_at_once(subject: Subject, reducer: Reducer) -> None:
         if reference() is not None:
             _collect(references)
             if reference() is not None:
-                raise Skip("it is never freed; see cache.freed-when-dropped")
+                raise Inconclusive("it is never freed; see cache.freed-when-dropped")
             raise Violation(f"{name} is freed only by a collection")

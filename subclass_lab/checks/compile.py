@@ -133,6 +133,8 @@ _FUNCTIONS: tuple[Function, ...] = (
 
 def _supported(subject: Subject, functions: tuple[Function, ...] = _FUNCTIONS) -> Function:
     """The first of these that works in eager mode."""
+    if subject.misreports and (use := subject.info.use):  # no operator knows what its bytes mean
+        return lambda x, p: (use(x),)
     refusals = []
     for function in functions:
         try:

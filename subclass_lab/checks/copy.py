@@ -8,7 +8,7 @@ import torch
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
+from subclass_lab.cell.signals import Inconclusive, Skip, expect, expect_none, refusable
 from subclass_lab.oracle import round_trips, state
 from subclass_lab.oracle.state import expect_derived, expect_preserved, unchanged
 from subclass_lab.oracle.values import expect_close, expect_follows
@@ -146,7 +146,7 @@ def deepcopy_cycle(subject: Subject, reducer: Reducer) -> None:
         owner[0].lab_owner = owner
     copy = reducer.deepcopy(owner)
     if not hasattr(copy[0], "lab_owner"):
-        raise Skip("its deep copies drop added attributes; see copy.added-attribute")
+        raise Inconclusive("its deep copies drop added attributes; see copy.added-attribute")
     expect(copy[0].lab_owner is copy, "the copy's owner is not the copied owner")
 
 
@@ -227,7 +227,9 @@ def inner_geometry_agrees(
     """
     original = form(subject)
     if state.geometry_mismatch(original, required=True):
-        raise Skip("its geometry disagrees before the copy too; see metadata.geometry-agrees")
+        raise Inconclusive(
+            "its geometry disagrees before the copy too; see metadata.geometry-agrees"
+        )
     expect_none(state.geometry_mismatch(transport(reducer, original)), "in the copy")
 
 

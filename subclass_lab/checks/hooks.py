@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, expect
+from subclass_lab.cell.signals import Inconclusive, Skip, expect
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close, mismatch
@@ -89,7 +89,7 @@ def backward_uses_unpacked(subject: Subject) -> None:
 
     expected = work.gradients(_under(lambda: saved_tensors_hooks(record, _same), work.forward), 1)
     if not mismatch(work.gradients(), expected):
-        raise Skip("its factory gives the same values every time")
+        raise Inconclusive("its factory gives the same values every time")
     replay = iter(recorded)
     swap = _under(lambda: saved_tensors_hooks(lambda t: next(replay, t), _same), work.forward)
     what = f"the gradients of {work.name}, with another input's saved tensors swapped in"
@@ -194,9 +194,9 @@ def checkpoint_replays_randomness(subject: Subject, reentrant: bool) -> None:
 
     work.gradients(lambda x, w: checkpoint(forward, x, w, use_reentrant=reentrant))
     if masked[0].isnan().any():
-        raise Skip("its dropout reads memory that it never wrote")
+        raise Inconclusive("its dropout reads memory that it never wrote")
     if len(masked) < 2:
-        raise Skip("nothing was recomputed")
+        raise Inconclusive("nothing was recomputed")
     expect_close(masked[1], masked[0], "the recomputed dropout")
 
 

@@ -12,12 +12,14 @@ from torch.overrides import BaseTorchFunctionMode
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.cell.signals import (
     Accepted,
+    Inconclusive,
     Refused,
     Skip,
     expect,
     expect_none,
     refusable,
     refusal,
+    settle,
 )
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
@@ -106,7 +108,7 @@ def meets_a_sibling(subject: Subject) -> None:
         variables["p"] = variables["p"].as_subclass(_Ordinary)
         what = f"with p of an ordinary subclass, `{program}`"
         if error := error_in(program, variables):
-            if error.is_deliberate and error.operator == "aten.alias.default":
+            if error.is_declined and error.operator == "aten.alias.default":
                 raise Refused(error)  # the sibling casts the result, which no wrapper allows
             expect_none(error, f"{what} raises")
         else:
@@ -145,9 +147,8 @@ def nests(subject: Subject, position: str) -> None:
             torch.manual_seed(subject.recipe.seed)  # as for the usual instance
             return subject.recipe.build(WrapperControl(subject.recipe.dense()))
 
-    refusals = []
-    programs = ("x * 2", "x + x", "x.sum(0)", "x.clone()", "x.mul_(2); x")
-    for program in programs:
+    attempts: list[tuple[str, Any]] = []
+    for program in ("x * 2", "x + x", "x.sum(0)", "x.clone()", "x.mul_(2); x"):
         try:
             x = make()
             torch.manual_seed(0)  # a class may round at random
@@ -159,14 +160,12 @@ def nests(subject: Subject, position: str) -> None:
             reference = run(program, {"x": x})
             expected = torch.zeros_like(got)
             expected.copy_(reference)
-        except Skip:
-            raise
         except Exception as error:
-            refusals.append(refusal(error, program))
+            attempts.append((program, refusal(error, program)))
             continue
+        attempts.append((program, None))
         expect_close(got, expected, f"`{program}`, nested {position} a wrapper")
-    if len(refusals) == len(programs):
-        raise refusals[0]
+    settle(attempts)
 
 
 @check(params=(MODE,), level="optional")
@@ -333,5 +332,5 @@ def converts(subject: Subject, to: tuple[str, ...]) -> None:
     refuses. That is ``tolist``, ``numpy``, ``item``, or ``__format__`` for a number in an f-string.
     """
     if to in (_EXPORTS["tolist"], _EXPORTS["sequence"]) and is_too_large_to_list(subject):
-        raise Skip("it is too large to compare as a Python list; give a smaller instance")
+        raise Inconclusive("it is too large to compare as a Python list; give a smaller instance")
     Twins(subject).expect(to)

@@ -11,7 +11,15 @@ from torch.utils.hooks import RemovableHandle
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import compiler, shell
-from subclass_lab.cell.signals import Skip, Violation, expect, expect_none, refusable
+from subclass_lab.cell.signals import (
+    Inconclusive,
+    NotRun,
+    Skip,
+    Violation,
+    expect,
+    expect_none,
+    refusable,
+)
 from subclass_lab.oracle import round_trips
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_derived, unchanged
@@ -268,7 +276,7 @@ def optimizer_moves_the_value(subject: Subject, optimizer: Any) -> None:
             one.zero_grad()
         work.forward(ours, work.inputs()[1]).sum().backward()
         if ours.grad is None:
-            raise Skip("it gets no gradient; see autograd.gradients")
+            raise Inconclusive("it gets no gradient; see autograd.gradients")
         plain.grad = subject.read(ours.grad)  # autograd.gradients checks the gradient
         for _, one in stepping:
             one.step()
@@ -302,7 +310,7 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
         try:
             compiler.run_optimizer_in_backward(parameter)
         except ImportError:
-            raise Skip("this torch cannot run an optimizer in backward") from None
+            raise NotRun("this torch cannot run an optimizer in backward") from None
         work.forward(parameter, work.inputs()[1]).sum().backward()
     handles = _hook_handles(parameter, subject.info.ignore)
     expect(not handles, f"x{', x'.join(handles)} holds a hook handle")

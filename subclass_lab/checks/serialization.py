@@ -15,7 +15,15 @@ from torch.utils.data import DataLoader
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import files, shell
-from subclass_lab.cell.signals import Raised, Skip, Violation, expect, may_refuse, refusable
+from subclass_lab.cell.signals import (
+    Inconclusive,
+    Raised,
+    Skip,
+    Violation,
+    expect,
+    may_refuse,
+    refusable,
+)
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle import round_trips, state
 from subclass_lab.oracle.state import expect_on_meta, expect_preserved, unchanged
@@ -193,7 +201,7 @@ def another_process(
     if subject.info.ranks:
         raise Skip("another process would not be one of its ranks")
     if subject.importer is None:
-        raise Skip("it has no import address, so another process cannot load it")
+        raise Inconclusive("it has no import address, so another process cannot load it")
     original = subject.make(as_param=as_param, variant=1)
     before = subject.snapshot(original)
     packed = transport.pack(reducer, original)

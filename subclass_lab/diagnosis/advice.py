@@ -255,6 +255,13 @@ ADVICE = {
         "joins the weights with `view` and `cat`, broadcasts that and copies it back, so return a "
         "plain tensor from `cat`.",
     ),
+    Fault.ROUNDS_APART: Advice(
+        "each rank rounds in its own way, so the replicas drift apart",
+        "Ranks have seeds of their own. Draw the rounding noise from a `torch.Generator` that is "
+        "seeded alike on every rank, such as by a count of the steps; or round to nearest and keep "
+        "the remainder.",
+    ),
+    Fault.FACTORY_IS_OFF: Advice("its factory is further from its input than its bits explain"),
     Fault.TAKES_ONE_FOR_BOTH: Advice("one operand's metadata is taken for both"),
     Fault.ROWS_MISLABELLED: Advice("{what} does not follow the rows"),
     Fault.SMALL_STEPS_LOST: Advice("it does not learn at a small learning rate"),

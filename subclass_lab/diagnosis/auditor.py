@@ -13,9 +13,8 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._torch import dispatch, randomness
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.signals import may_refuse
+from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.oracle.calls import flaw_in, of_an_operator, on_twins
-from subclass_lab.oracle.encodings import Inconclusive
 from subclass_lab.oracle.operators import traits_of
 from subclass_lab.oracle.twins import Flaw, Operand, twin_of
 from subclass_lab.snapshot.sharing import is_a_copy
@@ -76,7 +75,7 @@ class Auditor:
         if any(isinstance(t, subject.cls) for t in tensors):
             with may_refuse():
                 bystanders = self._entangled_with(written)
-                reference = _reference(subject, func, args, kwargs)
+                reference = reference_for(subject, func, args, kwargs)
         start = len(self._trail)
         result = run(args, kwargs)
         ran = self._trail[start:]
@@ -113,7 +112,7 @@ class Auditor:
         ]
 
     def _flaw_in(self, func: Any, operands: dict[int, Operand], got: Any, due: Any) -> Flaw | None:
-        with contextlib.suppress(Inconclusive):
+        with contextlib.suppress(Skip):
             flaw = flaw_in(self._subject, of_an_operator(func, operands, got, due))
             return None if flaw and flaw.is_mild else flaw
         return None
@@ -122,6 +121,8 @@ class Auditor:
         aspect, written = flaw.problem.aspect, operands.get(flaw.operand)
         if written is None and aspect is Aspect.MISREPORTED:
             return Culprit(func, "returns a wrong shape or dtype", Fault.WRONG_SHAPES)
+        if written is None and aspect is Aspect.UNREADABLE:
+            return Culprit(func, "returns an instance that cannot be read")
         if written is None:
             return Culprit(func, "returns a wrong result")
         lost = lost_write_cause(self._subject) if aspect is Aspect.LOST_WRITE else None
@@ -155,7 +156,7 @@ def _stretch() -> object:
     return ledger and (ledger.program, len(ledger.problems))
 
 
-def _reference(
+def reference_for(
     subject: Subject, func: Any, args: Any, kwargs: Any
 ) -> tuple[dict[int, Operand], Any] | None:
     """The operands after the call on plain twins, and its result."""

@@ -6,12 +6,13 @@ from subclass_lab.cell.location import function_of, is_labs, user_frame, within_
 from subclass_lab.diagnosis.problem import Problem
 from subclass_lab.vocabulary.causes import (
     GATHER_HOOKS,
+    OF_GEOMETRY,
     PROTOCOLS,
     WRONG_WRITES,
     Cause,
     Fault,
 )
-from subclass_lab.vocabulary.outcomes import Frame, Outcome
+from subclass_lab.vocabulary.outcomes import Frame, Outcome, inconclusive
 
 # What a protocol method of the class's own accounts for, if one ran.
 _OF_ROUND_TRIPS = {
@@ -37,6 +38,22 @@ def is_about_a_plain_clone(p: Problem) -> bool:
     """Torch copies a wrapper with ``clone``, and raises if that loses the type."""
     is_copying = p.seen.stack and p.seen.stack[0].function == "__deepcopy__"
     return bool(is_copying and p.seen.manner in (None, "stated") and p.trace("clone_is_plain"))
+
+
+def only_meets_its_packing(p: Problem) -> bool:
+    """A round trip or a move that leaves a packed class its bare bytes has lost the value."""
+    is_a_loss = p.seen.cause and p.seen.cause.fault in (Fault.ROUND_TRIP_LOSES, Fault.MOVE_CHANGES)
+    return p.profile.misreports and p.seen.aspect in OF_GEOMETRY and not (p.seen.path or is_a_loss)
+
+
+def is_a_slip_of_the_check(p: Problem) -> bool:
+    """Torch's C++ code raises the other slips too, and a line of torch code is no check's own."""
+    is_pythons = p.seen.symptom.exception not in ("IndexError", "ValueError")
+    return p.seen.manner == "unclaimed" and is_pythons and p.seen.stack[0].function != "<module>"
+
+
+def the_machine(p: Problem) -> Outcome:
+    return inconclusive(f"{Fault.TORCH_FAILS.value} ({p.seen.message})", Fault.TORCH_FAILS)
 
 
 def follows_the_labs_cycle(p: Problem) -> bool:

@@ -12,6 +12,7 @@ from subclass_lab.vocabulary.causes import BASIC_FACTS, PROTOCOLS, Aspect, Cause
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import FaultyCall, Frame, Outcome, Stack, repeating
 from subclass_lab.vocabulary.profiles import MIRRORS_BITS, Family, Profile
+from subclass_lab.vocabulary.workflows import is_in_a_workflow
 
 _REFERENCES = {
     "wrapper": "ForwardingTensor",
@@ -229,6 +230,14 @@ class Problem:
             is_alike = any(map(self.seen.is_like, self.reruns.subject(stock, False).problems))
             return found if is_alike else None
         return found
+
+    @property
+    def stops_plain_tensors(self) -> bool:
+        """They get through these cells wherever torch works, so the machine is then the cause."""
+        cell = self.cell
+        needs_the_machine = cell.ranks or cell.conduct.compiles or is_in_a_workflow(cell.id)
+        may_be = needs_the_machine and self.seen.ending != "wrong" and not cell.source
+        return bool(may_be and self.shown_by(Family("plain", (), ()), cell))
 
     @property
     def is_the_layers(self) -> bool:

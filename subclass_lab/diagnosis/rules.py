@@ -6,7 +6,7 @@ row asks its ``Problem`` something, so no rerun happens unless the table gets th
 
 from subclass_lab.diagnosis import advice, causes
 from subclass_lab.diagnosis.problem import Rules
-from subclass_lab.vocabulary.causes import OF_GEOMETRY, TYPE_LOST, Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST, Aspect, Cause, Fault
 from subclass_lab.vocabulary.profiles import BREAKS_GRAPHS
 
 _OF_THE_HOOKS = (Fault.SHORT_PARTS, Fault.GATHERED_DTYPE, Fault.GATHERED_IS_KEPT)
@@ -17,7 +17,7 @@ RULES = Rules(
         (lambda p: p.seen.has_stopped, causes.where_it_stopped),
         (lambda p: p.seen.aspect is Aspect.PRECISION, Cause(Fault.IMPRECISE)),
         (
-            lambda p: p.profile.misreports and p.seen.aspect in OF_GEOMETRY and not p.seen.path,
+            causes.only_meets_its_packing,
             Cause(Fault.MISREPORTS),
         ),
         (lambda p: p.seen.cause, lambda p: p.seen.cause),  # the check has said
@@ -43,6 +43,7 @@ RULES = Rules(
             lambda p: p.witness and p.seen.manner == p.witness.outcome.manner == "unclaimed",
             "the check itself raised",
         ),
+        (lambda p: p.witness and p.stops_plain_tensors, "skip"),
         (lambda p: p.witness, "upstream"),
         (lambda p: p.is_the_layers, "the lab's reducer fails its own control"),
         (lambda p: p.seen.has_stopped, "fail"),
@@ -50,6 +51,7 @@ RULES = Rules(
         # Torch may raise only because an earlier operator has handed it the wrong shape.
         (lambda p: p.cell.ranks and p.may_refuse and p.faulty_call, "fail"),
         (lambda p: p.is_declined, "unsupported"),
+        (lambda p: p.may_refuse and causes.is_a_slip_of_the_check(p), "the check itself raised"),
         (
             lambda p: p.may_refuse and p.cell.level == "optional" and not p.is_ruled_out,
             "unsupported",
@@ -59,6 +61,7 @@ RULES = Rules(
     ),
     # Which mistake is behind it? Cells with equal causes are one finding.
     cause=(
+        (lambda p: p.status == "skip", causes.the_machine),
         (
             lambda p: p.is_torchs and BREAKS_GRAPHS in p.control_flags and p.is_avoidable,
             Cause(Fault.GRAPH_BREAK),

@@ -6,14 +6,14 @@ from subclass_lab.cell.location import user_line
 from subclass_lab.diagnosis import advice
 from subclass_lab.diagnosis.problem import Problem, Reruns, Witness
 from subclass_lab.diagnosis.rules import RULES
-from subclass_lab.results import Result
-from subclass_lab.vocabulary.causes import BASIC_FACTS, Fault
+from subclass_lab.results import Result, UntestedLine
+from subclass_lab.vocabulary.causes import BASIC_FACTS
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import Outcome
 from subclass_lab.vocabulary.profiles import Profile
 
-_WORST_FIRST = ("error", "fail", "warn", "upstream", "unsupported")
-_WHY_SKIPPED = BASIC_FACTS | {Fault.NOT_RUN: Fault.NOT_RUN.value}
+_WORST_FIRST = ("error", "fail", "warn", "upstream", "skip", "unsupported")
+_MOST_LISTED = 20  # of a cell's other problems
 _MOST_EXPLAINED = 3  # of a cell's problems, in search of one that repeats no basic fact
 
 
@@ -35,12 +35,13 @@ def result_of(profile: Profile, cell_id: str, status: Any, outcome: Outcome, **m
 def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -> Verdict:
     """A cell is ``upstream`` only if every one of its problems is."""
     seen = (outcome,) if outcome.ending == "refused" else outcome.problems
-    worst = _worst([Problem(RULES, reruns, profile, cell, outcome, one) for one in seen])
+    problems = [Problem(RULES, reruns, profile, cell, outcome, one) for one in seen]
+    worst = _worst(problems)
     told, witness = worst.explained if worst else outcome, None
     status = worst.status if worst and told.ending != "skip" else told.ending
-    more: dict[str, Any] = {"refused": outcome.refused}
+    more: dict[str, Any] = {"refused": outcome.refused, **_record(outcome)}
     if status == "skip":
-        more["cause"] = told.cause and _WHY_SKIPPED.get(told.cause.fault)
+        more["cause"] = told.cause and BASIC_FACTS.get(told.cause.fault, told.cause.fault.value)
     elif worst and status != "error":
         more |= {"rule": cell.rule, "cause": str(told.cause)}
         if status != "unsupported":
@@ -49,7 +50,24 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
             more["avoidable"], witness = worst.is_avoidable, worst.witness
         elif worst.is_the_classes:
             more["heading"] = advice.heading_for(worst.cause, worst.method_names)
+            more["also"] = _others(worst, problems)
     return Verdict(result_of(profile, cell.id, status, told, **more), told.number, witness)
+
+
+def _record(outcome: Outcome) -> dict[str, Any]:
+    others = [line for line in outcome.lines if line.evidence != "compared" and line.code]
+    untested = tuple(UntestedLine(line.code, line.evidence, line.reason) for line in others)
+    compared = sum(line.evidence == "compared" for line in outcome.lines)
+    return {"compared": compared, "untested": untested}
+
+
+def _others(worst: Problem, problems: list[Problem]) -> tuple[str, ...]:
+    """Those that look unlike it come first: they are likelier to be another mistake."""
+    others = [p for p in problems if p is not worst and p.is_the_classes]
+    others = [p for p in others if not p.repeats(p.sign.fault)]
+    firsts = {p.sign: p for p in reversed([worst, *others])}
+    others.sort(key=lambda p: firsts[p.sign] is not p)
+    return tuple(p.seen.message for p in others[:_MOST_LISTED])
 
 
 def _worst(problems: list[Problem]) -> Problem | None:

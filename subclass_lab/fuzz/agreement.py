@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, shell
-from subclass_lab.cell.signals import Signal
+from subclass_lab.cell.signals import Signal, Skip
 from subclass_lab.fuzz.program import Program, Step, Topic
 from subclass_lab.oracle.calls import flaw_in
-from subclass_lab.oracle.encodings import Inconclusive
 from subclass_lab.oracle.tolerance import NO_TOLERANCE, Computation, Tolerance
 from subclass_lab.oracle.twins import Comparable, Flaw, Operand
 from subclass_lab.snapshot import Snapshot, diff, is_under
@@ -98,7 +97,7 @@ def compare(subject: Subject, step: Step, ours: Vars, twins: Vars, before: Befor
         got, due = (operand.ours, operand.twin.detach()) if name == step.target else (None, None)
         operands = {name: operand} if name in trained or name != step.target else {}
         call = Comparable(operands, got, due, computation, [name] if name in trained else [])
-        with contextlib.suppress(Inconclusive):
+        with contextlib.suppress(Skip):
             if (flaw := flaw_in(subject, call)) and not flaw.is_mild:  # which `check` warns of
                 raise _divergence(subject, name, operand, flaw)
     _compare_layout(subject, step, ours, twins, before)

@@ -5,6 +5,7 @@ Each takes the differences, the worst first, and returns those that are left. It
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,18 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
-from subclass_lab.cell.signals import may_refuse
-from subclass_lab.oracle.encodings import Inconclusive, is_like_noise, is_within_a_step
+from subclass_lab.cell.signals import Inconclusive, Skip, may_refuse
+from subclass_lab.oracle.encodings import is_like_noise, is_within_a_step
 from subclass_lab.oracle.following import beyond_rounding
 from subclass_lab.oracle.operators import traits_of
-from subclass_lab.oracle.tolerance import Computation, is_declared, magnitude, sensitivity
+from subclass_lab.oracle.tolerance import (
+    Computation,
+    Tolerance,
+    magnitude,
+    rounding_of_a_sum,
+    sensitivity,
+    tolerance,
+)
 from subclass_lab.oracle.twins import Comparable, Flaw, Source, differences
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.inference import identical
@@ -35,7 +43,7 @@ def _depends_on_memory(subject: Subject, call: Comparable, flaws: Flaws) -> Flaw
         return flaws
     if left := [flaw for flaw in flaws if flaw.problem.aspect in _OF_SHAPE]:
         return left
-    raise Inconclusive("it is about memory, and not values")
+    raise Skip("it is about memory, and not values")
 
 
 def _is_an_alias(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
@@ -109,20 +117,40 @@ def _is_rounded_on_the_way(subject: Subject, call: Comparable, flaws: Flaws) -> 
 
 def _is_within_noise(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
     """Plain tensors differ as much, after a change in the last bits of their inputs."""
-    worst, names = flaws[0], list(call.operands)
-    if worst.problem.aspect not in (Aspect.ELEMENTS, Aspect.PRECISION):
-        return flaws
+    while flaws and call.repeat and _is_only_noise(subject, call, flaws[0]):
+        flaws = flaws[1:]
+    return flaws
+
+
+def _is_only_noise(subject: Subject, call: Comparable, flaw: Flaw) -> bool:
+    if flaw.problem.aspect not in (Aspect.ELEMENTS, Aspect.PRECISION):
+        return False
 
     def part_of(result: Any, operands: list[Any]) -> list[Tensor]:
-        part = result if worst.operand is None else operands[names.index(worst.operand)]
-        return dispatch.tensors_in(subject.read_all(part))
+        part = result if flaw.operand is None else operands[list(call.operands).index(flaw.operand)]
+        leaves = dispatch.leaves_of(subject.read_all(part.grad if flaw.is_gradient else part))
+        return [torch.as_tensor(x) for x in leaves if isinstance(x, Tensor | float | complex)]
 
     ours, twins, inputs = map(list, zip(*call.operands.values(), strict=True))
     got, due = part_of(call.got, ours), part_of(call.expected, twins)
-    allowed = sensitivity(lambda shaken: part_of(_performed(call, shaken), shaken), inputs, due)
-    if mismatch(got, due) and not mismatch(got, due, allowed):
+    if len(got) != len(due):
+        return False
+    spreads = sensitivity(lambda shaken: part_of(_performed(call, shaken), shaken), inputs, due)
+    of_a_sum, (rtol, atol) = rounding_of_a_sum(inputs), tolerance(subject, call.computation)
+
+    def is_within(allowed: Callable[[float, float], float]) -> bool:
+        limits = (
+            Tolerance(rtol, atol + allowed(s, magnitude(d)))
+            for s, d in zip(spreads, due, strict=True)
+        )
+        return not any(map(mismatch, got, due, limits))
+
+    # Where terms cancel, the noise is small beside them. Where it is large, it says nothing.
+    if is_within(lambda s, peak: min(s / 2, max(of_a_sum, peak / 8)) if peak else of_a_sum):
+        return True
+    if call.source is not Source.LAB and is_within(lambda spread, _: 4 * spread):
         raise Inconclusive("rounding decides its result")
-    return flaws
+    return False
 
 
 def _rounds_its_inputs(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:
@@ -131,7 +159,8 @@ def _rounds_its_inputs(subject: Subject, call: Comparable, flaws: Flaws) -> Flaw
     is_plain = len(results) == 1 and type(results[0]) is Tensor and results[0].is_floating_point()
     if worst.operand is not None or worst.problem.aspect is not Aspect.ELEMENTS or not is_plain:
         return flaws
-    error = 0.0 if is_declared(subject) else subject.rounding_error(subject.dtype)
+    if not (call.repeat and (error := subject.rounding_error(subject.dtype))):
+        return flaws
     generator = torch.Generator().manual_seed(0)
 
     def rounded(ours: Tensor, _: Tensor, value: Tensor) -> Tensor:
@@ -140,11 +169,17 @@ def _rounds_its_inputs(subject: Subject, call: Comparable, flaws: Flaws) -> Flaw
         noise = 2 * torch.rand(value.shape, generator=generator, device="cpu").to(value) - 1
         return value + noise * error * magnitude(value)
 
-    noisy = _performed(call, [rounded(*operand) for operand in call.operands.values()])
-    if not is_like_noise(*dispatch.tensors_in([call.got, call.expected, noisy])):
+    is_alike = False
+    with may_refuse():
+        noisy = _performed(call, [rounded(*operand) for operand in call.operands.values()])
+        is_alike = is_like_noise(
+            *(x.detach() for x in dispatch.tensors_in([call.got, call.expected, noisy]))
+        )
+    if not is_alike:
         return flaws
     text = f"{worst.problem}, as if it had rounded its plain operands too"
-    return [Flaw(dataclasses.replace(worst.problem, aspect=Aspect.PRECISION, text=text))]
+    mild = Flaw(dataclasses.replace(worst.problem, aspect=Aspect.PRECISION, text=text))
+    return sorted([mild, *flaws[1:]], key=lambda flaw: flaw.is_mild)
 
 
 _ANY, _FOREIGN, _LIVE = tuple(Source), (Source.SAMPLE, Source.PROGRAM), (Source.PROGRAM,)
@@ -156,8 +191,8 @@ ALLOWANCES = (
     (_shares_its_scale, _LIVE),
     (_is_not_reproducible, _FOREIGN),
     (_is_rounded_on_the_way, _ANY),
-    (_is_within_noise, _FOREIGN),
-    (_rounds_its_inputs, _LIVE),
+    (_is_within_noise, _ANY),
+    (_rounds_its_inputs, _ANY),
 )
 
 

@@ -18,6 +18,7 @@ from subclass_lab.subject.instances import Subject
 
 def flaw_in(subject: Subject, call: Comparable) -> Flaw | None:
     """The worst difference that nothing excuses. Raises Skip if right cannot be told from wrong."""
+    call = call._replace(computation=call.computation._replace(cancels=call.repeat is None))
     found = differences(subject, call)
     return after_allowances(subject, call, found) if found else None
 

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from subclass_lab.cell.signals import Skip, may_refuse
-from subclass_lab.oracle.tolerance import Computation, Tolerance, is_declared, magnitude, tolerance
+from subclass_lab.cell.signals import Inconclusive, Skip, may_refuse
+from subclass_lab.oracle.tolerance import Computation, Tolerance, magnitude, tolerance
 from subclass_lab.oracle.values import Mismatch, is_finite, mismatch
 from subclass_lab.subject.inference import LARGE
 from subclass_lab.subject.instances import Subject, probing
@@ -20,16 +20,12 @@ _FEWEST_VALUES = 4  # that can show a bias
 _AS_NOISY, _LEANING = 1.5, 0.5  # over the length of the noise; over that of the errors
 
 
-class Inconclusive(Skip):
-    """The format cannot tell a right result from a wrong one here."""
-
-
 def plain_mismatch(
     subject: Subject, value: Tensor, due: Tensor, problem: Mismatch
 ) -> Mismatch | None:
     """No encoding excuses a plain result, but one that is nearly right is a lesser finding."""
     error = subject.rounding_error(subject.dtype)
-    if problem.aspect is not Aspect.ELEMENTS or is_declared(subject):
+    if problem.aspect is not Aspect.ELEMENTS:
         return problem
     is_small = magnitude(value - due) <= _ONE_STEP * error * magnitude(due)
     if is_small and not _is_biased(*_finite_parts(value, due)):
@@ -44,7 +40,7 @@ def encoded_mismatch(
     error, own = subject.rounding_error(due.dtype), _own_encoding(subject, due)
     if not is_finite(due) and (own is None or not _holds_non_finite(own, due)):
         return _beside_non_finite(subject, value, due, own, problem)
-    if problem.aspect is Aspect.NON_FINITE or is_declared(subject):
+    if problem.aspect is Aspect.NON_FINITE:
         return problem
     peak = magnitude(due)
     largest = max(peak, computation.peak, *map(magnitude, computation.terms))
@@ -58,10 +54,14 @@ def encoded_mismatch(
     if too_far := mismatch(value, due, Tolerance(0.0, step)):
         return too_far
     is_nearest = not mismatch(value, due, Tolerance(0.0, _NEAREST * error * peak))
+    one_step = _ONE_STEP * error * peak
     if computation.encodings <= 1 and _leans(value, due, own, error, is_nearest):
         text = f"{problem}, and the errors lean one way"
         return Mismatch(Aspect.ELEMENTS, text, allowed=Tolerance(0.0, error * peak))
-    if not is_nearest and step > peak / 2:
+    # Several steps may add up to half of the result, but what is within one needs no more.
+    is_near = one_step <= peak / 2 and is_within_a_step(subject, value, due)
+    is_near = is_near and not _leans(value, due, own, error, is_nearest)
+    if not (is_nearest or is_near) and step > peak / 2:
         raise Inconclusive("its format is too coarse to tell a right result from a wrong one")
     return None
 
@@ -128,7 +128,7 @@ def _beside_non_finite(
     is_like_own = own is not None and not mismatch(value, own, allowed)
     is_all_spoilt = own is None and not value.isfinite().all()
     if is_like_own or is_all_spoilt or not mismatch(value[kept], due[kept], allowed):
-        raise Inconclusive("its format cannot hold NaN or infinity")
+        raise Skip("its format cannot hold NaN or infinity")
     return problem
 
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch
-from subclass_lab.cell.signals import Skip
-from subclass_lab.oracle.encodings import Inconclusive
+from subclass_lab.cell.signals import Inconclusive, Skip
 from subclass_lab.oracle.tolerance import Computation, magnitude
 from subclass_lab.oracle.twins import Comparable, Flaw, Operand, difference, differences, twin_of
 from subclass_lab.subject.inference import identical
@@ -29,7 +28,7 @@ class _Trail:
         self._subject, self._peak = subject, 0.0
         self._steps: deque[tuple[Any, list[Tensor | None]]] = deque()
         self.is_sound, self.has_rounded = True, False
-        self.doubt: Inconclusive | None = None
+        self.doubt: Skip | None = None
 
     def record(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
         subject, operands = self._subject, dispatch.tensors_in((args, kwargs))
@@ -64,7 +63,7 @@ class _Trail:
         try:
             computation = Computation(peak=self._peak, encodings=1)
             self.is_sound &= not difference(self._subject, value, due, computation)
-        except Inconclusive as doubt:
+        except Skip as doubt:
             self.doubt = doubt
         window = tuple(slice(0, 1) if step == 0 else slice(None) for step in twin.stride())
         with torch.inference_mode(twin.is_inference()):
@@ -85,6 +84,7 @@ def _again(subject: Subject, call: Comparable, around_ours: Any, around_twins: A
     with around_twins:
         expected = call.repeat.perform(twins)
     named = dict(zip(call.operands, operands, strict=True))
+    call = call._replace(computation=call.computation._replace(cancels=True))
     return differences(subject, call._replace(operands=named, got=got, expected=expected))
 
 
@@ -97,12 +97,9 @@ def beyond_rounding(subject: Subject, call: Comparable, found: list[Flaw]) -> li
         trail, left = _Trail(subject), None
         try:
             left = _again(subject, call, level(trail.record), level(trail.follow))
-        except Inconclusive as doubt:
+        except Skip as doubt:
             trail.doubt = doubt
-        except (
-            Exception,
-            Skip,
-        ):  # the twins may refuse a rounded operand, such as a singular matrix
+        except Exception:  # the twins may refuse a rounded operand, such as a singular matrix
             pass
         if not (trail.is_sound and trail.has_rounded):
             continue

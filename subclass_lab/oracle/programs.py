@@ -10,9 +10,9 @@ and ``torch``, ``F``, ``nn`` and ``holder``. As text, a program is also its own 
 
 import ast
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +23,10 @@ from subclass_lab._torch import dispatch
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import (
+    Attempt,
+    Inconclusive,
     LabBug,
+    NotRun,
     Raised,
     Refused,
     Signal,
@@ -32,9 +35,10 @@ from subclass_lab.cell.signals import (
     may_refuse,
     no_dense_result,
     pass_over,
-    refusal,
+    record,
+    settle,
 )
-from subclass_lab.cell.thrown import Thrown
+from subclass_lab.cell.thrown import Thrown, after_its_twin
 from subclass_lab.oracle.calls import flaw_in
 from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.oracle.tolerance import Computation
@@ -46,6 +50,7 @@ from subclass_lab.subject.writes import holder
 from subclass_lab.vocabulary.causes import Fault
 
 PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
+_OTHER_VALUES = (10, 20)  # added to the variant of each instance
 
 
 def lines(text: str) -> tuple[str, ...]:
@@ -104,22 +109,28 @@ def operands(subject: Subject, program: str, make: Make | None = None) -> dict[s
 
 def supported(subject: Subject, programs: Iterable[str]) -> Iterator[str]:
     """The programs that the class can run. It is a refusal if there is none."""
-    refusals, programs = [], list(programs)
+    attempts: list[Attempt] = []
     for program in programs:
-        if error := refusal_of(subject, program):
-            refusals.append(Refused(error))
-        else:
+        ending = ending_of(subject, program)
+        attempts.append((program, ending))
+        if not ending:
             yield program
-    if len(refusals) == len(programs):
-        raise refusals[0]
+    settle(attempts)
 
 
-def refusal_of(subject: Subject, program: str) -> Thrown | None:
-    """What the class raises in a program. It is recorded, unless plain tensors raise too."""
+def ending_of(subject: Subject, program: str) -> Signal | None:
+    """None if the class runs the program. Otherwise its refusal, unless plain tensors raise too."""
     error = error_in(program, operands(subject, program))
-    if error and _runs_on_plain(subject, program):
-        pass_over(error, program)
-    return error
+    return _refusal(subject, program, error) if error else None
+
+
+@InScripts.LEFT_OUT
+def _refusal(subject: Subject, program: str, error: Thrown, make: Make | None = None) -> Signal:
+    if not _runs_on_plain(subject, program, make):
+        return Skip(f"a plain tensor refuses this too ({error.summary[:80]})")
+    error = dataclasses.replace(error, twin_runs=True)
+    pass_over(error, program)
+    return Refused(error, program)
 
 
 @InScripts.LEFT_OUT
@@ -150,10 +161,10 @@ def supported_results(
         try:
             result = run(program, variables)
         except Exception as error:
-            if _runs_on_plain(subject, program, make):
-                refusal(error, program)
+            record(program, _refusal(subject, program, Thrown.of(error), make))
             continue
         is_any = True
+        record(program, None)
         yield program, variables, state, result[0] if isinstance(result, tuple | list) else result
     if not is_any:
         raise Skip("it supports none of the operations")
@@ -164,7 +175,11 @@ def _is_too_large(subject: Subject, program: str, plain: dict[str, Tensor]) -> b
     return outgrows_memory(subject, functools.partial(run, program), plain)
 
 
-@dataclass(frozen=True)
+def _shifted(make: Make, shift: int) -> Make:
+    return lambda variant: make(variant + shift)
+
+
+@dataclasses.dataclass(frozen=True)
 class Twins:
     """Programs, and the situation to try them in.
 
@@ -187,20 +202,28 @@ class Twins:
         if self.backward and self.subject.autograd == "none":
             raise Skip("it takes no part in autograd")
         given = lines(programs) if isinstance(programs, str) else programs
-        endings = [self._attempt(program) for program in given]
-        if not endings:
+        attempts = [(program, self._attempts(program)) for program in given]
+        if not attempts:
             raise LabBug("Twins.expect needs at least one line of code")
-        if None not in endings:
-            raise max(filter(None, endings), key=lambda ending: isinstance(ending, Raised))
+        settle(attempts)
 
-    def _attempt(self, program: str) -> Signal | None:
-        """None if the program ran, or why it did not."""
+    def _attempts(self, program: str) -> Signal | None:
+        """Where the usual values cannot tell, others may."""
+        make = self.make or maker(self.subject)
+        ending = self._attempt(program, make)
+        for shift in _OTHER_VALUES:
+            if type(ending) is Inconclusive:
+                ending = self._attempt(program, _shifted(make, shift))
+        return ending
+
+    def _attempt(self, program: str, make: Make) -> Signal | None:
+        """None if the program was compared, or why it was not."""
         subject = self.subject
-        ours = operands(subject, program, self.make)
+        ours = operands(subject, program, make)
         plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
         after = {name: Operand(ours[name], plain[name], plain[name].clone()) for name in ours}
         if _is_too_large(subject, program, plain):
-            return Skip("at this size, its result would not fit in memory")
+            return NotRun("at this size, its result would not fit in memory")
         try:
             expected = self._run(program, plain)
         except (NameError, SyntaxError) as error:
@@ -210,8 +233,9 @@ class Twins:
         if self.backward and all(tensor.grad is None for tensor in plain.values()):
             return Skip("a plain tensor gets no gradient here")
         try:
-            got = self._run(program, ours)
-            flaw = flaw_in(subject, self._comparable(program, after, got, expected))
+            with after_its_twin():
+                got = self._run(program, ours)
+            flaw = flaw_in(subject, self._comparable(program, make, after, got, expected))
         except Skip as reason:
             return reason
         except Exception as error:
@@ -227,10 +251,10 @@ class Twins:
 
     @InScripts.LEFT_OUT
     def _comparable(
-        self, program: str, after: dict[str, Operand], got: Any, due: Any
+        self, program: str, make: Make, after: dict[str, Operand], got: Any, due: Any
     ) -> Comparable:
         repeat = Repeat(
-            lambda: list(operands(self.subject, program, self.make).values()),
+            lambda: list(operands(self.subject, program, make).values()),
             lambda tensors: self._run(program, dict(zip(after, tensors, strict=True))),
         )
         terms = [operand.before for operand in after.values()] + dispatch.tensors_in(due)

@@ -11,6 +11,7 @@ from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import shell
 from subclass_lab.cell.signals import (
+    Inconclusive,
     Skip,
     Violation,
     expect,
@@ -69,7 +70,7 @@ def expect_cycle_survives(subject: Subject, round_trip: RoundTrip) -> None:
         original.lab_self = original
     copy = round_trip(original)
     if not hasattr(copy, "lab_self"):
-        raise Skip("its copies drop added attributes; see the added-attribute checks")
+        raise Inconclusive("its copies drop added attributes; see the added-attribute checks")
     expect(copy.lab_self is copy, "x.lab_self in the copy is another object", Fault.CYCLE_BROKEN)
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import shell
-from subclass_lab.cell.signals import Skip, Violation, gathered
+from subclass_lab.cell.signals import Skip, Violation, gathered, may_refuse
 from subclass_lab.oracle.values import Mismatch, expect_close
 from subclass_lab.snapshot import Difference, Snapshot
 from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject import traits
 from subclass_lab.subject.instances import Subject
-from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.causes import VALUE_LOST, Aspect, Cause, Fault
 
 # These have checks of their own. Torch loses them for whole families, so comparing them here would
 # blame every round trip on torch.
@@ -97,9 +97,28 @@ def expect_preserved(
     result = operation(original)
     if _answers_device_itself(original) and getattr(result, "device", None) == original.device:
         ignoring += (Aspect.DEVICE,)  # the device that C++ holds is then never used
+    is_resolved = _has_a_lazy_bit(original) and not _has_a_lazy_bit(result)
+    if is_resolved:  # as clone() does; the value and later results are what must stay
+        ignoring += (Aspect.BITS, Aspect.ELEMENTS, Aspect.STRIDE)
     if expect_same_state(subject, before, subject.snapshot(result), f"in {what}", ignoring):
         _expect_behaves_alike(subject, original, result, what, Fault.ROUND_TRIP_LOSES)
+        if is_resolved and _doubles(original):
+            later = (subject.read(tensor + tensor) for tensor in (result, original))
+            expect_close(*later, f"`x + x` of {what}", VALUE_LOST)
     return result
+
+
+@InScripts.LEFT_OUT
+def _has_a_lazy_bit(tensor: Any) -> bool:
+    is_simple = isinstance(tensor, Tensor) and shell.kind_of(tensor) is not shell.ShellKind.COMPOUND
+    return is_simple and bool(shell.shell_of(tensor).bits)
+
+
+@InScripts.LEFT_OUT
+def _doubles(tensor: Tensor) -> bool:
+    with may_refuse():
+        return not (tensor + tensor).is_meta
+    return False
 
 
 def expect_derived(

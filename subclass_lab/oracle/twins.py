@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from subclass_lab._script_forms import script_form_of
+from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import dispatch
-from subclass_lab.cell.signals import expect_none, may_refuse
+from subclass_lab.cell.signals import Inconclusive, Repeated, expect_none, gathered, may_refuse
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.encodings import encoded_mismatch, plain_mismatch
-from subclass_lab.oracle.tolerance import ONE_STEP, Computation, tolerance
+from subclass_lab.oracle.tolerance import ONE_STEP, Computation, is_declared, magnitude, tolerance
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.snapshot.geometry import is_packed
+from subclass_lab.subject.fidelity import factory_is_off
 from subclass_lab.subject.inference import identical, is_inexact, relative_error
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.replicas import replica
@@ -119,13 +120,18 @@ def _problem_in(subject: Subject, operand: Operand, computation: Computation) ->
     try:
         value = subject.read(ours)
     except Exception as error:
-        thrown = Thrown.of(error)
-        return Mismatch(Aspect.UNREADABLE, f"it can no longer be read: {thrown}", None, thrown)
+        return _unreadable(error, "it can no longer be read")
     if identical(value, twin) and ours.shape == twin.shape:
         return None
     if before is not None and (problem := lost_write(subject, before, value, twin, ours)):
         return problem
     return _difference(subject, ours, value, twin.to_dense(), computation)
+
+
+@InScripts.LEFT_OUT
+def _unreadable(error: Exception, what: str) -> Mismatch:
+    thrown = Thrown.of(error)
+    return Mismatch(Aspect.UNREADABLE, f"{what}: {thrown}", None, thrown)
 
 
 def lost_write(
@@ -171,7 +177,13 @@ def difference(
             if not hasattr(got, field):
                 text = f"expected a result with .{field}, got a {type(got).__name__}"
                 return Mismatch(Aspect.NAMES, text)
-    values, wanted = subject.read_all(got), subject.read_all(expected)
+    wanted = subject.read_all(expected)
+    try:
+        values = subject.read_all(got)
+    except Exception as error:
+        if any(due.is_meta for due in dispatch.tensors_in(wanted)):
+            raise
+        return _unreadable(error, "its result cannot be read")
     return _difference(subject, got, values, wanted, computation)
 
 
@@ -179,7 +191,8 @@ def _difference(
     subject: Subject, got: Any, values: Any, wanted: Any, computation: Computation
 ) -> Mismatch | None:
     for tensor, value in zip(dispatch.leaves_of(got), dispatch.leaves_of(values), strict=True):
-        if isinstance(tensor, Tensor) and not tensor.is_nested:
+        is_packed_by_design = subject.misreports and isinstance(tensor, subject.cls)
+        if isinstance(tensor, Tensor) and not (tensor.is_nested or is_packed_by_design):
             reported, held = (f"{t.dtype} {tuple(t.shape)}" for t in (tensor, value))
             if reported != held:
                 return Mismatch(Aspect.MISREPORTED, f"it reports {reported} but holds {held}")
@@ -204,12 +217,22 @@ def _leaf_mismatch(
     if not mismatch(value, due):
         return None
     problem = mismatch(value, due, tolerance(subject, computation))
-    if problem is None or problem.aspect not in (Aspect.ELEMENTS, Aspect.NON_FINITE):
+    if problem and problem.aspect not in (Aspect.ELEMENTS, Aspect.NON_FINITE):
         return problem
     value, due = torch.as_tensor(value), torch.as_tensor(due)
+    if problem is None:
+        if (
+            is_declared(subject)
+            and is_inexact(due)
+            and 0 < magnitude(due) < 2 * magnitude(value - due)
+        ):
+            raise Inconclusive("its declared tolerance is over half of the result")
+        return None
     if not is_inexact(due):
         return problem
     is_encoded = isinstance(got, subject.cls) or computation.encodings
+    if is_encoded and factory_is_off(subject):
+        raise Repeated(Fault.FACTORY_IS_OFF)  # its error is no measure of what rounding does
     if is_encoded and subject.rounding_error(due.dtype):
         return encoded_mismatch(subject, value, due, problem, computation)
     return plain_mismatch(subject, value, due, problem)
@@ -223,7 +246,8 @@ def expect_agreement(
     cause: Cause | Fault | None = None,
     computation: Computation = ONE_STEP,
 ) -> None:
-    expect_none(difference(subject, got, expected, computation), what, cause)
+    with gathered(what):
+        expect_none(difference(subject, got, expected, computation), what, cause)
 
 
 def cause_of(subject: Subject, problem: Mismatch) -> Fault | None:

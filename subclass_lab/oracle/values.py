@@ -66,9 +66,9 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
         return Mismatch(Aspect.DEVICE, devices)
     if expected.is_meta or _are_equal(comparable(actual).cpu(), comparable(expected).cpu()):
         return None
-    start, problem = 0, None
+    start, problem, limits = 0, None, allowed.with_rounding(expected)
     for got, wanted in stretches(actual, expected):
-        aspect, apart = _apart(got, wanted, allowed)
+        aspect, apart = _apart(got, wanted, limits)
         if apart is not None and (problem is None or aspect is Aspect.NON_FINITE):
             first = int(apart.nonzero()[0])
             index = [int(n) for n in np.unravel_index(start + first, expected.shape)]
@@ -93,14 +93,14 @@ def _are_equal(actual: Tensor, expected: Tensor) -> bool:
     return all(map(torch.equal, *tiles))
 
 
-def _apart(actual: Tensor, expected: Tensor, allowed: Tolerance) -> tuple[Aspect, Tensor | None]:
+def _apart(actual: Tensor, expected: Tensor, limits: Tolerance) -> tuple[Aspect, Tensor | None]:
     """Where they differ; only the misplaced NaN and infinities, if there are any."""
     if not is_inexact(expected):
         apart = actual != expected
         return Aspect.ELEMENTS, apart if apart.any() else None
     wide = torch.complex128 if expected.is_complex() else torch.float64
     got, wanted = actual.to(wide), expected.to(wide)
-    rtol, atol = allowed.with_rounding(expected.dtype)
+    rtol, atol = limits
     if (got - wanted).abs().max() <= atol < math.inf:  # far quicker than isclose
         return Aspect.ELEMENTS, None
     apart = ~torch.isclose(got, wanted, rtol, atol, equal_nan=True)

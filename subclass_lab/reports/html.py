@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable, readiness_text, tally
+from subclass_lab.results import Report, Result, printable, readiness_text, tally, torch_failures
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -67,6 +67,7 @@ def render(report: Report) -> str:
             check: {subject: _square(results) for subject, results in by_subject.items()}
             for check, by_subject in cells.items()
         },
+        torch_failures=torch_failures(report),
         halves=summary.titled(report),
         readiness_text=readiness_text,
         style=_asset("style.css"),

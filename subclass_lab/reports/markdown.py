@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable, readiness_text
+from subclass_lab.results import Report, Result, printable, readiness_text, torch_failures
 
 _MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 MiB
 
@@ -13,6 +13,8 @@ _MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 M
 def render(report: Report) -> str:
     ran = [result for result in report.results if result.area != "setup"]
     lines = ["# subclass-lab", "", _text(summary.environment(report)), ""]
+    for problem in torch_failures(report):
+        lines += _block(problem)
     if conclusion := summary.conclusion(report):
         lines += [f"**{_text(conclusion)}**", ""]
     for problem in (*summary.errors(report), *summary.other_failures(report)):

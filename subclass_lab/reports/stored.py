@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from subclass_lab.results import SCHEMA, STATUSES, Kind, LabError, Report, Result
+from subclass_lab.results import SCHEMA, STATUSES, Kind, LabError, Report, Result, UntestedLine
 from subclass_lab.user_files import access
 
 MOST_MEGABYTES = 100
@@ -41,11 +41,19 @@ def _result(record: Any, where: str) -> Result:
         value = values.get(name)
         if not _has_its_type(name, value) or value not in choices.get(name, [value]):
             raise LabError(f"{where} is damaged: its {name} is {value!r:.60}")
-    values["refused"] = tuple(values.get("refused", ()))
+    values |= {name: tuple(values.get(name, ())) for name in ("refused", "also")}
+    values["untested"] = tuple(UntestedLine(**line) for line in values.get("untested", ()))
     return Result(**values)
 
 
 def _has_its_type(name: str, value: Any) -> bool:
-    if name == "refused":
-        return isinstance(value, list) and all(isinstance(operator, str) for operator in value)
-    return isinstance(value, bool if name == "avoidable" else str)
+    if name in ("refused", "also"):
+        return isinstance(value, list) and all(isinstance(text, str) for text in value)
+    if name == "untested":
+        return isinstance(value, list) and all(map(_is_a_line, value))
+    return isinstance(value, {"avoidable": bool, "compared": int}.get(name, str))
+
+
+def _is_a_line(value: Any) -> bool:
+    has_its_keys = isinstance(value, dict) and value.keys() == set(UntestedLine._fields)
+    return has_its_keys and all(isinstance(text, str) for text in value.values())

@@ -1,5 +1,6 @@
 """What every format says of a run, in the same words."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -102,7 +103,10 @@ def whose(result: Result) -> str:
 
 def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
     """The labelled lines of a finding or a change."""
-    found = details(finding[0])
+    # The other cells' problems may be of another mistake, and then no finding would show them.
+    also = [*finding[0].also[:1], *(cell.also[0] for cell in finding[1:] if cell.also)]
+    also = list(dict.fromkeys([*also, *finding[0].also]))
+    found = details(dataclasses.replace(finding[0], also=tuple(also)))
     if len(finding) > 1:
         checks = Counter(result.id.partition("[")[0] for result in finding)
         shown = [f"{check} ({count})" for check, count in list(checks.items())[:_CHECKS_NAMED]]
@@ -137,7 +141,7 @@ def other_failures(report: Report) -> list[str]:
 def workflows(report: Report) -> list[str]:
     """Those that the run says anything about, and those that it must."""
     states = [pair for by_name in report.readiness.values() for pair in by_name.items()]
-    tried = {name for name, state in states if state["status"] != "untried"}
+    tried = {n for n, state in states if state["status"] != "untried" or "inconclusive" in state}
     return [name for name in dict(states) if name in (*tried, *report.required)]
 
 
@@ -162,6 +166,7 @@ def conclusion(report: Report) -> str:
         unseen = {home for home in BASIC_FACTS.values() if home in causes}
         unseen -= {result.id.partition("[")[0] for result in report.results}
         hint = f", but cells were skipped for a fault that {' and '.join(sorted(unseen))} reports"
+        ending += ", but torch cannot work here" if model.torch_failures(report) else ""
         count = sum(result.change == "unreviewed" for result in report.results)
         newer = f" Unreviewed cells of newer checks: {count}. --update-baseline accepts them."
         return f"{ending}{hint * bool(unseen)}{f'; {warnings}' * bool(mild)}.{newer * bool(count)}"

@@ -16,7 +16,15 @@ from rich.text import Text
 
 from subclass_lab.reports import summary, untested
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.results import Report, Result, details, plural, readiness_text, searched
+from subclass_lab.results import (
+    Report,
+    Result,
+    details,
+    plural,
+    readiness_text,
+    searched,
+    torch_failures,
+)
 
 _STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
 _STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
@@ -68,6 +76,8 @@ class Progress:
 def show_report(report: Report, console: Console | None = None, verbose: bool = False) -> None:
     console = console or open_console()
     ran = [result for result in report.results if result.area != "setup"]
+    for line in torch_failures(report):
+        console.print(text(line, "bold red"))
     if ran or not report.results:
         console.print(text(summary.environment(report), "dim"))
         show(console, labelled(((k, "; ".join(v)) for k, v in report.notes.items() if v), indent=0))

@@ -6,8 +6,16 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from subclass_lab.reports.console import labelled, show, text
-from subclass_lab.results import COVERAGE_COUNTS, Result, first_of, operator_coverage, plural
+from subclass_lab.results import (
+    COVERAGE_COUNTS,
+    Result,
+    first_of,
+    is_inconclusive,
+    operator_coverage,
+    plural,
+)
 from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.causes import BASIC_FACTS
 
 _REASONS_SHOWN, _NAMES_SHOWN = 4, 8
 # Of the operators that stay untried, these are named first: few models do without them.
@@ -18,7 +26,10 @@ _EVERYDAY += ["add", "mul", "sum", "cat", "nn.functional.conv2d", "nn.functional
 def show_untested(console: Console, results: Sequence[Result], verbose: bool) -> None:
     sweep = [result for result in results if result.id.startswith(f"{SWEEP}[")]
     others = [result for result in results if not result.id.startswith(f"{SWEEP}[")]
-    rows = _skipped(results if verbose else others, verbose) + _refused(results, verbose)
+    doubts = [result for result in results if is_inconclusive(result)]
+    skipped = [r for r in (results if verbose else others) if r.status == "skip" and not r.cause]
+    rows = _by_reason(doubts, "inconclusive", verbose) + _by_reason(skipped, "skipped", verbose)
+    rows += _lines_left_out(others, verbose) + _refused(results, verbose)
     for subject, coverage in operator_coverage(sweep).items():
         counts = ", ".join(f"{coverage[key]} {key.replace('_', ' ')}" for key in COVERAGE_COUNTS)
         untried = [_operator(r) for r in sweep if r.subject == subject and r.status == "skip"]
@@ -30,18 +41,30 @@ def show_untested(console: Console, results: Sequence[Result], verbose: bool) ->
         show(console, labelled(rows))
 
 
-def _skipped(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
-    skipped = (result for result in results if result.status == "skip")
-    reasons = Counter(result.message.partition(" (")[0][:160] for result in skipped).most_common()
+def _by_reason(cells: Sequence[Result], label: str, verbose: bool) -> list[tuple[str, str]]:
+    reasons = Counter(_gist(cell.message) for cell in cells).most_common()
     # A reason that points at a finding must not be folded away.
-    repeated = {result.message for result in results if result.status == "skip" and result.cause}
+    repeated = {_gist(cell.message) for cell in cells if cell.cause in BASIC_FACTS.values()}
     reasons.sort(key=lambda pair: pair[0] not in repeated)
     shown = reasons if verbose else reasons[:_REASONS_SHOWN]
-    rows = [(f"{count} skipped", reason) for reason, count in shown]
+    rows = [(f"{count} {label}", reason) for reason, count in shown]
     if rest := reasons[len(shown) :]:
         others = f"for {plural(len(rest), 'other reason')}; see --verbose"
-        rows.append((f"{sum(count for _, count in rest)} skipped", others))
+        rows.append((f"{sum(count for _, count in rest)} {label}", others))
     return rows
+
+
+def _lines_left_out(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:
+    """Of the cells that have a verdict. Refused ones are counted by their operators."""
+    judged = (result for result in results if result.status != "skip")
+    lines = [line for result in judged for line in result.untested if line.why != "refused"]
+    reasons = [f"{why} ({n})" for why, n in Counter(_gist(x.reason) for x in lines).most_common()]
+    said = f"in other cells: {first_of(reasons, None if verbose else _REASONS_SHOWN)}"
+    return [(plural(len(lines), "line"), said)] if lines else []
+
+
+def _gist(reason: str) -> str:
+    return reason.partition(" (")[0][:160]
 
 
 def _refused(results: Sequence[Result], verbose: bool) -> list[tuple[str, str]]:

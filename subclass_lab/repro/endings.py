@@ -122,7 +122,8 @@ def agreement(got: str, expected: str, actual: Any, wanted: Any, allowed: Tolera
         return f"assert len({got}) == len({expected})"
     if not isinstance(wanted, Tensor | float | complex):
         return f"assert {got} == {expected}"
-    limits = allowed.with_rounding(wanted.dtype if isinstance(wanted, Tensor) else torch.float32)
+    due = shell.plain_alias(wanted) if isinstance(wanted, Tensor) else torch.tensor(wanted)
+    limits = allowed.with_rounding(due)
     options = [f"rtol={limits.rtol:.2g}", f"atol={limits.atol:.2g}"] * (limits != allowed)
     if isinstance(wanted, Tensor) and not wanted.is_meta:
         options += ["equal_nan=True"] * bool((shell.plain_alias(wanted).to_dense() != wanted).any())

@@ -134,9 +134,13 @@ class StandIns:
         return Value(problem)
 
     def _difference(self, _: Value, actual: Value, expected: Value, how: Value = _ONCE) -> Value:
-        if isinstance(actual.held, Tensor) and actual.code:
-            self._code.read(actual)  # which is where a corrupt tensor raises or crashes
+        for got, _ in endings.paired_leaves(self._recording, actual, expected):
+            if isinstance(got.held, self._subject.cls) and got.code:
+                with contextlib.suppress(Exception):  # the step stays, as the script's last
+                    self._code.read(got)  # which is where a corrupt tensor raises or crashes
         problem = twins.difference(self._subject, actual.held, expected.held, how.held)
+        if problem and problem.thrown:
+            return Value(problem)
         if problem and problem.aspect is Aspect.NAMES:
             field = type(expected.held).__match_args__[0]
             self._note(problem, f"assert hasattr({self._recording.spell(actual)}, {field!r})")

@@ -12,7 +12,7 @@ from subclass_lab.runner.idle import Idle
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.checks import FOR_FORKS, Check
-from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.outcomes import Outcome, not_run
 from subclass_lab.vocabulary.profiles import Family, Profile
 
 
@@ -80,7 +80,7 @@ class LocalExecutor(Executor):
         if not cell.can_crash_torch or self.settings.is_real:
             return self.host.run(cell, with_mixin)
         if not starting.CAN_FORK:
-            return Outcome("skip", "it can crash the process, and this platform cannot fork")
+            return not_run("it can crash the process, and this platform cannot fork")
         with contextlib.closing(Worker(self._host_in_a_fork, origin=starting.FORK)) as worker:
             try:
                 limit = cell.time_limit(self.settings, self.profile)

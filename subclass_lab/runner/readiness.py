@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from subclass_lab.results import BUILD_ID, Result
+from subclass_lab.results import BUILD_ID, Result, is_inconclusive
 from subclass_lab.vocabulary.areas import conduct_of
 from subclass_lab.vocabulary.causes import BASIC_FACTS, Fault
 from subclass_lab.vocabulary.cells import matches
 from subclass_lab.vocabulary.workflows import DECISIVE, IF_RUN, RESTS_ON, WORKFLOWS
+
+# The other basic facts only leave the lab without a yardstick.
+_SPOILING = (BASIC_FACTS[Fault.NO_PARAMETER], BASIC_FACTS[Fault.WRITES_ARE_LOST])
 
 
 def readiness_of(results: Sequence[Result], every_id: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -33,10 +36,10 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
     cells += [cell for cell in extra if cell.status != "skip"]
     refused = [cell for cell in cells if _is_refusal(cell)]
     skipped = [cell for cell in cells if cell.status == "skip"]
-    not_run = [cell for cell in skipped if cell.cause == Fault.NOT_RUN.value]
+    doubts = [cell for cell in cells if is_inconclusive(cell)]
     wrong = [cell for cell in cells if cell.status == "fail" and cell not in refused]
     # A cell that only repeats a broken basic fact is skipped, but the fault is there.
-    wrong += [cell for cell in skipped if cell.cause in BASIC_FACTS.values()]
+    wrong += [cell for cell in skipped if cell.cause in _SPOILING]
     if len(skipped) < len(cells):
         silent = [cell for cell in ran.values() if (cell.status, cell.kind) == ("fail", "wrong")]
         wrong += [c for c in silent if any(matches(glob, c.id) for glob in RESTS_ON.get(name, ()))]
@@ -44,7 +47,7 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
         ("wrong", wrong),
         ("blocked", refused),
         ("upstream", [cell for cell in cells if cell.status == "upstream"]),
-        ("untried", [cell for cell in cells if cell.status == "error"] + not_run),
+        ("untried", [cell for cell in cells if cell.status == "error"] + doubts),
     ):
         if found:
             needs = sorted({cell.operator for cell in refused if cell.operator})
@@ -53,6 +56,8 @@ def _of_workflow(name: str, ids: list[str], ran: dict[str, Result]) -> dict[str,
                 "needs": needs,
                 "reason": f"{found[0].id}: {found[0].message}",
             }
+            if found[0] in doubts and found[0].cause != Fault.NOT_RUN.value:
+                return state | {"inconclusive": True}
             is_a_librarys = status == "upstream" and conduct_of(found[0].area).libraries
             return state | ({"workaround": found[0].fix} if is_a_librarys and found[0].fix else {})
     decisive = [cell for cell in cells if matches(DECISIVE.get(name, "*"), cell.id)]

@@ -16,7 +16,7 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, own_stream, randomness, shell
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger, writing_to
-from subclass_lab.cell.signals import Repeated, Skip, may_refuse, refusable
+from subclass_lab.cell.signals import Inconclusive, Repeated, Skip, may_refuse, refusable
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
@@ -188,9 +188,11 @@ class Subject:
     def make_other(self) -> Any:
         """An instance that a cell can tell from the usual one."""
         if not self._varies and self.is_live:
-            raise Skip("it needs a factory: no write gives this instance other values")
+            raise Inconclusive("it needs a factory: no write gives this instance other values")
         if not self._varies:
-            raise Skip("its factory gives the same values every time, so a mix-up would not show")
+            raise Inconclusive(
+                "its factory gives the same values every time, so a mix-up would not show"
+            )
         return self.make(variant=1)
 
     @functools.cached_property
@@ -280,7 +282,7 @@ class Subject:
             return inference.read_with(lambda plain: plain, tensor)
         for _, _, value in inference.working_readers(tensor):
             return value
-        raise Skip(f"a result of type {type(tensor).__name__} cannot be read")
+        raise Inconclusive(f"a result of type {type(tensor).__name__} cannot be read")
 
     def read_all(self, result: Any) -> Any:
         if isinstance(result, Tensor):

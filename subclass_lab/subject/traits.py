@@ -107,6 +107,12 @@ def require_dense_twin(subject: Subject) -> None:
         raise Repeated(Fault.MISREPORTS) if subject.misreports else Skip(reason)
 
 
+def require_values(subject: Subject) -> None:
+    """For a check that holds a class to itself. A packed one can be read, though it has no twin."""
+    if not subject.misreports:
+        require_dense_twin(subject)
+
+
 @trait
 def takes_writes(subject: Subject) -> bool:
     """False if even ``mul_`` is silently ignored, which then explains every other lost write."""
@@ -120,7 +126,7 @@ def takes_writes(subject: Subject) -> bool:
 
 @InScripts.SETTLED
 def require_writes(subject: Subject) -> None:
-    if not takes_writes(subject):
+    if not (subject.misreports or takes_writes(subject)):
         raise Repeated(Fault.WRITES_ARE_LOST)
 
 
@@ -188,17 +194,27 @@ def changed_by_reading(subject: Subject) -> frozenset[str]:
     """Paths that grow when an instance is merely read: call logs, counters, caches."""
     instance = subject.make()
     before = subject.snapshot(instance)
+    sources = {p for p, part in snapshot.walk(instance) if callable(part) or torch.is_tensor(part)}
     for read in (*_READS, subject.read):
         with may_refuse(), torch.no_grad():
             read(instance)
-    paths = set()
-    for change in snapshot.diff(before, subject.snapshot(instance)):
+    paths, changes = set(), snapshot.diff(before, subject.snapshot(instance))
+    filled = {_owner(c.path) for c in changes if c.new_type.endswith("Tensor")}
+    for change in changes:
+        # A lazy tensor lets go of what it has filled its slot from.
+        is_gone = change.became_none or change.aspect == Aspect.MISSING
+        if is_gone and change.path in sources and _owner(change.path) in filled:
+            paths.add(change.path)
         if change.aspect == Aspect.ADDED:
             # An entry stands for its container, whose other entries come from other calls.
             paths.add(change.container or change.path)
         elif change.aspect == Aspect.VALUE and not change.became_none:
             paths.add(change.path)
     return frozenset(paths)
+
+
+def _owner(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 @trait

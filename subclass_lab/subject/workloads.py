@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Refused, Skip
+from subclass_lab.cell.signals import Inconclusive, Refused, Skip
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import trait
 
@@ -41,6 +41,15 @@ class Workload:
         return [None if t.grad is None else self.subject.read(t.grad) for t in inputs]
 
 
+def compute_on_its_value(subject: Subject, layer: Any) -> None:
+    """``F.linear`` cannot take a packed weight. Its library's own layer decodes it, as this does."""
+
+    def forward(batch: Tensor) -> Tensor:
+        return F.linear(batch, subject.read(layer.weight), layer.bias)
+
+    layer.forward = forward
+
+
 def candidates(subject: Subject) -> list[Workload]:
     rows = (3, subject.shape[-1] if subject.shape else 1)
     pointwise = Workload(subject, "(x * w).sin()", lambda x, w: (x * w).sin(), subject.shape)
@@ -64,4 +73,4 @@ def workload(subject: Subject) -> Workload:
                     return candidate
         except Exception as error:
             refusals.append(Refused.of(error))
-    raise refusals[0] if refusals else Skip("no gradient flows through it")
+    raise refusals[0] if refusals else Inconclusive("no gradient flows through it")

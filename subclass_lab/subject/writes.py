@@ -9,7 +9,7 @@ from torch import Tensor
 
 from subclass_lab._script_forms import script_form_of
 from subclass_lab._torch import modules, shell
-from subclass_lab.cell.signals import Raised, Refused, Skip, refusal
+from subclass_lab.cell.signals import Inconclusive, Raised, Refused, Skip, refusal
 from subclass_lab.subject.inference import LARGEST_INTEGER, identical, is_inexact
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.checks import Param
@@ -94,7 +94,7 @@ def overwrite(subject: Subject, instance: Tensor) -> None:
             refusals.append(refusal(error))
         if not identical(subject.read(instance), before):
             return
-    raise refusals[0] if refusals else Skip("no write to it lands")
+    raise refusals[0] if refusals else Inconclusive("no write to it lands")
 
 
 @contextlib.contextmanager

@@ -68,6 +68,8 @@ AFTER_THE_FIRST_RELEASE = (
     "interop.meets-a-sibling",
     "metadata.constructor-*",
     "metadata.differing-*",
+    "metadata.factory-uses-its-bits",
+    "aliasing.declared-rows-are-independent",
     "metadata.rows-keep-their-entries",
     "metadata.*-stay-instances",
     "metadata.later-instances-leave-it-alone",

@@ -46,7 +46,10 @@ class Fault(enum.Enum):
     RAISES = "raises"
     ACCIDENT = "raises by accident"
     LACKS_OPERATOR = "refuses"
-    NOT_RUN = "not run"  # for want of time or of ranks; no fault of this cell
+    # These three are no fault of the class. They say why a cell that applies has no verdict.
+    NOT_RUN = "not run"  # for want of time, of ranks or of a library
+    INCONCLUSIVE = "inconclusive"
+    TORCH_FAILS = "plain tensors fail too"
     RECURSES = "recurses without end"
     CRASHES = "crashes"
     HANGS = "hangs"
@@ -104,6 +107,8 @@ class Fault(enum.Enum):
     GATHERED_IS_KEPT = "its gathered weight is not freed"
     ROWS_DEPEND = "its rows are not independent"
     ENCODES_AGAIN = "its own value is encoded again"
+    ROUNDS_APART = "each rank rounds in its own way"
+    FACTORY_IS_OFF = "its factory is further from its input than its bits explain"
 
 
 # The methods through which a class takes part in round trips, the more telling first.
@@ -122,6 +127,7 @@ BASIC_FACTS = {
     Fault.MISREPORTS: "metadata.reports-its-value",
     Fault.NO_PARAMETER: "parameter.wraps-an-instance",
     Fault.WRITES_ARE_LOST: "aliasing.in-place-lands",
+    Fault.FACTORY_IS_OFF: "metadata.factory-uses-its-bits",
 }
 
 

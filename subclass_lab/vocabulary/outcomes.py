@@ -1,6 +1,6 @@
 """How a cell or a fuzzed program ended, before anyone is blamed. Plain data, with no torch."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from subclass_lab.vocabulary.causes import BASIC_FACTS, Aspect, Cause, Fault
 
@@ -31,12 +31,26 @@ class Symptom(NamedTuple):
     gist: str = ""
 
 
+Evidence = Literal["compared", "refused", "inconclusive", "not applicable"]
+EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)  # the strongest first
+
+
+class Line(NamedTuple):
+    """What came of one thing that a cell tried. ``cause`` is that of an inconclusive one."""
+
+    code: str
+    evidence: Evidence
+    reason: str = ""
+    cause: Cause | None = None
+
+
 class Outcome(NamedTuple):
     """One problem, with the cell's later ones in ``others``; or else how the cell ended.
 
     Attributes:
-        cause: the one that the check states, until the diagnosis has found one.
-        manner: of an exception. "declined" says that the operation is not implemented, "stated" is
+        cause: the one that the check states, until the diagnosis has found one. A skip has one
+            unless the cell does not apply.
+        manner: of an exception. "declined" is one whose type means not implemented, "stated" is
             any other that the class raises itself, "accident" one that its code ran into,
             "forbidden" one that the check rules out, and "unclaimed" one that the check ran into.
         number: its position among the cell's problems.
@@ -46,6 +60,7 @@ class Outcome(NamedTuple):
         lacks: the attribute of new instances that the exception found missing.
         mixes_devices: whether it is torch's complaint about tensors on two devices.
         step: in a fuzzed program, the number of steps up to the failure.
+        lines: the record of the whole cell.
     """
 
     ending: Literal["pass", "skip", "wrong", "raised", "refused", "crash", "timeout", "error"]
@@ -64,6 +79,7 @@ class Outcome(NamedTuple):
     lacks: str | None = None
     mixes_devices: bool = False
     step: int | None = None
+    lines: tuple[Line, ...] = ()
 
     @property
     def failed(self) -> bool:
@@ -109,11 +125,15 @@ class FaultyCall(NamedTuple):
     served_by: Literal["handler", "branch", "wrong fallback"]
 
 
+def inconclusive(reason: str, why: Fault = Fault.INCONCLUSIVE) -> Outcome:
+    """For a cell that applies to its subject and has no verdict. Its workflows are untried."""
+    return Outcome("skip", reason, Cause(why))
+
+
 def not_run(reason: str) -> Outcome:
-    """For a cell that applies to its subject, and so leaves its workflows untried."""
-    return Outcome("skip", reason, Cause(Fault.NOT_RUN))
+    return inconclusive(reason, Fault.NOT_RUN)
 
 
 def repeating(fault: Fault) -> Outcome:
     """For a cell that would only show a broken basic fact again."""
-    return Outcome("skip", f"{fault.value}; see {BASIC_FACTS[fault]}", Cause(fault))
+    return inconclusive(f"{fault.value}; see {BASIC_FACTS[fault]}", fault)

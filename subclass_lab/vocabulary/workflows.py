@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from subclass_lab.vocabulary.cells import matches
+
 # Users call stock torch, so cells with the reducer layer do not count.
 WORKFLOWS: dict[str, tuple[str, ...]] = {
     "checkpoint": (
@@ -61,6 +63,10 @@ RESTS_ON = {
 }
 # A workflow is not shown to work by its other cells alone.
 DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
+
+
+def is_in_a_workflow(cell_id: str) -> bool:
+    return any(matches(glob, cell_id) for globs in WORKFLOWS.values() for glob in globs)
 
 
 def workflows_named(names: str | Iterable[str] | None) -> tuple[str, ...]:

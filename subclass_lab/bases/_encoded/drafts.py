@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import operators
-from subclass_lab.bases._encoded import guessing, reading, residue, rows, windows
+from subclass_lab.bases._encoded import guessing, noise, reading, residue, rows, windows
 from subclass_lab.bases._encoded.format import Parts, bits_of
 from subclass_lab.bases._encoded.residue import Effect
 
@@ -154,7 +154,8 @@ class Edit:
         parts, stored, is_real = Parts(), before, operators.has_values(after)
         changed = _changed_rows(before, after)
         if not is_real or changed.any():
-            new = self._format.encode(due, owner.dtype)
+            with noise.alike_on_every_rank(owner, self._band, before):
+                new = self._format.encode(due, owner.dtype)
             fits = fitting(owner, self._band, new)
             stored = self._format.decode(new, due.shape, owner.dtype)
             if is_carried and is_real and changed.all():  # the usual step, in fewer passes

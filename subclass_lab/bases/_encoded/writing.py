@@ -114,7 +114,8 @@ def _at_once(cls: Any, facts: SchemaFacts, call: Call, may_widen: bool) -> tuple
 
     args, kwargs = dispatch.map_tensors(lambda x: dense.get(id(x), x), call)
     if residue.is_fused_step(facts):
-        result = _in_one_dtype(func, args, kwargs)
+        _in_one_dtype(func, args, kwargs)
+        result = None
     else:
         result = operators.finished(func, func(*args, **kwargs))
     if any(dense.get(id(x), x).shape != x.shape for x in written):

@@ -2,7 +2,7 @@
 
 import torch
 
-from subclass_lab.cell.signals import Skip, pass_over
+from subclass_lab.cell.signals import Attempt, Refused, Skip, pass_over, settle
 from subclass_lab.oracle.programs import Twins, error_in, lines
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.instances import Subject
@@ -31,26 +31,27 @@ def own_value_changes_nothing(subject: Subject, written: str) -> None:
     """
     require_dense_twin(subject)
     require_writes(subject)
-    ran = 0
+    attempts: list[Attempt] = []
     for program in lines(written):
         x = subject.make()
         value = subject.read(x)
         if error_in(program, {"x": value.clone(), "p": value.clone()}):
-            continue  # as a slice of a scalar
+            attempts.append((program, Skip("a plain tensor refuses this too")))
+            continue
         with torch.no_grad():
             error = error_in(program, {"x": x, "p": value.clone()})
         if error:
             pass_over(error, program)
+            attempts.append((program, Refused(error, program)))
             continue
-        ran += 1
+        attempts.append((program, None))
         what = f"x, after `{program}`" + ", with p its own value" * (
             "p" in program.replace("copy", "")
         )
         expect_close(
             subject.read(x), value, what, Fault.ENCODES_AGAIN if subject.is_lossy else None
         )
-    if not ran:
-        raise Skip("it supports none of the operations")
+    settle(attempts)
 
 
 @check(level="optional")

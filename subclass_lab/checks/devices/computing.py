@@ -1,6 +1,5 @@
 """Operators, writes and training on another device, and between two."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +8,18 @@ import torch
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, Violation, expect, may_refuse, refusable, refusal
+from subclass_lab.cell.signals import (
+    Attempt,
+    Inconclusive,
+    Raised,
+    Skip,
+    Violation,
+    expect,
+    record,
+    refusable,
+    refusal,
+    settle,
+)
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.devices.places import DIRECTION, expect_on, made_on
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run
@@ -94,36 +104,49 @@ _UNCOMPARED = lines("""
 @InScripts.LEFT_OUT
 def _sound_here(subject: Subject, programs: Iterable[str], backward: bool = False) -> list[str]:
     """Those that are right on the subject's own device. The other areas report the rest."""
-    sound = []
-    for program in programs:
-        with may_refuse(), contextlib.suppress(Violation), probing():
+    doubts = {program: _doubt_here(subject, program, backward) for program in programs}
+    for program, doubt in doubts.items():
+        if doubt:
+            record(program, doubt)
+    if all(doubts.values()):
+        settle(doubts.items())
+    return [program for program, doubt in doubts.items() if not doubt]
+
+
+def _doubt_here(subject: Subject, program: str, backward: bool) -> Skip | None:
+    try:
+        with probing():
             if why_no_dense_twin(subject) or program in _UNCOMPARED:
                 run(program, operands(subject, program))
             else:
                 Twins(subject, backward=backward).expect([program])
-            sound.append(program)
-    if not sound:
-        raise Skip("it supports none of the operations on one device")
-    return sound
+    except Skip as reason:
+        return reason
+    except Violation:
+        return Skip("it is wrong on its own device already")
+    except (Exception, Raised):
+        return Skip("it refuses this on its own device too")
+    return None
 
 
 def _expect_right_there(subject: Subject, programs: list[str], make: Make) -> None:
     """The results, and every part of them, are where a plain tensor's would be."""
     compared = [program for program in programs if program not in _UNCOMPARED]
-    refusals, misplacing = [], places.unless_left_behind(subject, Fault.MISPLACES)
+    attempts: list[Attempt] = []
+    misplacing = places.unless_left_behind(subject, Fault.MISPLACES)
     for program in programs:
         variables = operands(subject, program, make)
         try:
             with torch.no_grad():
                 result = run(program, variables)
         except Exception as error:
-            refusals.append(refusal(error, program))
+            attempts.append((program, refusal(error, program)))
             continue
+        attempts.append((f"the place of {program}", None))
         for tensor in dispatch.tensors_in([result, variables["x"]]):
             what = f"in `{program}`, a {type(tensor).__name__}"
             expect_on(subject, tensor, tensor.device, what, misplacing)
-    if len(refusals) == len(programs):
-        raise refusals[0]
+    settle(attempts)
     if compared and not why_no_dense_twin(subject):
         Twins(subject, make, context=torch.no_grad).expect(compared)
 
@@ -289,7 +312,7 @@ def optimizer_state_follows(subject: Subject, direction: str) -> None:
     weight, state = _two_steps(subject, start, there)
     if weight.grad is None or due.grad is None:
         expect(due.grad is None, "after the move it gets no gradient", Fault.GRAPH_CUT)
-        raise Skip("it gets no gradient; see autograd.gradients")
+        raise Inconclusive("it gets no gradient; see autograd.gradients")
     for name, tensor in {
         "weight": weight,
         "gradient": weight.grad,

@@ -9,7 +9,7 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import simulated
-from subclass_lab.cell.signals import NotRun, Skip, Violation, may_refuse, refusable
+from subclass_lab.cell.signals import Inconclusive, NotRun, Skip, Violation, may_refuse, refusable
 from subclass_lab.oracle.values import mismatch
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.specimen import VARIANT_SEED
@@ -122,7 +122,7 @@ def require_moves(subject: Subject) -> None:
     """For a check that takes them for granted."""
     there = second_device(subject)
     if fault := fault_of_a_move(subject):
-        raise Skip(f"{fault.value}; see devices.move-takes-everything")
+        raise Inconclusive(f"{fault.value}; see devices.move-takes-everything")
     with refusable():
         subject.make().to(there)
 
@@ -148,7 +148,7 @@ def made_on(subject: Subject, device: torch.device, variant: int = 0) -> Any:
     require_moves(subject)
     x = subject.make(variant=variant).to(device)
     if not isinstance(x, subject.cls):
-        raise Skip(f"neither its factory nor a move gives an instance on {device}")
+        raise Inconclusive(f"neither its factory nor a move gives an instance on {device}")
     return x
 
 

@@ -73,7 +73,12 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     from torch.distributed.device_mesh import DeviceMesh
 
     require_writes(subject)
-    shape, rank, (saved, loaded) = steps.usual_shape(subject), dist.get_rank(), route
+    rank, (saved, loaded) = dist.get_rank(), route
+    shape = (
+        steps.usual_shape(subject, True)
+        if route == ("whole", "whole")
+        else steps.usual_shape(subject)
+    )
     x, y = subject.make_variant(shape, 0), subject.make_variant(shape, 1)
     due, other = subject.read(x).contiguous(), subject.read(y).contiguous()
     two, three = DeviceMesh(subject.device.type, [0, 1]), steps.mesh_of(subject)

@@ -101,7 +101,7 @@ def _about_the_hooks(subject: Subject, error: Exception) -> Thrown | None:
     is_torchs = is_inside and not thrown.is_stated
     is_torchs |= thrown.stack[0].file.endswith("_fsdp_param.py")
     has_hooks = any(hasattr(subject.cls, name) for name in _HOOKS)
-    return thrown if has_hooks and is_torchs and not thrown.is_deliberate else None
+    return thrown if has_hooks and is_torchs and not thrown.is_declined else None
 
 
 @check(relies_on=_SHARDING, **_OPTIONS)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import distributed, shell
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.signals import Skip, expect, may_refuse
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import difference, expect_agreement
@@ -18,9 +19,11 @@ from subclass_lab.subject.instances import Shape, Subject, probing
 from subclass_lab.subject.traits import (
     require_a_linear_weight,
     require_dense_twin,
+    require_values,
     require_writes,
     trait,
 )
+from subclass_lab.subject.workloads import compute_on_its_value
 from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param
 
@@ -38,9 +41,9 @@ def _shards_of(rows: int, ranks: int) -> str:
 
 
 @InScripts.SETTLED
-def usual_shape(subject: Subject) -> Shape:
+def usual_shape(subject: Subject, may_be_packed: bool = False) -> Shape:
     """The factory's input, for a class whose instances can be told apart and compared."""
-    require_dense_twin(subject)
+    (require_values if may_be_packed else require_dense_twin)(subject)
     subject.make_other()
     if not subject.shape:
         raise Skip("it has no rows to share out")
@@ -48,9 +51,9 @@ def usual_shape(subject: Subject) -> Shape:
 
 
 @InScripts.SETTLED
-def weight_shape(subject: Subject, shards: str | None) -> Shape:
+def weight_shape(subject: Subject, shards: str | None, may_be_packed: bool = False) -> Shape:
     """The factory's input for the weight of a linear layer, whose rows are shared out so."""
-    usual = usual_shape(subject)
+    usual = usual_shape(subject, may_be_packed)
     require_a_linear_weight(subject)
     if shards or subject.trains:
         require_writes(subject)
@@ -70,16 +73,20 @@ def mesh_of(subject: Subject) -> Any:
 
 
 def linear_layer(subject: Subject, x: Any, trains: bool) -> Any:
-    """With a plain bias, which always trains."""
+    """With a plain bias, which always trains. From here on each rank has its own random stream."""
     layer = nn.Linear(1, 1, device="meta")
+    seed_torch(1000 + dist.get_rank())
     is_one = issubclass(type(x), nn.Parameter)
     layer.weight = x.requires_grad_(trains) if is_one else nn.Parameter(x, trains)
-    layer.bias = nn.Parameter(subject.plain((x.shape[0],), 7))
+    rows, layer.in_features = subject.read(x).shape if subject.misreports else x.shape
+    layer.bias = nn.Parameter(subject.plain((rows,), 7))
+    if subject.misreports:
+        compute_on_its_value(subject, layer)
     return layer
 
 
 def batch_for(subject: Subject, layer: Any, rank: int) -> Tensor:
-    return subject.plain((3, layer.weight.shape[1]), 10 + rank)
+    return subject.plain((3, layer.in_features), 10 + rank)
 
 
 def loss_of(subject: Subject, output: Tensor, rank: int) -> Tensor:
@@ -166,6 +173,27 @@ def cause_if_apart(subject: Subject, x: Any) -> Fault | None:
 
 @script_form_of(cause_if_apart)
 def _cause_if_apart(subject: Subject, x: Any) -> None:
+    return None
+
+
+@trait
+def _rounds_at_random(subject: Subject) -> bool:
+    values = []
+    with may_refuse(), torch.no_grad():
+        for seed in (0, 1):
+            x = subject.make()
+            seed_torch(seed)
+            values.append(subject.read(x.add_(subject.plain(), alpha=0.3)))
+        return bool(mismatch(*values))
+    return False
+
+
+def cause_of_drift(subject: Subject) -> Fault | None:
+    return Fault.ROUNDS_APART if _rounds_at_random(subject) else None
+
+
+@script_form_of(cause_of_drift)
+def _cause_of_drift(subject: Subject) -> None:
     return None
 
 

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import randomness
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, expect, no_dense_result
-from subclass_lab.cell.thrown import summarize
+from subclass_lab.cell.signals import NotRun, Skip, expect, no_dense_workflow
+from subclass_lab.cell.thrown import after_its_twin, summarize
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import expect_agreement, twin_of
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import require_a_linear_weight, require_dense_twin
+from subclass_lab.subject.traits import require_a_linear_weight, require_dense_twin, require_values
+from subclass_lab.subject.workloads import compute_on_its_value
 from subclass_lab.vocabulary.causes import TYPE_LOST
 
 PATIENCE = 120  # for the imports
@@ -23,9 +24,9 @@ Workflow = Callable[[Any, Any], dict[str, Any]]
 
 
 @InScripts.LEFT_OUT
-def imported(subject: Subject, name: str) -> Any:
+def imported(subject: Subject, name: str, may_be_packed: bool = False) -> Any:
     """Only for a subject whose cell will run."""
-    require_dense_twin(subject)
+    (require_values if may_be_packed else require_dense_twin)(subject)
     require_a_linear_weight(subject)
     if subject.info.ranks:
         raise Skip("its ranks would have to share these files and models")
@@ -35,8 +36,8 @@ def imported(subject: Subject, name: str) -> Any:
             return importlib.import_module(name)
     except ImportError as error:
         if error.name == package:
-            raise Skip(f"it needs {package}; install the extra subclass-lab[libraries]") from None
-        raise Skip(f"{package} cannot be imported: {summarize(error)[:120]}") from None
+            raise NotRun(f"it needs {package}; install the extra subclass-lab[libraries]") from None
+        raise NotRun(f"{package} cannot be imported: {summarize(error)[:120]}") from None
 
 
 def as_weight(subject: Subject, x: Tensor) -> Any:
@@ -51,6 +52,8 @@ def layers(subject: Subject, x: Tensor, y: Tensor) -> Any:
     sizes = (columns, rows), (rows, columns), (columns, rows)
     model: Any = nn.Sequential(*(nn.Linear(*size, **options) for size in sizes))
     model[0].weight, model[2].weight = as_weight(subject, x), as_weight(subject, y)
+    for layer in (model[0], model[2]) if subject.misreports else ():
+        compute_on_its_value(subject, layer)
     return model
 
 
@@ -65,8 +68,9 @@ def expect_like_plain(subject: Subject, workflow: Workflow, encodings: int = 0) 
     try:
         due = workflow(*twins)
     except Exception as error:
-        raise no_dense_result(error) from None
-    got = workflow(x, y)
+        raise no_dense_workflow(error) from None
+    with after_its_twin():
+        got = workflow(x, y)
     for name, wanted in due.items():
         computation = Computation([wanted.detach()], encodings=encodings)
         expect_agreement(subject, got[name], wanted.detach(), name, None, computation)

@@ -61,7 +61,7 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
     Why: it rebuilds each weight as ``type(w)(value, requires_grad=...)``, from a moved instance.
     Fix: take ``requires_grad`` in the constructor, and an instance with its metadata as the value.
     """
-    accelerate = imported(subject, "accelerate")
+    accelerate = imported(subject, "accelerate", may_be_packed=True)
     device, labels = _execution_device(subject), labels_of(subject, subject.make_other())
 
     def workflow(x: Any, y: Any) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def safetensors_saves(subject: Subject) -> None:
     Workaround: safetensors refuses every wrapper. Use ``subclass_lab.reducers.save_safetensors``
     and ``load_safetensors``, which write an ordinary file.
     """
-    safetensors = imported(subject, "safetensors.torch")
+    safetensors = imported(subject, "safetensors.torch", may_be_packed=True)
 
     def workflow(x: Any, y: Any) -> dict[str, Any]:
         loaded = safetensors.load(safetensors.save(models.layers(subject, x, y).state_dict()))

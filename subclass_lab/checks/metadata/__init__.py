@@ -1,5 +1,13 @@
 """What an instance reports about itself, and the state that it carries through operations."""
 
-from subclass_lab.checks.metadata import carried, constructor, differing, lineage, reported, rows  # noqa: F401
+from subclass_lab.checks.metadata import (  # noqa: F401
+    carried,
+    constructor,
+    differing,
+    factory,
+    lineage,
+    reported,
+    rows,
+)
 
 __all__ = ["carried", "reported"]

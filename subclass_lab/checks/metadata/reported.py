@@ -6,7 +6,6 @@ from subclass_lab import snapshot
 from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_on_meta, geometry_mismatch
-from subclass_lab.oracle.twins import difference
 from subclass_lab.subject.forms import FORM, RANKS, Form, maker_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.causes import Fault
@@ -49,8 +48,15 @@ def reports_its_value(subject: Subject) -> None:
     """
     if subject.misreports:
         x = subject.make()
-        problem = difference(subject, x, subject.read(x))
-        expect_none(problem, "a new instance", Fault.MISREPORTS)
+        value = subject.read(x)
+        message = (
+            f"it reports {x.dtype} {tuple(x.shape)} but holds {value.dtype} {tuple(value.shape)}"
+        )
+        expect(
+            (x.dtype, x.shape) == (value.dtype, value.shape),
+            f"a new instance: {message}",
+            Fault.MISREPORTS,
+        )
     queries = "r.shape, r.size(), r.dim(), r.numel(), r.dtype, r.device, r.element_size(), r"
     expressions = lines("""
         x

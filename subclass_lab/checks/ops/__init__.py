@@ -4,12 +4,20 @@ from typing import Any
 
 import torch
 
-from subclass_lab.cell.signals import Accepted, Skip, expect, expect_none, gathered
+from subclass_lab.cell.signals import (
+    Accepted,
+    Attempt,
+    Inconclusive,
+    Skip,
+    expect,
+    expect_none,
+    gathered,
+    settle,
+)
 from subclass_lab.checks.ops import costs, methods, shapes, sweep  # noqa: F401
 from subclass_lab.checks.ops.trials import OPERATORS
 from subclass_lab.oracle.encodings import lean_of
-from subclass_lab.oracle.programs import Twins, error_in, lines, operands, refusal_of
-from subclass_lab.oracle.tolerance import is_declared
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands, supported
 from subclass_lab.oracle.twins import twin_of
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import for_a_thousand_values, maker_of
@@ -100,6 +108,10 @@ def keyword_arguments(subject: Subject, dtype: torch.dtype) -> None:
         torch.stack([x, y], dim=-1)
         torch.addcmul(x, y, p, value=3)
         torch.addmm(p @ m, x, m, beta=2, alpha=3)
+        torch.addmm(p @ m, x, m, beta=2)
+        torch.addmm(p @ m, x, m, alpha=3)
+        F.linear(p, x, bias=p @ v)
+        F.linear(p, weight=x)
         F.linear(input=p, weight=x, bias=p @ v)
         F.gelu(x, approximate="tanh")
         F.leaky_relu(x, negative_slope=0.5)
@@ -216,8 +228,8 @@ def writes_round_without_bias(subject: Subject) -> None:
     Fix: round to the nearest step, or add uniform noise and take the floor; never truncate.
     """
     require_dense_twin(subject)
-    if not subject.dtype.is_floating_point or is_declared(subject):
-        raise Skip("it holds no floats, or declares a tolerance")
+    if not subject.dtype.is_floating_point:
+        raise Skip("it holds no floats")
     stored, due = [], []
     shape, count = for_a_thousand_values(subject)
     for variant in range(count):
@@ -229,7 +241,7 @@ def writes_round_without_bias(subject: Subject) -> None:
         due.append(value)
     got, wanted = torch.stack(stored), torch.stack(due)
     if relative_error(got, wanted) >= LOSSY_LIMIT:
-        raise Skip("its writes are off by more than rounding; see aliasing.in-place-lands")
+        raise Inconclusive("its writes are off by more than rounding; see aliasing.in-place-lands")
     message = "after `x.copy_(p)`, the errors lean one way by half of their size or more"
     expect(lean_of(got, wanted) < _MOST_LEAN, message, WRONG_WRITES)
 
@@ -310,20 +322,20 @@ def refuses_mistakes(subject: Subject) -> None:
     Why: a wrong shape that is reshaped or cut to fit turns a caller's bug into wrong numbers.
     Fix: let torch check the arguments, and store a result only once it has been computed.
     """
-    tried = 0
+    attempts: list[Attempt] = []
     for program in _MISTAKES:
         ours = operands(subject, program)
         plain = {name: twin_of(subject, tensor) for name, tensor in ours.items()}
         before = plain["x"].clone()
         if error_in(program, plain) is None:
-            continue  # no mistake at this shape
-        tried += 1
+            attempts.append((program, Skip("it is no mistake at this shape")))
+            continue
+        attempts.append((program, None))
         with gathered():
             if error_in(program, ours) is None:
                 raise Accepted(f"`{program}` was accepted; a plain tensor raises")
             expect_close(subject.read(ours["x"]), before, f"x, after `{program}` raised")
-    if not tried:
-        raise Skip("none of these is a mistake at its shape")
+    settle(attempts)
 
 
 _SPELLINGS = lines("""
@@ -347,14 +359,9 @@ def every_spelling_runs(subject: Subject) -> None:
     Why: library code spells calls in ways that your tests do not.
     Fix: do not assume that the instance is ``args[0]``, or that ``kwargs`` is empty or a dict.
     """
-    tried = 0
-    for usual, *others in (line.split(" | ") for line in _SPELLINGS):
-        if refusal_of(subject, usual):
-            continue
-        tried += 1
-        for program in others:
+    spellings = {usual: others for usual, *others in (line.split(" | ") for line in _SPELLINGS)}
+    for usual in supported(subject, spellings):
+        for program in spellings[usual]:
             error = error_in(program, operands(subject, program))
-            if error and not error.is_deliberate:
+            if error and not error.is_declined:
                 expect_none(error, f"`{usual}` works, but `{program}` raises")
-    if not tried:
-        raise Skip("it supports none of the operations")

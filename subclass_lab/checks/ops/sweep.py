@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,16 @@ from subclass_lab._torch import dispatch
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.signals import Refused, Signal, Skip, expect_none, no_dense_result, refusal
+from subclass_lab.cell.signals import (
+    Inconclusive,
+    Signal,
+    Skip,
+    expect_none,
+    no_dense_result,
+    refusal,
+    settle,
+)
+from subclass_lab.cell.thrown import after_its_twin
 from subclass_lab.checks.ops import trials
 from subclass_lab.checks.ops.trials import Trial, copy_of, instance_like, replaced
 from subclass_lab.oracle.calls import flaw_in, on_twins
@@ -33,12 +42,26 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
         raise Skip(reason)
     if _traits(op).makes_sparse and stands_for_another_tensor(subject):
         raise Skip("its conversions give the tensor that it stands for, not its own elements")
-    endings = [_attempt(subject, op, trial) for trial in trials.trials(subject, op)]
-    if None not in endings or trials.takes_few_shapes(subject):
-        endings += [_attempt(subject, op, trial) for trial in trials.fitted_trials(subject, op)]
-    if None not in endings:
-        refusals = [ending for ending in endings if isinstance(ending, Refused)]
-        raise next(iter(refusals or endings), None) or Skip("it has no sample of such a dtype")
+    tried = [(trial, _attempt(subject, op, trial)) for trial in trials.trials(subject, op)]
+    if all(ending for _, ending in tried) or trials.takes_few_shapes(subject):
+        tried += [(t, _attempt(subject, op, t)) for t in trials.fitted_trials(subject, op)]
+    for trial in _for_open_forms(subject, op, tried):
+        tried.append((trial, _attempt(subject, op, trial)))
+    settle([(t.form, ending) for t, ending in tried], "it has no sample of such a dtype")
+
+
+@InScripts.LEFT_OUT
+def _for_open_forms(
+    subject: Subject, op: Any, tried: list[tuple[Trial, Signal | None]]
+) -> Iterator[Trial]:
+    """More samples for each form in which none could tell. ``tried`` grows meanwhile."""
+    doubts = {trial.form: trial for trial, ending in tried if type(ending) is Inconclusive}
+    for form, doubtful in doubts.items():
+        more = trials.like(subject, op, doubtful)
+        while not any(t.form == form and not ending for t, ending in tried):
+            if (trial := next(more, None)) is None:
+                break
+            yield trial
 
 
 @InScripts.LEFT_OUT
@@ -79,7 +102,8 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
     except Skip as reason:
         return reason
     try:
-        got = perform(ours)
+        with after_its_twin():
+            got = perform(ours)
         operands = {n: Operand(ours[n], twins[n], before[n]) for n in range(len(ours))}
         repeat = Repeat(functools.partial(_instances, subject, trial, arguments), perform)
         how = _computation(subject, before), (), Source.SAMPLE, repeat

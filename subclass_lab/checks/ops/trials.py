@@ -15,7 +15,7 @@ from torch import Tensor
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import dispatch, opinfo
 from subclass_lab._torch.dispatch import tensors_in
-from subclass_lab.cell.signals import Skip
+from subclass_lab.cell.signals import Skip, TorchFails
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.growth import outgrows_memory
 from subclass_lab.subject.inference import is_inexact
@@ -24,6 +24,7 @@ from subclass_lab.subject.traits import trait
 
 _SAMPLES_READ = 30
 _SAMPLES_TRIED = 4
+_SECOND_TRIES = 6
 _FITTED_TRIALS = 2  # for each operand
 _LARGEST_INPUT = 20_000
 _OTHER_DTYPES = ("float64", "int64", "bool", "bfloat16", "float16", "complex64")
@@ -37,7 +38,9 @@ class _Operators(Mapping[str, Any]):
         try:
             return opinfo.operators()
         except Exception as error:
-            return {"unavailable": Skip(f"torch's OpInfos cannot be loaded: {summarize(error)}")}
+            return {
+                "unavailable": TorchFails(f"torch's OpInfos cannot be loaded: {summarize(error)}")
+            }
 
     def __getitem__(self, name: str) -> Any:
         return self._loaded[name]
@@ -92,6 +95,18 @@ def trials(subject: Subject, op: Any) -> Iterator[Trial]:
                 yield Trial(arguments, strided=True)
             elif is_main and op.inplace_variant:  # it is written apart from the function more often
                 yield Trial(arguments, "in-place")
+
+
+def like(subject: Subject, op: Any, trial: Trial) -> Iterator[Trial]:
+    """The same form on the subject's own dtype and other samples, the smallest first."""
+    if subject.dtype in opinfo.dtypes_of(op, subject.device) and isinstance(trial.wrapped, str):
+        samples = [
+            (s, sum(t.numel() for t in tensors_in(s))) for s in _samples(subject, op, subject.dtype)
+        ]
+        for sample, _ in sorted((s for s in samples if s[1] > 1), key=lambda s: s[1])[
+            :_SECOND_TRIES
+        ]:
+            yield Trial(_fitted(subject, op, sample), trial.form)
 
 
 @trait

@@ -11,7 +11,7 @@ from torch.optim import swa_utils
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, expect, refusable
+from subclass_lab.cell.signals import Inconclusive, Skip, expect, refusable
 from subclass_lab.checks.training.model import (
     STEPS,
     expect_as_plain,
@@ -19,10 +19,10 @@ from subclass_lab.checks.training.model import (
     loss_of,
     model_of,
     require_a_model,
+    share_of_the_way,
     trainable,
     weights_of,
 )
-from subclass_lab.oracle.encodings import Inconclusive
 from subclass_lab.oracle.memory import expect_flat
 from subclass_lab.oracle.twins import twin_of
 from subclass_lab.oracle.values import expect_close
@@ -88,14 +88,6 @@ def _small_steps(subject: Subject, before: torch.Tensor) -> int:
     return min(max(math.ceil(one_code / _SMALL_RATE), _FEWEST_STEPS), _MOST_STEPS)
 
 
-@InScripts.COPIED
-def _share_of_the_way(moved: torch.Tensor, due: torch.Tensor) -> tuple[float, float]:
-    """How much of ``due`` there is in ``moved``, and the standard error of that."""
-    moved, due = moved.double().flatten(), due.double().flatten()
-    share = float(moved @ due / (due @ due))
-    return share, float((moved - share * due).norm() / due.norm()) / math.sqrt(len(due))
-
-
 @check(params=(Param("optimizer", _AT_A_SMALL_RATE),), level="optional")
 def learns_at_a_small_rate(subject: Subject, optimizer: Any) -> None:
     """At a learning rate of 5e-5, the weight moves at least half as far as a plain one.
@@ -121,7 +113,7 @@ def learns_at_a_small_rate(subject: Subject, optimizer: Any) -> None:
         due.append(plain.detach() - before)
     if not torch.stack(due).any():
         raise Skip("a plain tensor of its dtype does not move either")
-    share, doubt = _share_of_the_way(torch.stack(moved), torch.stack(due))
+    share, doubt = share_of_the_way(moved, due)
     if share < 0.5 and share + 5 * doubt > 1:
         raise Inconclusive("its rounding is too noisy to tell whether it learns")
     message = f"in {steps} steps it moved {share:.0%} as far as a plain weight"

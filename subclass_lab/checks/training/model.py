@@ -4,20 +4,33 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, may_refuse, no_dense_result
+from subclass_lab.cell.signals import (
+    Inconclusive,
+    Repeated,
+    expect,
+    expect_none,
+    gathered,
+    may_refuse,
+    no_dense_workflow,
+    record,
+)
+from subclass_lab.cell.thrown import after_its_twin
 from subclass_lab.oracle.tolerance import Computation
-from subclass_lab.oracle.twins import expect_agreement, twin_of
-from subclass_lab.subject.instances import Subject
+from subclass_lab.oracle.twins import difference, twin_of
+from subclass_lab.oracle.values import mismatch
+from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.traits import require_dense_twin, require_writes, trait
 from subclass_lab.subject.workloads import Workload, workload
 from subclass_lab.subject.writes import holder
 
 STEPS = 3
+_NEAR, _FAR = 0.25, 0.5  # shares of the way; between them, lost small steps could be the cause
 # It trains a model, and returns the tensors to compare, by name.
 Loop = Callable[[Any], dict[str, Any]]
 
@@ -40,7 +53,7 @@ def _best_layer(subject: Subject) -> int:
         with may_refuse():
             if any(gradient is not None for gradient in layer.gradients()):
                 return index
-    raise Skip("no gradient flows through it")
+    raise Inconclusive("no gradient flows through it")
 
 
 @InScripts.LEFT_OUT
@@ -81,16 +94,75 @@ def require_a_model(subject: Subject) -> None:
 def expect_as_plain(subject: Subject, loop: Loop) -> None:
     """A lossy class is allowed one encoding for each step."""
     require_a_model(subject)
-    x = subject.make()
+    start, got, due = _trained(subject, loop, 0)
+    computation, open_ones = _allowing(subject, due), []
+    for name, wanted in due.items():
+        try:
+            problem = difference(subject, got[name], wanted.detach(), computation)
+        except Repeated:
+            raise
+        except Inconclusive:
+            open_ones.append(name)
+            continue
+        if not problem and _could_have_stood_still(subject, start.get(name), wanted, computation):
+            open_ones.append(name)
+            continue
+        record(name, None)
+        expect_none(problem, name)
+    if open_ones:
+        _expect_as_plain_on_average(subject, loop, open_ones)
+
+
+def _trained(subject: Subject, loop: Loop, variant: int) -> tuple[dict[str, Any], ...]:
+    """The values before, and the tensors afterwards: on an instance, and on its twin."""
+    x = subject.make(variant=variant)
     plain = model_of(subject, twin_of(subject, x))
+    start = {name: weight.detach().clone() for name, weight in weights_of(plain).items()}
     try:
         due = loop(plain)
     except Exception as error:
-        raise no_dense_result(error) from None
-    seed_torch(0)
-    got = loop(model_of(subject, x))
-    for name, wanted in due.items():
-        expect_agreement(subject, got[name], wanted.detach(), name, None, _allowing(subject, due))
+        raise no_dense_workflow(error) from None
+    seed_torch(variant)
+    model = model_of(subject, x)
+    with after_its_twin():
+        return start, loop(model), due
+
+
+@InScripts.LEFT_OUT
+def _could_have_stood_still(
+    subject: Subject, start: Tensor | None, due: Tensor, computation: Computation
+) -> bool:
+    """Whether the rounding that is allowed would hide a weight that never moved."""
+    with may_refuse(), probing():
+        if start is None or not mismatch(start, due.detach()):
+            return False
+        return not difference(subject, start, due.detach(), computation)
+    return True
+
+
+def _expect_as_plain_on_average(subject: Subject, loop: Loop, names: list[str]) -> None:
+    """Rounding that hides each element's step cancels out over a thousand of them."""
+    runs = [_trained(subject, loop, n) for n in range(1 + 1000 // math.prod(subject.shape))]
+    for name in names:
+        moved, due = [], []
+        for start, got, wanted in runs:
+            origin = start.get(name, start["the weight"])
+            moved.append(subject.read(got[name]) - origin)
+            due.append(wanted[name].detach() - origin)
+        share, doubt = share_of_the_way(moved, due)
+        is_wrong = abs(share - 1) - 5 * doubt > _FAR
+        with gathered(name):
+            if not (is_wrong or abs(share - 1) + 3 * doubt < _NEAR):
+                raise Inconclusive("its format is too coarse to tell whether it takes these steps")
+            expect(not is_wrong, f"{name} moved {share:.0%} as far as a plain one, on average")
+
+
+@InScripts.COPIED
+def share_of_the_way(moves: list[Tensor], dues: list[Tensor]) -> tuple[float, float]:
+    """How much of ``dues`` there is in ``moves``, and the standard error of that."""
+    moved, due = (torch.stack(some).cpu().double().flatten() for some in (moves, dues))
+    share = float(moved @ due / (due @ due))
+    return share, float((moved - share * due).norm() / due.norm()) / math.sqrt(len(due))
 
 
 @InScripts.LEFT_OUT

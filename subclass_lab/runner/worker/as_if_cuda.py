@@ -31,7 +31,7 @@ def as_on_cuda(
         if one.ending == "wrong" or one.mixes_devices
     ]
     if real:
-        return real[0]._replace(others=tuple(real[1:]), refused=outcome.refused)
+        return real[0]._replace(others=tuple(real[1:]), refused=outcome.refused, lines=again.lines)
     return Outcome("refused", _REFUSAL, refused=outcome.refused) if outcome.failed else outcome
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from subclass_lab import snapshot
-from subclass_lab._torch import lookup
+from subclass_lab._torch import dispatch, lookup, shell
 from subclass_lab._torch.accelerators import is_about_mixed_devices
-from subclass_lab.cell.location import is_labs
-from subclass_lab.cell.signals import LabBug, NotRun, Raised, Refused, Repeated, Skip, Violation
+from subclass_lab.cell.location import is_labs, is_users
+from subclass_lab.cell.signals import Inconclusive, LabBug, Raised, Refused, Skip, Violation
 from subclass_lab.cell.thrown import (
     RaisedAlone,
     Thrown,
@@ -20,14 +20,16 @@ from subclass_lab.cell.thrown import (
     stack_of,
     summarize,
 )
+from subclass_lab.oracle import encodings, tolerance, values
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.processes.stops import Died, RemoteError, TimedOut, stopped
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.overrides import passes_through
 from subclass_lab.vocabulary.causes import OF_GEOMETRY, Aspect, Cause, Fault
-from subclass_lab.vocabulary.outcomes import Outcome, Symptom, not_run, repeating
+from subclass_lab.vocabulary.outcomes import Outcome, Symptom, inconclusive, not_run
 
 _TORCH = str(Path(torch.__file__).parent)
+_ARITHMETIC = (encodings.__file__, tolerance.__file__, values.__file__)
 _OF_AN_ATTRIBUTE = (Aspect.MISSING, Aspect.ADDED, Aspect.VALUE)
 _OF_A_VALUE = (*OF_GEOMETRY, Aspect.NON_FINITE, Aspect.UNREADABLE, Aspect.LOST_WRITE)
 
@@ -42,11 +44,11 @@ class Describer:
         if isinstance(error, RaisedAlone) and error.__cause__:
             alone = self(error.__cause__, program)
             return alone._replace(message=f"{alone.message}; the other ranks went on")
-        if isinstance(error, NotRun):
-            return not_run(str(error))
-        if isinstance(error, Repeated):
-            return repeating(error.fault)
-        if isinstance(error, Skip | snapshot.TooLarge):
+        if isinstance(error, Inconclusive):
+            return inconclusive(str(error), error.fault)
+        if isinstance(error, snapshot.TooLarge):
+            return inconclusive(str(error))
+        if isinstance(error, Skip):
             return Outcome("skip", str(error))
         if isinstance(error, Violation):
             return self._of_violation(error, program)
@@ -83,16 +85,20 @@ class Describer:
     def _of_thrown(self, thrown: Thrown, message: str) -> Outcome:
         stack = thrown.stack
         if stack and lookup.is_gone(thrown.summary, stack[0].file):
-            return Outcome("skip", f"this torch lacks a private API that it needs: {message}")
+            return not_run(f"this torch lacks a private API that it needs: {message}")
         if thrown.hole:
-            return Outcome("skip", thrown.hole)
+            return not_run(thrown.hole)
+        if _is_the_comparisons(thrown, self.class_files):
+            if thrown.is_declined:
+                return inconclusive(f"torch cannot compare such results ({message})")
+            return Outcome("error", f"the comparison raised; please report this: {message}")
         # Without the class's name, torch's error is one cause for every subject.
         gist = thrown.gist.replace(self.subject.cls.__name__, "the class")
         seen = Outcome("raised", message, stack=stack, operator=thrown.operator, gist=gist)
         in_class = any(frame.file.startswith(self.class_files) for frame in stack)
         in_lab = bool(stack) and is_labs(stack[0].file)
-        is_stated = thrown.is_stated and stack[0].file.startswith(self.class_files)
-        if thrown.is_deliberate:
+        is_stated = self._is_stated(thrown)
+        if thrown.is_declined:
             seen = seen._replace(manner="declined")
         elif is_about_mixed_devices(thrown.summary) and not is_stated:
             seen = seen._replace(manner="accident", mixes_devices=True)
@@ -103,11 +109,34 @@ class Describer:
             seen = seen._replace(manner="unclaimed")
         elif is_stated:
             seen = seen._replace(manner="stated")
+        elif thrown.twin_runs and self._is_inside_a_handler(thrown):
+            seen = seen._replace(manner="accident")
         is_foreign = stack and not in_lab and not stack[0].file.startswith(self.class_files)
         place = (stack[0].file, stack[0].function) if is_foreign else ()
         # Of a half-built instance, each class misses another attribute first.
         symptom = Symptom(place, None, thrown.exception, re.sub("attribute '.*", "", gist))
         return seen._replace(symptom=symptom)
+
+    def _is_stated(self, thrown: Thrown) -> bool:
+        """By the class, or by an assertion of torch's that it calls, such as ``torch._check``."""
+        files = (f.file for f in thrown.stack if not dispatch.is_an_assertion(f.file, f.function))
+        return thrown.is_stated and next(files, "").startswith(self.class_files)
+
+    def _is_inside_a_handler(self, thrown: Thrown) -> bool:
+        """And raised by torch or Python: a helper of the user's may refuse for the class."""
+        own = [frame for frame in thrown.stack if frame.file.startswith(self.class_files)]
+        if not own or (thrown.is_stated and is_users(thrown.stack[0].file)):
+            return False
+        # A wrapper's __torch_function__ hands the call on, and torch may refuse any wrapper.
+        return not (
+            "__torch_function__" in own[0].function and shell.has_dispatch(self.subject.cls)
+        )
+
+
+def _is_the_comparisons(thrown: Thrown, class_files: tuple[str, ...]) -> bool:
+    """Whether it arose in the lab's arithmetic on values that it had already read."""
+    files = (f.file for f in thrown.stack if is_labs(f.file) or f.file.startswith(class_files))
+    return next(files, None) in _ARITHMETIC
 
 
 def of_ranks_apart(first: Any, others: list[Any], program: str) -> Outcome | None:
@@ -130,7 +159,7 @@ def _in_the_check(error: BaseException, cls: type) -> Outcome | None:
         return Outcome("wrong", said or "the assertion does not hold", stack=stack)
     in_torch = any(Path(frame.file).is_relative_to(_TORCH) for frame in stack)
     # Torch's C++ code and pickle leave no frame of their own.
-    from_c = isinstance(error, RuntimeError | pickle.PickleError) or Thrown.of(error).is_deliberate
+    from_c = isinstance(error, RuntimeError | pickle.PickleError) or Thrown.of(error).is_declined
     if in_torch or (from_c and not is_raised_by_a_statement(error)):
         return None
     return Outcome("error", f"the check itself raised {summarize(error)}", stack=stack)

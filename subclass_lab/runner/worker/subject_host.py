@@ -16,6 +16,7 @@ from subclass_lab._torch import accelerators, distributed, modes, simulated
 from subclass_lab.cell.ledger import Ledger, writing_to
 from subclass_lab.cell.signals import Signal, Skip, Violation
 from subclass_lab.cell.thrown import described, traceback_entries
+from subclass_lab.diagnosis.imprecision import without_amplified_rounding
 from subclass_lab.diagnosis.tracing import Tracer
 from subclass_lab.info import SubclassInfo
 from subclass_lab.processes.child import is_ctrl_c
@@ -35,7 +36,7 @@ from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
-from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Family, InfoSource, Profile
 from subclass_lab.zoo import controls, references
 
@@ -109,6 +110,9 @@ class SubjectHost:
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
         outcome = self._attempt(cell, [_mixed_in(subject.cls)] if with_mixin else [])
+        if not (cell.ranks or subject.info.ranks or cell.conduct.compiles or with_mixin):
+            again = functools.partial(self._attempt, cell)
+            outcome = without_amplified_rounding(subject, outcome, again)
         is_in_doubt = cell.conduct.repeats_as_on_cuda and outcome.ending == "pass"
         may_differ = simulated.is_registered() and not (cell.ranks or with_mixin)
         if may_differ and (outcome.failed or is_in_doubt):
@@ -155,7 +159,7 @@ class SubjectHost:
                     "error", f"the check returned a {name}; state what holds with expect()"
                 )
             elif self._subject.is_blank and ledger.has_compared:
-                ending = Outcome("skip", _BLANK)
+                ending = inconclusive(_BLANK)
         if ledger.read_apart and not (ending.failed or ledger.problems):
             ending = of_ranks_apart(*ledger.read_apart) or ending
         return ledger.summary(ending, self._class_files)
