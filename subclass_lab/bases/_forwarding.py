@@ -84,6 +84,8 @@ class ForwardingTensor(FieldedWrapper):
 
         inner = cls.compute(func, bare, kwargs or {})
         if facts.is_in_place:
+            if lead is args[0] and lead.wrapped.shape != lead.shape:
+                lead._follow_inner()  # addbmm_ resizes its target
             return args[0]
         is_view = facts.is_view
         is_simple = type(inner) is Tensor and inner.layout is _STRIDED

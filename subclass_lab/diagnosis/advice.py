@@ -157,6 +157,7 @@ ADVICE = {
     ),
     Fault.MISREPORTS: Advice(
         "it reports another shape or dtype than it holds",
+        "Torch copies and loads only the bytes, and not the scales beside them. "
         "Report the shape and dtype of the value, which takes a wrapper subclass. If showing the "
         "packed storage is by design, give a `to_dense` that returns that storage.",
     ),

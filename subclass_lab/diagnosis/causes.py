@@ -9,6 +9,7 @@ from subclass_lab.vocabulary.causes import (
     OF_GEOMETRY,
     PROTOCOLS,
     WRONG_WRITES,
+    Aspect,
     Cause,
     Fault,
 )
@@ -44,6 +45,12 @@ def only_meets_its_packing(p: Problem) -> bool:
     """A round trip or a move that leaves a packed class its bare bytes has lost the value."""
     is_a_loss = p.seen.cause and p.seen.cause.fault in (Fault.ROUND_TRIP_LOSES, Fault.MOVE_CHANGES)
     return p.profile.misreports and p.seen.aspect in OF_GEOMETRY and not (p.seen.path or is_a_loss)
+
+
+def keeps_only_its_bytes(p: Problem) -> bool:
+    """Torch copies, loads and sends the storage of a packed class, and not what unpacks it."""
+    is_of_the_value = p.seen.aspect in (*OF_GEOMETRY, Aspect.ELEMENTS) and not p.seen.path
+    return p.profile.misreports and p.is_the_classes and is_of_the_value
 
 
 def is_a_slip_of_the_check(p: Problem) -> bool:

@@ -75,6 +75,7 @@ RULES = Rules(
         (lambda p: p.faulty_override, causes.the_faulty_override),
         (lambda p: p.sign.fault in _OF_THE_HOOKS, lambda p: p.because(p.sign, stack=p.methods[:1])),
         (causes.is_inside_its_protocol, causes.the_protocol),
+        (causes.keeps_only_its_bytes, Cause(Fault.MISREPORTS)),
         (True, lambda p: p.sign),
     ),
     # What is the author to do? The mixin or a base is offered only if the cell passes with it.

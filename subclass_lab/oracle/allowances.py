@@ -107,7 +107,7 @@ def _is_not_reproducible(subject: Subject, call: Comparable, flaws: Flaws) -> Fl
         again = [_performed(call, twins), twins]
         if not mismatch(*map(subject.read_all, (again, due))):
             return flaws
-    raise Inconclusive("its result is not reproducible on plain tensors")
+    raise Skip("its result is not reproducible on plain tensors")
 
 
 def _is_rounded_on_the_way(subject: Subject, call: Comparable, flaws: Flaws) -> Flaws:

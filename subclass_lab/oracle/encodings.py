@@ -58,8 +58,8 @@ def encoded_mismatch(
     if computation.encodings <= 1 and _leans(value, due, own, error, is_nearest):
         text = f"{problem}, and the errors lean one way"
         return Mismatch(Aspect.ELEMENTS, text, allowed=Tolerance(0.0, error * peak))
-    # Several steps may add up to half of the result, but what is within one needs no more.
-    is_near = one_step <= peak / 2 and is_within_a_step(subject, value, due)
+    # Several steps may add up to half of the result, but one fine step is evidence enough.
+    is_near = one_step <= peak / 4 and is_within_a_step(subject, value, due)
     is_near = is_near and not _leans(value, due, own, error, is_nearest)
     if not (is_nearest or is_near) and step > peak / 2:
         raise Inconclusive("its format is too coarse to tell a right result from a wrong one")

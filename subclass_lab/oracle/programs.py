@@ -45,7 +45,7 @@ from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Comparable, Operand, Repeat, cause_of, twin_of
 from subclass_lab.subject.forms import Make, maker
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import require_dense_twin
+from subclass_lab.subject.traits import require_dense_twin, why_no_dense_twin
 from subclass_lab.subject.writes import holder
 from subclass_lab.vocabulary.causes import Fault
 
@@ -128,7 +128,7 @@ def ending_of(subject: Subject, program: str) -> Signal | None:
 def _refusal(subject: Subject, program: str, error: Thrown, make: Make | None = None) -> Signal:
     if not _runs_on_plain(subject, program, make):
         return Skip(f"a plain tensor refuses this too ({error.summary[:80]})")
-    error = dataclasses.replace(error, twin_runs=True)
+    error = dataclasses.replace(error, twin_runs=not why_no_dense_twin(subject))
     pass_over(error, program)
     return Refused(error, program)
 

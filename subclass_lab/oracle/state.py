@@ -103,8 +103,8 @@ def expect_preserved(
     if expect_same_state(subject, before, subject.snapshot(result), f"in {what}", ignoring):
         _expect_behaves_alike(subject, original, result, what, Fault.ROUND_TRIP_LOSES)
         if is_resolved and _doubles(original):
-            later = (subject.read(tensor + tensor) for tensor in (result, original))
-            expect_close(*later, f"`x + x` of {what}", VALUE_LOST)
+            got, due = subject.read(result + result), subject.read(original + original)
+            expect_close(got, due, f"`x + x` of {what}", VALUE_LOST)
     return result
 
 

@@ -230,6 +230,8 @@ def _leaf_mismatch(
         return None
     if not is_inexact(due):
         return problem
+    if subject.misreports:  # its bytes are copied as they are, and never encoded again
+        return problem
     is_encoded = isinstance(got, subject.cls) or computation.encodings
     if is_encoded and factory_is_off(subject):
         raise Repeated(Fault.FACTORY_IS_OFF)  # its error is no measure of what rounding does

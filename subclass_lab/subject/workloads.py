@@ -42,7 +42,7 @@ class Workload:
 
 
 def compute_on_its_value(subject: Subject, layer: Any) -> None:
-    """``F.linear`` cannot take a packed weight. Its library's own layer decodes it, as this does."""
+    """``F.linear`` cannot take a packed weight. Its library's layer decodes it, as this does."""
 
     def forward(batch: Tensor) -> Tensor:
         return F.linear(batch, subject.read(layer.weight), layer.bias)

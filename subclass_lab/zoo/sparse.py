@@ -59,7 +59,8 @@ class SparseTensor(EncodedSpecimen):
 
     @classmethod
     def can_hold(cls, dtype: torch.dtype) -> bool:
-        return not dtype.is_complex  # a conjugate view is not a window
+        # A conjugate view is not a window, and torch cannot scatter wide unsigned integers.
+        return not dtype.is_complex and (dtype.is_signed or dtype.itemsize == 1)
 
     @classmethod
     def wrap_result(cls, dense: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ def _rounds_at_random(subject: Subject) -> bool:
             x = subject.make()
             seed_torch(seed)
             values.append(subject.read(x.add_(subject.plain(), alpha=0.3)))
-        return bool(mismatch(*values))
+        return bool(mismatch(values[0], values[1]))
     return False
 
 
