@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import Inconclusive, Repeated, expect_none, gathered, may_refuse
@@ -16,7 +17,14 @@ from subclass_lab.oracle.tolerance import ONE_STEP, Computation, is_declared, ma
 from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.snapshot.geometry import is_packed
 from subclass_lab.subject.fidelity import factory_is_off
-from subclass_lab.subject.inference import identical, is_inexact, relative_error
+from subclass_lab.subject.inference import (
+    ADDITION,
+    COPYING,
+    identical,
+    is_inexact,
+    relative_error,
+    working_readers,
+)
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.replicas import replica
 from subclass_lab.subject.traits import lost_write_cause
@@ -129,6 +137,19 @@ def _problem_in(subject: Subject, operand: Operand, computation: Computation) ->
 
 
 @InScripts.LEFT_OUT
+def _is_beyond_the_reader(subject: Subject, result: Any) -> bool:
+    """It has no values, or the lab only chose a way to read it that suits other instances."""
+    instances = [x for x in dispatch.tensors_in(result) if isinstance(x, subject.cls)]
+
+    def needs_another_way(x: Tensor) -> bool:
+        parts = (part for _, part in snapshot.walk(x) if isinstance(part, Tensor))
+        return any(part.layout is not torch.strided for part in parts) or any(working_readers(x))
+
+    is_the_labs = subject.reader_name in (COPYING, ADDITION)
+    return all(x.is_meta or (is_the_labs and needs_another_way(x)) for x in instances)
+
+
+@InScripts.LEFT_OUT
 def _unreadable(error: Exception, what: str) -> Mismatch:
     thrown = Thrown.of(error)
     return Mismatch(Aspect.UNREADABLE, f"{what}: {thrown}", None, thrown)
@@ -181,7 +202,7 @@ def difference(
     try:
         values = subject.read_all(got)
     except Exception as error:
-        if any(due.is_meta for due in dispatch.tensors_in(wanted)):
+        if _is_beyond_the_reader(subject, got):
             raise
         return _unreadable(error, "its result cannot be read")
     return _difference(subject, got, values, wanted, computation)

@@ -173,3 +173,8 @@ def test_what_is_and_is_not_a_field():
 def test_nan_agrees_with_nan(cls, make):
     x, y = (scan(cls, unit=make(float("nan"))) for _ in range(2))
     assert (x + y).unit != (x + y).unit
+
+
+def test_a_wrapper_follows_a_target_that_an_in_place_operator_resizes():
+    x, left, right = WrappedTagged(torch.ones(())), torch.ones(2, 3, 4), torch.ones(2, 4, 5)
+    assert x.addbmm_(left, right).shape == x.wrapped.shape == (3, 5)

@@ -2,6 +2,7 @@ import torch
 
 from broken.registry import caught_by
 from broken.rewriting import Rewriting, without_keywords
+from on_bases import RowScaled
 from sound import Grouped, Labelled, Measured
 
 
@@ -207,3 +208,11 @@ class SplitsAndTransposesArePlain(Measured):
         if func.overloadpacket.__name__ in ("split", "transpose"):
             return func(args[0].wrapped, *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@caught_by("factory-uses-its-bits")
+class ScaleHasAHighFloor(RowScaled):
+    @staticmethod
+    def encode(dense):
+        scales = (dense.abs().amax(-1, keepdim=True) / 127).clamp(min=2**-7)
+        return {"codes": (dense / scales).round().to(torch.int8), "scales": scales}

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from broken import distributed as broken
 from broken.rewriting import Rewriting
 from lab import TESTS, judged, statuses
+from on_bases import Stochastic
 from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._torch.distributed import fsdp_can_gather
@@ -178,3 +179,18 @@ def test_a_script_starts_its_own_ranks(cls, cell, words, tmp_path):
     command, env = [sys.executable, result.repro], {"PYTHONPATH": TESTS}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert (done.returncode, words in done.stderr) == (1, True)
+
+
+class RoundsAtRandom(Rewriting):
+    rewrites = {"add_": lambda func, x, *args, **kwargs: dither(func(x, *args, **kwargs))}
+
+
+def dither(x):
+    return x.mul_(1024).add_(torch.rand_like(x)).floor_().div_(1024)
+
+
+def test_ranks_have_random_streams_of_their_own():
+    info = SubclassInfo("random", from_dense=RoundsAtRandom, atol=0.01)
+    [result] = judged(info, "ddp-keeps-replicas-equal")
+    assert (result.status, "drift apart" in result.heading) == ("fail", True)
+    assert statuses(Stochastic, "ddp-keeps-replicas-equal") == {"pass"}

@@ -84,7 +84,8 @@ def _error_on(subject: Subject, format: Fidelity, dense: Tensor) -> float:
 def _message(subject: Subject, format: Fidelity, dense: Tensor, name: str, allowed: float) -> str:
     error, dtype = _error_on(subject, format, dense), str(dense.dtype).removeprefix("torch.")
     off = f"is off by {error:.1%}" if error < float("inf") else "holds NaN or infinity"
-    return f"built from {dtype} with {name}, it {off}; {format.bits:.0f} bits allow {allowed:.1%}"
+    bound = f"the {format.bits:.0f} bits that its codes use allow {allowed:.1%}"
+    return f"built from {dtype} with {name}, it {off}; {bound}"
 
 
 def _expect_zeros(subject: Subject, format: Fidelity, dtype: torch.dtype) -> Skip | None:

@@ -1,5 +1,6 @@
 """One OpInfo against the dense result."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -102,7 +103,7 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
     except Skip as reason:
         return reason
     try:
-        with after_its_twin():
+        with _as_an_ordinary_call(op, before, twins):
             got = perform(ours)
         operands = {n: Operand(ours[n], twins[n], before[n]) for n in range(len(ours))}
         repeat = Repeat(functools.partial(_instances, subject, trial, arguments), perform)
@@ -118,6 +119,13 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
         cause = cause_of(subject, flaw.problem) or _blamed_operator(op, perform, before)
         expect_none(flaw.problem, what, cause)
     return None
+
+
+@InScripts.LEFT_OUT
+def _as_an_ordinary_call(op: Any, before: list[Tensor], twins: list[Tensor]) -> Any:
+    """Torch may rightly stop a class from resizing an operand, or from reaching past its own."""
+    resizes = any(old.shape != new.shape for old, new in zip(before, twins, strict=True))
+    return contextlib.nullcontext() if resizes or _traits(op).addresses_memory else after_its_twin()
 
 
 @InScripts.LEFT_OUT

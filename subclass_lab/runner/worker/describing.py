@@ -128,9 +128,8 @@ class Describer:
         if not own or (thrown.is_stated and is_users(thrown.stack[0].file)):
             return False
         # A wrapper's __torch_function__ hands the call on, and torch may refuse any wrapper.
-        return not (
-            "__torch_function__" in own[0].function and shell.has_dispatch(self.subject.cls)
-        )
+        only_hands_on = all("__torch_function__" in frame.function for frame in own)
+        return not (only_hands_on and shell.has_dispatch(self.subject.cls))
 
 
 def _is_the_comparisons(thrown: Thrown, class_files: tuple[str, ...]) -> bool:
