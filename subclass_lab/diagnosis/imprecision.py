@@ -33,6 +33,7 @@ class _Corrector:
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self.has_corrected = subject, False
+        self.is_as_declared = True  # each product was within the tolerance of its info
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -64,6 +65,7 @@ class _Corrector:
             return False
         repeat = Repeat(lambda: [operand.ours for operand in given.values()], perform)
         flaw = flaw_in(self._subject, of_an_operator(func, given, got, due)._replace(repeat=repeat))
+        self.is_as_declared &= flaw is None
         return flaw is None or flaw.is_mild
 
 
@@ -80,7 +82,7 @@ def _rounds_its_products(subject: Subject) -> bool:
 
 
 def _is_numeric(problem: Outcome) -> bool:
-    is_of_values = problem.aspect in (Aspect.ELEMENTS, Aspect.NON_FINITE)
+    is_of_values = problem.aspect in (Aspect.ELEMENTS, Aspect.NON_FINITE, Aspect.PRECISION)
     return problem.ending == "wrong" and is_of_values and not problem.path
 
 
@@ -100,8 +102,8 @@ def without_amplified_rounding(
     for problem in outcome.problems:
         if not _is_numeric(problem) or any(map(problem.is_like, again.problems)):
             left.append(problem)
-        elif not is_declared(subject):
-            message = problem.message + _AMPLIFIED
+        elif not (is_declared(subject) and corrector.is_as_declared):
+            message = problem.message + ("" if problem.aspect is Aspect.PRECISION else _AMPLIFIED)
             left.append(problem._replace(aspect=Aspect.PRECISION, message=message))
     if not left:
         return again

@@ -17,6 +17,7 @@ from subclass_lab.vocabulary.causes import Aspect
 _NEAREST, _ONE_STEP = 1.1, 2.5
 _BY_CHANCE = 1e-7  # how seldom unbiased errors may look biased
 _FEWEST_VALUES = 4  # that can show a bias
+_MOST_NOISE = 0.25  # of the result; where a program amplifies noise, it would excuse anything
 _AS_NOISY, _LEANING = 1.5, 0.5  # over the length of the noise; over that of the errors
 
 
@@ -92,7 +93,7 @@ def is_like_noise(value: Tensor, due: Tensor, noisy: Tensor) -> bool:
     value, due = _finite_parts(value, due)
     errors = value - due
     leanings = (abs(errors @ way) / way.norm() for way in (due, torch.ones_like(due)))
-    is_near = errors.norm() <= _AS_NOISY * noise.norm()
+    is_near = errors.norm() <= min(_AS_NOISY * noise.norm(), _MOST_NOISE * due.norm())
     return bool(is_near and all(one <= _LEANING * errors.norm() for one in leanings))
 
 

@@ -176,5 +176,5 @@ def test_nan_agrees_with_nan(cls, make):
 
 
 def test_a_wrapper_follows_a_target_that_an_in_place_operator_resizes():
-    x, left, right = WrappedTagged(torch.ones(())), torch.ones(2, 3, 4), torch.ones(2, 4, 5)
+    x, left, right = WrappedScan(torch.ones(())), torch.ones(2, 3, 4), torch.ones(2, 4, 5)
     assert x.addbmm_(left, right).shape == x.wrapped.shape == (3, 5)

@@ -227,11 +227,12 @@ def test_a_write_that_overflows_its_own_dtype_is_refused():
 
 def test_in_a_process_group_random_rounding_needs_no_shared_seed(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    start = Stochastic(torch.linspace(0.1, 1, 4).view(1, 4))
+    start = Stochastic(torch.linspace(0.1, 1, 16).view(1, 16))
+    step = (torch.arange(16) < 12).float()  # the last one keeps the scale
     replicas = start.clone(), start.clone()
     for rank, x in enumerate(replicas):
         torch.manual_seed(rank)
         for _ in range(400):  # most of which change nothing, and must not stall it
-            x.add_(torch.tensor([[1.0, 1, 1, 0]]), alpha=2e-4)
+            x.add_(step, alpha=2e-4)
     assert replicas[0].to_dense().equal(replicas[1].to_dense())
-    assert (replicas[0] - start)[0, :3].mean() == pytest.approx(0.08, rel=0.4)
+    assert (replicas[0] - start)[0, :12].mean() == pytest.approx(0.08, rel=0.4)

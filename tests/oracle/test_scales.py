@@ -14,7 +14,7 @@ from subclass_lab.cell.signals import Skip, Violation
 from subclass_lab.oracle.programs import Twins
 from subclass_lab.vocabulary.causes import Aspect
 
-PROGRAMS = {"mm": "x @ y.t()", "mul": "x * y", "add": "x + y", "sum": "x.sum(0)"}
+PROGRAMS = {"mm": "x @ y", "mul": "x * y", "add": "x + y", "sum": "x.sum(0)"}
 SPOILS = {
     "zeros": lambda result: result * 0,
     "too large": lambda result: result * 1.25,
@@ -45,14 +45,12 @@ SOUND = [
 
 
 def verdict(cls, program, dtype, scale, seed):
-    info = SubclassInfo("scaled", from_dense=cls, dtypes=[dtype], shapes=[(6, 16)])
+    info = SubclassInfo("scaled", from_dense=cls, dtypes=[dtype], shapes=[(16, 16)])
     subject = hosting(info)._subject
 
     def make(variant):
         return cls(subject.plain(variant=seed + variant) * scale)
 
-    if issubclass(cls, Coded):  # which has no views
-        program = program.replace("y.t()", "y.dequantize().t()")
     try:
         Twins(subject, make).expect(program)
     except Violation as problem:

@@ -12,9 +12,13 @@ from formats import Coded, Dithered, Nibbles, spoiling
 from lab import cells, judged, statuses
 from on_bases import Packed, RowScaled
 from sound import Labelled, Measured
-from subclass_lab import Report, SubclassInfo, authoring, check_subclass
+from subclass_lab import Report, SubclassInfo, authoring
 from subclass_lab.reports import markdown, stored
+from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.readiness import readiness_of
+from subclass_lab.runner.scheduler import Scheduler
+from subclass_lab.vocabulary.cells import Settings
 
 OPERATORS, KEYWORDS = "ops.operators[dtype=float32]", "ops.keyword-arguments[dtype=float32]"
 ENVIRONMENT = {"torch": "2.13.0", "python": "3.11", "device": "cpu"}
@@ -25,12 +29,12 @@ def rewriting(**rewrites):
 
 
 def of_lines(subject, *programs):
-    @authoring.check(level="optional")
+    @authoring.check(area="own", level="optional")
     def lines(subject):
         """These lines are right."""
         authoring.Twins(subject).expect(programs)
 
-    [result] = judged(subject, "lines", checks=[lines])
+    [result] = judged(subject, "own.lines", checks=[lines])
     return result
 
 
@@ -116,13 +120,13 @@ def test_a_coarse_format_that_takes_a_third_of_each_step_fails():
 @pytest.mark.parametrize(
     "slip",
     [
-        lambda func, x, y: None < 0,  # "'<' not supported between ..."
-        lambda func, x, y: func(x, y.reshape(-1)[:5]),
-        lambda func, x, y: torch.broadcast_shapes((2,), (3,)),  # a raise, but one of torch's
+        lambda func, x, y, **_: None < 0,  # "'<' not supported between ..."
+        lambda func, x, y, **_: x + x.reshape(-1)[:5],
+        lambda func, x, y, **_: torch.broadcast_shapes((2,), (3,)),  # a raise, but one of torch's
     ],
 )
 def test_an_error_that_the_class_did_not_mean_is_no_refusal(slip):
-    assert statuses(rewriting(div=slip), OPERATORS) == {"fail"}
+    assert statuses(rewriting(div=slip), KEYWORDS) == {"fail"}
 
 
 @pytest.mark.parametrize(
@@ -237,11 +241,15 @@ def test_where_plain_tensors_fail_too_the_report_says_so_first(monkeypatch):
 
     monkeypatch.setattr(torch, "save", no_disk)
     only = "serialization.save-round-trip[*reducer=torch]"
-    report = check_subclass(Measured, only=[only], isolate=False, strict=True)
+    [target], scheduler = targets_in(Measured), Scheduler(Settings(), isolate=False)
+    results = [r for cell in cells(only) for r in scheduler.run_one(target, CellJob(cell))]
+    report = Report(ENVIRONMENT, tuple(results))
     assert {(r.status, r.cause) for r in report.results} == {("skip", "plain tensors fail too")}
     assert str(report).startswith("Torch cannot work here")
     assert "No space left" in markdown.render(report).partition("Nothing")[0]
-    assert not report.ok
+    [passing] = judged(Measured, "interop.autocast")
+    lenient = Report(ENVIRONMENT, (*results, passing))
+    assert (lenient.exit_code, dataclasses.replace(lenient, strict=True).exit_code) == (0, 1)
 
 
 class InBytes(torch.nn.Parameter):
@@ -306,7 +314,7 @@ def test_torchs_own_way_of_rebuilding_is_torchs():
 def test_a_copy_may_resolve_the_negative_bit_but_not_drop_it(copied, status):
     class Resolves(Measured):
         def __deepcopy__(self, memo):
-            return type(self)(getattr(self.inner, copied)().clone())
+            return type(self)(getattr(self.wrapped, copied)().clone())
 
     cell = "copy.unusual-input[form=negated,reducer=torch,transport=deepcopy]"
     assert statuses(Resolves, cell) == {status}
