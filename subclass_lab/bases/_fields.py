@@ -128,6 +128,8 @@ class HasFields(ReducibleMixin):
 
     @counts_as_inherited
     def __setstate__(self: Any, stored: Any) -> None:
+        if not stored and type(self).__reduce_ex__ is Tensor.__reduce_ex__:
+            return  # torch's own pickling empties a tensor in a cycle; no part is missing by name
         cls, (attributes, slots) = type(self), map(dict, split_state(stored))
         state = attributes | slots.pop("__dict__", {})
         own_slots = shell.slot_names(cls)

@@ -210,8 +210,12 @@ class SplitsAndTransposesArePlain(Measured):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+class Quantized(RowScaled):
+    """Sound."""
+
+
 @caught_by("factory-uses-its-bits")
-class ScaleHasAHighFloor(RowScaled):
+class ScaleHasAHighFloor(Quantized):
     @staticmethod
     def encode(dense):
         scales = (dense.abs().amax(-1, keepdim=True) / 127).clamp(min=2**-7)

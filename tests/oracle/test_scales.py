@@ -14,6 +14,7 @@ from subclass_lab.cell.signals import Skip, Violation
 from subclass_lab.oracle.programs import Twins
 from subclass_lab.vocabulary.causes import Aspect
 
+pytestmark = pytest.mark.slow
 PROGRAMS = {"mm": "x @ y", "mul": "x * y", "add": "x + y", "sum": "x.sum(0)"}
 SPOILS = {
     "zeros": lambda result: result * 0,

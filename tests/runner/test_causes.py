@@ -177,7 +177,7 @@ BYTES = SubclassInfo(
 @pytest.mark.parametrize(
     ("subject", "home", "repeating"),
     [
-        (BYTES, "metadata.reports-its-value", ["ops.indexing", "module.load-state-dict[*=copy,*"]),
+        (BYTES, "metadata.reports-its-value", ["ops.indexing", "module.load-state-dict[*=plain]"]),
         (Fleeting, "parameter.wraps-an-instance", ["*round-trip[as_param=True*", "*buffer"]),
         (ReadOnly, "aliasing.in-place-lands", ["parameter.optimizer-moves-the-value[*=sgd]"]),
     ],
@@ -195,4 +195,5 @@ def test_a_run_that_leaves_out_the_broken_fact_says_so():
 
 def test_every_fault_of_a_class_has_advice():
     of_torch = {Fault.LAZY_BITS, Fault.GRAPH_BREAK}
-    assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, Fault.NOT_RUN, *of_torch}
+    no_verdict = {Fault.NOT_RUN, Fault.INCONCLUSIVE, Fault.TORCH_FAILS}
+    assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, *no_verdict, *of_torch}

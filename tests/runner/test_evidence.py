@@ -20,6 +20,7 @@ from subclass_lab.runner.readiness import readiness_of
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.vocabulary.cells import Settings
 
+pytestmark = pytest.mark.slow
 OPERATORS, KEYWORDS = "ops.operators[dtype=float32]", "ops.keyword-arguments[dtype=float32]"
 ENVIRONMENT = {"torch": "2.13.0", "python": "3.11", "device": "cpu"}
 
@@ -239,7 +240,7 @@ def test_where_plain_tensors_fail_too_the_report_says_so_first(monkeypatch):
     def no_disk(*args, **kwargs):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(torch, "save", no_disk)
+    monkeypatch.setattr(torch.serialization, "_save", no_disk)
     only = "serialization.save-round-trip[*reducer=torch]"
     [target], scheduler = targets_in(Measured), Scheduler(Settings(), isolate=False)
     results = [r for cell in cells(only) for r in scheduler.run_one(target, CellJob(cell))]
