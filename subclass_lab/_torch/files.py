@@ -66,3 +66,9 @@ def wrapper_locations(map_location: Any) -> Iterator[None]:
         yield
     finally:
         set_wrapper_locations(previous)
+
+
+def is_a_rebuilder(name: str) -> bool:
+    """Whether torch has a function of this name, for a pickle to rebuild a tensor with."""
+    homes = torch._tensor, torch._utils
+    return name.startswith("_rebuild") and any(hasattr(home, name) for home in homes)

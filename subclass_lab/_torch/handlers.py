@@ -35,10 +35,11 @@ class Interposer:
 
     def __init__(self, on_call: OnCall) -> None:
         self._on_call = on_call
-        self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # the original, and ours
+        self._replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original, and ours
 
     def __enter__(self) -> None:
         built: set[type] = set()
+        make_wrapper = dispatch.make_wrapper_subclass
 
         def on_new_class(cls: type, **options: Any) -> None:
             super(Tensor, cls).__init_subclass__(**options)  # type: ignore[arg-type, misc]
@@ -48,10 +49,11 @@ class Interposer:
             if cls not in built:  # its handler may have been assigned after the class statement
                 built.add(cls)
                 self.cover(cls)
-            return dispatch.make_wrapper_subclass(cls, *args, **options)  # type: ignore[type-var]
+            return make_wrapper(cls, *args, **options)  # type: ignore[type-var]
 
         self._replace(Tensor, "__init_subclass__", classmethod(on_new_class))
         self._replace(Tensor, "_make_wrapper_subclass", staticmethod(on_new_wrapper))
+        self._replace(dispatch, "make_wrapper_subclass", on_new_wrapper)  # which the bases call
         self.cover_all()
 
     def __exit__(self, *error: object) -> None:
@@ -78,7 +80,7 @@ class Interposer:
             if not is_ours and isinstance(getattr(member, "__func__", member), FunctionType):
                 self._replace(owner, name, self._around(name, member))
 
-    def _replace(self, owner: type, name: str, ours: Any) -> None:
+    def _replace(self, owner: Any, name: str, ours: Any) -> None:
         self._replaced[owner, name] = vars(owner).get(name, _MISSING), ours
         setattr(owner, name, ours)
 

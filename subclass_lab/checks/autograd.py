@@ -5,30 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.gradcheck import GradcheckError
 
 from subclass_lab import snapshot
-from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import dispatch, shell
+from subclass_lab._torch import shell
 from subclass_lab.cell.signals import (
     Accepted,
     Inconclusive,
     Skip,
     Violation,
     expect_none,
-    may_refuse,
     record,
     refusable,
     settle,
 )
 from subclass_lab.cell.thrown import Thrown
-from subclass_lab.oracle.operators import traits_of
-from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, supported
+from subclass_lab.oracle.programs import Twins, error_in, lines, operands, supported
+from subclass_lab.oracle.tangents import where_tangents_stop
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.forms import maker, maker_of
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin
 from subclass_lab.subject.workloads import workload
 from subclass_lab.subject.writes import WRITE, WRITES
@@ -210,44 +207,13 @@ def forward_mode(subject: Subject) -> None:
         raise Skip("it takes no part in autograd")
     programs = [f"torch.func.jvp(lambda w: {_LAYER.format('w')}, (p,), (p * 2,))"]
     programs += ["torch.func.jvp(lambda t: (t * p).sin(), (x,), (y,))"] * subject.trains
-    stops = {program: _where_tangents_stop(subject, program) for program in programs}
+    stops = {program: where_tangents_stop(subject, program) for program in programs}
     if any(stops.values()):
         for program in filter(stops.get, programs):
             record(program, stops[program])
         if all(stops.values()):
             settle(stops.items())
     Twins(subject).expect([program for program in programs if not stops[program]])
-
-
-@InScripts.LEFT_OUT
-def _where_tangents_stop(subject: Subject, program: str) -> Skip | None:
-    """If the tangent is zero, and that of plain tensors is too in a custom operator that ran."""
-    calls = []
-
-    def note(func: Any, args: Any, kwargs: Any, run: Any) -> Any:
-        if traits_of(func).is_foreign:
-            calls.append((func, subject.read_all(args), subject.read_all(kwargs)))
-        return run(args, kwargs)
-
-    with may_refuse(), probing():
-        if subject.read(run(program, operands(subject, program))[1]).any():
-            return None
-        with dispatch.Intercepting(note):
-            run(program, operands(subject, program))
-        for func, args, kwargs in calls:
-            if not _passes_tangents(func, args, kwargs):
-                return Skip(f"torch gives {func} no forward-mode derivative, on plain tensors too")
-    return None
-
-
-def _passes_tangents(func: Any, args: Any, kwargs: Any) -> bool:
-    def dual(x: Tensor) -> Tensor:
-        return forward_ad.make_dual(x, torch.randn_like(x)) if x.is_floating_point() else x
-
-    with forward_ad.dual_level():
-        results = dispatch.tensors_in(func(*dispatch.map_tensors(dual, args), **kwargs))
-        tangents = (forward_ad.unpack_dual(result).tangent for result in results)
-        return any(tangent is not None and tangent.any() for tangent in tangents)
 
 
 @check(params=(COUNTED_WRITE,), level="optional")

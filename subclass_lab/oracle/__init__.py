@@ -9,6 +9,7 @@
 ``tolerance``    how far apart two numbers may be
 ``encodings``    whether a difference is the rounding of a lossy format
 ``growth``       whether a call would exhaust memory
+``tangents``     whether a custom operator is what loses a forward-mode derivative
 ``state``        the attributes of two instances
 ``combining``    the attributes of a result, against those of operands that differ
 ``memory``       the tensors that are alive after a loop, against those before it

@@ -19,6 +19,7 @@ from subclass_lab.oracle.encodings import is_like_noise, is_within_a_step
 from subclass_lab.oracle.following import beyond_rounding
 from subclass_lab.oracle.operators import traits_of
 from subclass_lab.oracle.tolerance import (
+    NOISE_SEED,
     Computation,
     Tolerance,
     magnitude,
@@ -161,7 +162,7 @@ def _rounds_its_inputs(subject: Subject, call: Comparable, flaws: Flaws) -> Flaw
         return flaws
     if not (call.repeat and (error := subject.rounding_error(subject.dtype))):
         return flaws
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(NOISE_SEED)
 
     def rounded(ours: Tensor, _: Tensor, value: Tensor) -> Tensor:
         if isinstance(ours, subject.cls) or not value.is_floating_point() or value.dim() < 2:

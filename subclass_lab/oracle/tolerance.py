@@ -13,6 +13,7 @@ from subclass_lab.subject.inference import is_inexact
 from subclass_lab.subject.instances import Subject
 
 _ENOUGH_FOR_A_MEDIAN, _SHAKES = 4096, 4
+NOISE_SEED = 2_750_159  # with a user's usual seed, the noise would be their own data
 
 
 class Tolerance(NamedTuple):
@@ -83,7 +84,7 @@ def sensitivity(
     compute: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor], wanted: list[Tensor]
 ) -> list[float]:
     """How far each plain result moves when the last two bits of its inputs change."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(NOISE_SEED)
 
     def shaken(tensor: Tensor) -> Tensor:
         if not is_inexact(tensor):

@@ -11,7 +11,6 @@ from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import shell
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.subject.forms import for_a_thousand_values
-from subclass_lab.subject.inference import dense_values
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.traits import trait
 
@@ -44,10 +43,8 @@ class Fidelity(NamedTuple):
         return math.isfinite(self.high)
 
 
-@InScripts.LEFT_OUT
-def usual_input(subject: Subject, dtype: torch.dtype, variant: int = 0) -> Tensor:
-    shape = for_a_thousand_values(subject)[0]
-    return dense_values(shape, dtype, subject.recipe.seed + variant).to(subject.device)
+def usual_input(subject: Subject, dtype: torch.dtype) -> Tensor:
+    return subject.plain(for_a_thousand_values(subject)[0], 0, dtype)
 
 
 @InScripts.LEFT_OUT
@@ -64,6 +61,8 @@ def fidelity_of(subject: Subject, dtype: torch.dtype) -> Fidelity:
         raise Skip("its factory does not take a tensor like its own value")
     if (bits := _bits_used(instance, dense)) is None:
         raise Skip("it stores its values at their full width")
+    is_fixed = larger is not None and 0 < larger.abs().max() < _FAR_LARGER / 2 * value.abs().max()
+    bits = bits if is_fixed else max(bits, _bits_within_reach(subject, dense))
     if bits < _FEWEST_BITS:
         raise Skip("with so few bits, any error may be rounding")
     value, dense = value.cpu().double(), dense.cpu().double()
@@ -71,7 +70,7 @@ def fidelity_of(subject: Subject, dtype: torch.dtype) -> Fidelity:
     if gain and math.isfinite(gain) and not 1 / _A_CHANGE_OF_UNITS < gain < _A_CHANGE_OF_UNITS:
         raise Skip("its factory scales its input")
     low, high = (0.0 if value.min() >= 0 and value.any() else -math.inf), math.inf
-    if larger is not None and 0 < larger.abs().max() < _FAR_LARGER / 2 * value.abs().max():
+    if larger is not None and is_fixed:
         low, high = float(larger.min()), float(larger.max())
     pruned = float(((value == 0) & (dense.clamp(low, high) != 0)).double().mean())
     return Fidelity(bits, _SLACK * 2 ** (-bits / 2), low, high, _PRUNED < pruned < 1)
@@ -86,7 +85,7 @@ def _read_if_held(subject: Subject, dense: Tensor) -> Tensor | None:
 
 def _bits_used(instance: Tensor, dense: Tensor) -> float | None:
     """Of its largest part, and no more than the codes in it need: a byte may hold four bits."""
-    codes = max(snapshot.tensors_with_memory(instance).values(), key=_bytes_in, default=None)
+    codes = _codes_of(instance)
     if codes is None or codes.layout is not torch.strided:
         return None
     plain = shell.plain_alias(codes)
@@ -100,6 +99,21 @@ def _bits_used(instance: Tensor, dense: Tensor) -> float | None:
     return min(
         width, math.log2(plain.contiguous().view(_BY_WIDTH[plain.itemsize]).unique().numel())
     )
+
+
+def _bits_within_reach(subject: Subject, dense: Tensor) -> float:
+    """A scale that is far too large uses few codes on the usual values, but not on a lone one."""
+    lone = torch.zeros_like(dense)
+    lone.view(-1)[-1] = 1
+    with may_refuse(), probing():
+        codes = _codes_of(subject.wrap(lone + dense * 1e-6))
+        if codes is not None and codes.dtype is torch.int8 and codes.numel() == dense.numel():
+            return math.log2(int(codes.max()) - int(codes.min()) + 1)
+    return 0.0
+
+
+def _codes_of(instance: Tensor) -> Tensor | None:
+    return max(snapshot.tensors_with_memory(instance).values(), key=_bytes_in, default=None)
 
 
 def _bytes_in(tensor: Tensor) -> int:

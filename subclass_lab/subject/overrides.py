@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab import bases
+from subclass_lab._torch import files
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.vocabulary.causes import PROTOCOLS
 from subclass_lab.vocabulary.outcomes import Frame, Stack
@@ -74,9 +75,12 @@ def is_a_property(cls: type, frame: Frame) -> bool:
 
 
 def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
-    """Those of the methods whose override never hands over to the method of that name."""
-    found = definitions(cls, names)
-    return frozenset(name for code, name in found.items() if name not in code.co_names)
+    """Those whose override hands over neither to that method nor to torch's way of rebuilding."""
+    return frozenset(
+        name
+        for code, name in definitions(cls, names).items()
+        if name not in code.co_names and not any(map(files.is_a_rebuilder, code.co_names))
+    )
 
 
 def methods(cls: type) -> list[str]:
@@ -114,7 +118,7 @@ def passes_through(cls: type, stack: Stack) -> bool:
 
 
 @contextlib.contextmanager
-def tracing(files: tuple[str, ...], trail: list[Frame]) -> Iterator[None]:
+def tracing(paths: tuple[str, ...], trail: list[Frame]) -> Iterator[None]:
     """Append each line that runs in these files, with its function as ``name:first line``."""
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
@@ -123,7 +127,7 @@ def tracing(files: tuple[str, ...], trail: list[Frame]) -> Iterator[None]:
         return on_line
 
     previous = sys.gettrace()
-    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(files) else None)
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(paths) else None)
     try:
         yield
     finally:

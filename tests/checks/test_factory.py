@@ -45,6 +45,8 @@ LOSES_ITS_ZERO_POINT = encoding(lambda x: int8(x - x.mean(-1, keepdim=True)))
 BROKEN = {
     "small values": ScaleHasAHighFloor,
     "values near 1": LOSES_ITS_ZERO_POINT,
+    "values around -3": encoding(int8, lambda dense: dense.amax(-1, keepdim=True).abs() / 64),
+    "bits that its codes use": encoding(int8, lambda dense: dense.norm() / 64),
     "an outlier": encoding(lambda x: x.round().long().to(torch.int8), lambda _: torch.tensor(0.04)),
 }
 
@@ -58,7 +60,9 @@ def test_an_honest_format_passes(name):
 def test_a_format_that_wastes_its_bits_fails(name):
     [result] = judged(BROKEN[name], CHECK)
     assert result.status == "fail"
-    assert name == "an outlier" or name in result.message
+    assert any(
+        name.replace("an outlier", "one value of") in m for m in (result.message, *result.also)
+    )
 
 
 def test_a_scale_of_zero_is_named():

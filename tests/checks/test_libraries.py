@@ -19,7 +19,7 @@ def test_a_missing_library_is_named(monkeypatch):
 def test_a_change_in_a_library_is_not_the_classs(monkeypatch):
     monkeypatch.delattr("safetensors.torch.save")
     [result] = judged(type("New", (Measured,), {}), "safetensors-saves")
-    assert (result.status, "a plain tensor refuses this too" in result.message) == ("skip", True)
+    assert (result.status, result.cause) == ("skip", "plain tensors fail too")
 
 
 def test_where_every_wrapper_is_refused_the_report_says_what_to_use():

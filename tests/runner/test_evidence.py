@@ -231,8 +231,13 @@ def with_linear(linear):
 
 def test_a_custom_operator_has_no_forward_derivative_for_anyone():
     [result] = judged(with_linear(custom_linear), "autograd.forward-mode")
-    assert result.status in ("skip", "unsupported")
-    detaching = with_linear(lambda batch, weight: batch.detach() @ weight.t())
+    assert (result.status, "on plain tensors too" in result.message) == ("skip", True)
+
+    def beside_the_way(batch, weight):
+        custom_linear(batch, weight)
+        return batch.detach() @ weight.t()
+
+    detaching = with_linear(beside_the_way)
     assert statuses(detaching, "autograd.forward-mode") == {"fail"}
 
 
@@ -241,7 +246,7 @@ def test_where_plain_tensors_fail_too_the_report_says_so_first(monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(torch.serialization, "_save", no_disk)
-    only = "serialization.save-round-trip[*reducer=torch]"
+    only = "serialization.weights-only[*reducer=torch]"
     [target], scheduler = targets_in(Measured), Scheduler(Settings(), isolate=False)
     results = [r for cell in cells(only) for r in scheduler.run_one(target, CellJob(cell))]
     report = Report(ENVIRONMENT, tuple(results))

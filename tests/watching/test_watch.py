@@ -412,3 +412,23 @@ def test_a_large_write_is_judged_whole(spoil, due):
 
     x, step = Spoilt(torch.randn(1040, 1024)), torch.randn(1040, 1024)
     assert flagged(watched(x.add_, step)) == due
+
+
+def test_the_first_call_of_a_handler_that_was_entered_later_is_seen():
+    def program():
+        class Late(on_bases.RowScaled):
+            pass
+
+        Late.implements(torch.nn.functional.linear)(lambda batch, w: batch @ w.codes.float().T)
+        torch.nn.functional.linear(torch.randn(2, 8), Late(torch.randn(4, 8)))
+
+    assert flagged(watched(program)) == {"torch.nn.functional.linear": "fail"}
+
+
+def test_a_small_mean_is_told_from_zero_whatever_the_programs_seed():
+    class Zero(Rewriting):
+        rewrites = {"mean": lambda func, x: func(x) * 0}
+
+    torch.manual_seed(0)
+    x = Zero(torch.randn(32, 64).bfloat16())
+    assert flagged(watched(x.mean)) == {"aten.mean.default": "fail"}

@@ -32,6 +32,7 @@ _INPUTS: dict[str, Any] = {
     "values near 1": lambda dense: dense,
     "small values, as those of a real weight are": lambda dense: dense * _OF_A_WEIGHT,
     "values around 3": lambda dense: dense / 2 + 3,
+    "values around -3": lambda dense: dense / 2 - 3,
     "a row of zeros": _with_a_row_of_zeros,
 }
 
@@ -66,6 +67,8 @@ def _expect_near(subject: Subject, format: Fidelity, dtype: torch.dtype, name: s
 @InScripts.LEFT_OUT
 def _allowed(subject: Subject, format: Fidelity, dense: Tensor, name: str) -> float:
     allowed = format.allowed
+    if format.low == 0 and dense.mean() < -1:
+        raise Skip("it has no sign")
     if name.startswith("small"):
         if format.has_a_fixed_scale:
             raise Skip("its scale is fixed, so small values are not for it")

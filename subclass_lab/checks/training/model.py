@@ -24,12 +24,14 @@ from subclass_lab.cell.thrown import after_its_twin
 from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import difference, twin_of
 from subclass_lab.oracle.values import mismatch
+from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.traits import require_dense_twin, require_writes, trait
 from subclass_lab.subject.workloads import Workload, workload
 from subclass_lab.subject.writes import holder
 
 STEPS = 3
+_SMALL = 0.02
 _NEAR, _FAR = 0.25, 0.5  # shares of the way; between them, lost small steps could be the cause
 # It trains a model, and returns the tensors to compare, by name.
 Loop = Callable[[Any], dict[str, Any]]
@@ -94,7 +96,7 @@ def require_a_model(subject: Subject) -> None:
 def expect_as_plain(subject: Subject, loop: Loop) -> None:
     """A lossy class is allowed one encoding for each step."""
     require_a_model(subject)
-    start, got, due = _trained(subject, loop, 0)
+    start, got, due = _trained(subject, loop, subject.make(), 0)
     computation, open_ones = _allowing(subject, due), []
     for name, wanted in due.items():
         try:
@@ -113,16 +115,15 @@ def expect_as_plain(subject: Subject, loop: Loop) -> None:
         _expect_as_plain_on_average(subject, loop, open_ones)
 
 
-def _trained(subject: Subject, loop: Loop, variant: int) -> tuple[dict[str, Any], ...]:
+def _trained(subject: Subject, loop: Loop, x: Any, seed: int) -> tuple[dict[str, Any], ...]:
     """The values before, and the tensors afterwards: on an instance, and on its twin."""
-    x = subject.make(variant=variant)
     plain = model_of(subject, twin_of(subject, x))
     start = {name: weight.detach().clone() for name, weight in weights_of(plain).items()}
     try:
         due = loop(plain)
     except Exception as error:
         raise no_dense_workflow(error) from None
-    seed_torch(variant)
+    seed_torch(seed)
     model = model_of(subject, x)
     with after_its_twin():
         return start, loop(model), due
@@ -140,9 +141,22 @@ def _could_have_stood_still(
     return True
 
 
+@InScripts.LEFT_OUT
+def _shrinks(subject: Subject) -> bool:
+    """Whether its codes get finer with its values."""
+    with may_refuse(), probing():
+        x = subject.make()
+        due = subject.read(x) * _SMALL
+        return subject.trains and relative_error(subject.read(x.mul_(_SMALL)), due) < LOSSY_LIMIT
+    return False
+
+
 def _expect_as_plain_on_average(subject: Subject, loop: Loop, names: list[str]) -> None:
-    """Rounding that hides each element's step cancels out over a thousand of them."""
-    runs = [_trained(subject, loop, n) for n in range(1 + 1000 // math.prod(subject.shape))]
+    """From a small weight, the same steps are many codes long; and rounding cancels out."""
+    runs = []
+    for variant in range(1 + 1000 // math.prod(subject.shape)):
+        x = subject.make(variant=variant)
+        runs.append(_trained(subject, loop, x.mul_(_SMALL) if _shrinks(subject) else x, variant))
     for name in names:
         moved, due = [], []
         for start, got, wanted in runs:
@@ -150,7 +164,8 @@ def _expect_as_plain_on_average(subject: Subject, loop: Loop, names: list[str]) 
             moved.append(subject.read(got[name]) - origin)
             due.append(wanted[name].detach() - origin)
         share, doubt = share_of_the_way(moved, due)
-        is_wrong = abs(share - 1) - 5 * doubt > _FAR
+        # A step under one code may wait in a residue, where it does not show yet.
+        is_wrong = abs(share - 1) - 5 * doubt > _FAR and _shrinks(subject)
         with gathered(name):
             if not (is_wrong or abs(share - 1) + 3 * doubt < _NEAR):
                 raise Inconclusive("its format is too coarse to tell whether it takes these steps")

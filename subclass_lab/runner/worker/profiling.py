@@ -37,7 +37,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
     code = (
         overrides.class_files(cls),
         roots,
-        _replaced(subject),
+        overrides.replaced(cls, PROTOCOLS),
         shell.has_dispatch(cls),
         info.ranks,
         _most_ranks(subject),
@@ -46,17 +46,6 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         subject.misreports,
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
-
-
-def _replaced(subject: Subject) -> frozenset[str]:
-    """A ``__reduce_ex__`` that names torch's function for rebuilding leaves the work to torch."""
-    replaced = overrides.replaced(subject.cls, PROTOCOLS)
-    with may_refuse():
-        if "__reduce_ex__" in replaced:
-            rebuild = subject.make().__reduce_ex__(2)[0]
-            if not isinstance(rebuild, type) and rebuild.__module__.startswith("torch._"):
-                return replaced - {"__reduce_ex__"}
-    return replaced
 
 
 def _most_ranks(subject: Subject) -> tuple[float, str]:
