@@ -123,7 +123,10 @@ def _update_coverage(
     entry: Entry, before: set[str], catalogue: Catalogue, results: Sequence[Result]
 ) -> None:
     passed = before - {r.id for r in results} | {r.id for r in results if r.status == "pass"}
-    if passed == before and entry.text:
+    # A wide glob also matches the cells of a check that is new, whether or not they pass.
+    matched = catalogue.cells(entry.ids) - catalogue.cells(entry.excepted)
+    is_too_wide = any(r.id in matched and r.status != "pass" for r in results)
+    if passed == before and entry.text and not is_too_wide:
         return
     ids, excepted = catalogue.absent(entry.ids), catalogue.absent(entry.excepted)
     for area in dict.fromkeys(check.partition(".")[0] for check in catalogue.by_check):

@@ -45,8 +45,8 @@ LOSES_ITS_ZERO_POINT = encoding(lambda x: int8(x - x.mean(-1, keepdim=True)))
 BROKEN = {
     "small values": ScaleHasAHighFloor,
     "values near 1": LOSES_ITS_ZERO_POINT,
-    "values around -3": encoding(int8, lambda dense: dense.amax(-1, keepdim=True).abs() / 64),
-    "bits that its codes use": encoding(int8, lambda dense: dense.norm() / 64),
+    "values around -3": encoding(int8, lambda dense: dense.amax(-1, keepdim=True).abs() / 127),
+    "bits that its codes use": encoding(int8, lambda dense: dense.abs().sum() / 127),
     "an outlier": encoding(lambda x: x.round().long().to(torch.int8), lambda _: torch.tensor(0.04)),
 }
 
