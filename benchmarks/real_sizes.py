@@ -16,9 +16,10 @@ import torch
 from timing import best_times, report
 from torch import Tensor
 from torch.nn import functional as F
+from watch import Forwarded, Int8
 
 from subclass_lab import watch
-from subclass_lab.bases import EncodedTensor, ForwardingTensor
+from subclass_lab.bases import EncodedTensor
 
 ROWS, COLUMNS, SIDE = 4096, 14336, 4096
 READS: dict[str, Callable[[Any, Tensor], object]] = {
@@ -47,23 +48,6 @@ class Int4(EncodedTensor):
     def decode(packed: Tensor, scales: Tensor) -> Tensor:
         codes = torch.stack([packed // 16, packed % 16], -1).flatten(-2)
         return ((codes.to(scales.dtype) - 8) * scales).flatten(-2)
-
-
-class Int8(EncodedTensor):
-    independent_rows = True
-
-    @staticmethod
-    def encode(dense: Tensor) -> dict[str, Tensor]:
-        scales = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
-        return {"codes": (dense / scales).round().to(torch.int8), "scales": scales}
-
-    @staticmethod
-    def decode(codes: Tensor, scales: Tensor) -> Tensor:
-        return codes * scales
-
-
-class Forwarded(ForwardingTensor):
-    pass
 
 
 def memory(field: str) -> int:

@@ -368,6 +368,6 @@ def test_a_newer_operator_of_torch_is_a_regression_like_any_other(file):
 def test_a_newer_check_that_skips_is_not_lost_after_an_update(file):
     everything, ids = dict.fromkeys(IDS, "pass"), [*IDS, NEWER]
     file.accept(everything)
-    file.edit('"copy.x"', f'"copy.x", "{NEWER.partition(".")[0]}.*"')
+    file.edit('"copy.*"', f'"copy.x", "{NEWER.partition(".")[0]}.*"')
     file.accept(everything | {NEWER: "skip"}, ids)
     assert file.changes(everything | {NEWER: "skip"}, ids) == {}

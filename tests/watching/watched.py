@@ -1,0 +1,13 @@
+"""Running a program under `watch`."""
+
+from subclass_lab import watch
+
+
+def watched(program, *args, folder=None, **options):
+    with watch(repro_dir=folder) as run:
+        program(*args, **options)
+    return run.report
+
+
+def flagged(report):
+    return {r.operator: r.status for r in report.results if r.status not in ("pass", "skip")}
