@@ -23,17 +23,13 @@ from programs import edit, train
 from sound import Labelled, Measured, Sized
 from subclass_lab import watch, zoo
 from subclass_lab.results import findings
-from watched import flagged, watched
+from watched import compared, flagged, watched
 
 ZOO = [info for cls, info in zoo.subclass_db.items() if cls.__module__.startswith(zoo.__name__)]
 TRAINING = [
     *(Measured, Sized, Labelled, on_bases.RowScaled, on_bases.Stochastic),
     *(on_bases.Tagged, on_bases.WrappedTagged, zoo.LoggingTensor, zoo.NonWrapperTensor),
 ]
-
-
-def compared(report):
-    return {r.operator for r in report.results if r.status == "pass"}
 
 
 @pytest.fixture(autouse=True)

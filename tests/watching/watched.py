@@ -11,3 +11,7 @@ def watched(program, *args, folder=None, **options):
 
 def flagged(report):
     return {r.operator: r.status for r in report.results if r.status not in ("pass", "skip")}
+
+
+def compared(report):
+    return {r.operator for r in report.results if r.status == "pass"}
