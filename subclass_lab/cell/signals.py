@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn, Self
@@ -155,6 +155,17 @@ def settle(attempts: Iterable[Attempt], or_else: str = "it has nothing to try") 
         endings.append(ending)
     if None not in endings:
         raise max(filter(None, endings), key=_how_telling, default=Skip(or_else))
+
+
+@InScripts.LEFT_OUT
+def undoubted(doubts: Mapping[str, Skip | None]) -> list[str]:
+    """The lines with no doubt. The others are recorded, and end the check if none is left."""
+    for line, doubt in doubts.items():
+        if doubt:
+            record(line, doubt)
+    if all(doubts.values()):
+        settle(doubts.items())
+    return [line for line, doubt in doubts.items() if not doubt]
 
 
 def _how_telling(ending: Signal) -> tuple[bool, bool]:

@@ -15,9 +15,8 @@ from subclass_lab.cell.signals import (
     Skip,
     Violation,
     expect_none,
-    record,
     refusable,
-    settle,
+    undoubted,
 )
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, supported
@@ -208,12 +207,7 @@ def forward_mode(subject: Subject) -> None:
     programs = [f"torch.func.jvp(lambda w: {_LAYER.format('w')}, (p,), (p * 2,))"]
     programs += ["torch.func.jvp(lambda t: (t * p).sin(), (x,), (y,))"] * subject.trains
     stops = {program: where_tangents_stop(subject, program) for program in programs}
-    if any(stops.values()):
-        for program in filter(stops.get, programs):
-            record(program, stops[program])
-        if all(stops.values()):
-            settle(stops.items())
-    Twins(subject).expect([program for program in programs if not stops[program]])
+    Twins(subject).expect(undoubted(stops))
 
 
 @check(params=(COUNTED_WRITE,), level="optional")

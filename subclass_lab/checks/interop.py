@@ -12,6 +12,7 @@ from torch.overrides import BaseTorchFunctionMode
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.cell.signals import (
     Accepted,
+    Attempt,
     Inconclusive,
     Refused,
     Skip,
@@ -147,7 +148,7 @@ def nests(subject: Subject, position: str) -> None:
             torch.manual_seed(subject.recipe.seed)  # as for the usual instance
             return subject.recipe.build(WrapperControl(subject.recipe.dense()))
 
-    attempts: list[tuple[str, Any]] = []
+    attempts: list[Attempt] = []
     for program in ("x * 2", "x + x", "x.sum(0)", "x.clone()", "x.mul_(2); x"):
         try:
             x = make()

@@ -16,10 +16,7 @@ RULES = Rules(
     sign=(
         (lambda p: p.seen.has_stopped, causes.where_it_stopped),
         (lambda p: p.seen.aspect is Aspect.PRECISION, Cause(Fault.IMPRECISE)),
-        (
-            causes.only_meets_its_packing,
-            Cause(Fault.MISREPORTS),
-        ),
+        (causes.only_meets_its_packing, Cause(Fault.MISREPORTS)),
         (lambda p: p.seen.cause, lambda p: p.seen.cause),  # the check has said
         (lambda p: not p.seen.gist or p.seen.manner == "forbidden", causes.the_check),
         (

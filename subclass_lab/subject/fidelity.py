@@ -89,7 +89,7 @@ def _bits_used(instance: Tensor, dense: Tensor) -> float | None:
     if codes is None or codes.layout is not torch.strided:
         return None
     plain = shell.plain_alias(codes)
-    width = 8 * _bytes_in(plain) / dense.numel()
+    width = 8 * plain.nbytes / dense.numel()
     if width >= 8 * dense.itemsize or plain.itemsize not in _BY_WIDTH or plain.is_complex():
         return None
     if plain.is_floating_point() and plain.itemsize >= dense.itemsize:
@@ -118,7 +118,7 @@ def _codes_of(instance: Tensor) -> Tensor | None:
 
 def _bytes_in(tensor: Tensor) -> int:
     plain = shell.plain_alias(tensor)
-    return plain.numel() * plain.itemsize
+    return plain.numel() * plain.itemsize  # a sparse one has no nbytes
 
 
 @InScripts.COPIED
@@ -127,6 +127,11 @@ def error_of(value: Tensor, dense: Tensor, low: float, high: float, prunes: bool
     value, due = value.cpu().double(), dense.cpu().double().clamp(low, high)
     errors = (value - due).where(value != 0, 0) if prunes and value.any() else value - due
     return float((errors.norm() / due.norm()).nan_to_num(math.inf, math.inf))
+
+
+def error_on(subject: Subject, format: Fidelity, dense: Tensor) -> float:
+    value = subject.read(subject.wrap(dense.clone()))
+    return error_of(value, dense, format.low, format.high, format.prunes)
 
 
 @InScripts.LEFT_OUT
@@ -141,7 +146,6 @@ def factory_is_off(subject: Subject) -> bool:
     """Whether it is so on the usual values, so that its error is no measure of its rounding."""
     with may_refuse():
         dense = usual_input(subject, subject.recipe.dtype)
-        _, allowed, low, high, prunes = fidelity_of(subject, dense.dtype)
-        error = error_of(subject.read(subject.wrap(dense.clone())), dense, low, high, prunes)
-        return error > allowed + declared_error(subject, dense)
+        format = fidelity_of(subject, dense.dtype)
+        return error_on(subject, format, dense) > format.allowed + declared_error(subject, dense)
     return False

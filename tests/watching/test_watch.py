@@ -23,18 +23,13 @@ from programs import edit, train
 from sound import Labelled, Measured, Sized
 from subclass_lab import watch, zoo
 from subclass_lab.results import findings
-from watched import compared, flagged, watched
+from watched import compared, flagged, scripts_stay_here, watched  # noqa: F401
 
 ZOO = [info for cls, info in zoo.subclass_db.items() if cls.__module__.startswith(zoo.__name__)]
 TRAINING = [
     *(Measured, Sized, Labelled, on_bases.RowScaled, on_bases.Stochastic),
     *(on_bases.Tagged, on_bases.WrappedTagged, zoo.LoggingTensor, zoo.NonWrapperTensor),
 ]
-
-
-@pytest.fixture(autouse=True)
-def scripts_stay_here(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
 @pytest.mark.parametrize("cls", TRAINING, ids=lambda cls: cls.__name__)

@@ -10,7 +10,7 @@ import torch
 import on_bases
 from broken.rewriting import Rewriting
 from sound import Measured
-from watched import compared, flagged, watched
+from watched import compared, flagged, scripts_stay_here, watched  # noqa: F401
 
 
 def test_no_operator_is_passed_over_for_a_part_of_its_name():

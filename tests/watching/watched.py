@@ -1,6 +1,13 @@
 """Running a program under `watch`."""
 
+import pytest
+
 from subclass_lab import watch
+
+
+@pytest.fixture(autouse=True)
+def scripts_stay_here(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
 def watched(program, *args, folder=None, **options):

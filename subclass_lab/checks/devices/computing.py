@@ -15,10 +15,10 @@ from subclass_lab.cell.signals import (
     Skip,
     Violation,
     expect,
-    record,
     refusable,
     refusal,
     settle,
+    undoubted,
 )
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.devices.places import DIRECTION, expect_on, made_on
@@ -104,13 +104,7 @@ _UNCOMPARED = lines("""
 @InScripts.LEFT_OUT
 def _sound_here(subject: Subject, programs: Iterable[str], backward: bool = False) -> list[str]:
     """Those that are right on the subject's own device. The other areas report the rest."""
-    doubts = {program: _doubt_here(subject, program, backward) for program in programs}
-    for program, doubt in doubts.items():
-        if doubt:
-            record(program, doubt)
-    if all(doubts.values()):
-        settle(doubts.items())
-    return [program for program, doubt in doubts.items() if not doubt]
+    return undoubted({program: _doubt_here(subject, program, backward) for program in programs})
 
 
 def _doubt_here(subject: Subject, program: str, backward: bool) -> Skip | None:

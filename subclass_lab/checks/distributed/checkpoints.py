@@ -74,11 +74,7 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
 
     require_writes(subject)
     rank, (saved, loaded) = dist.get_rank(), route
-    shape = (
-        steps.usual_shape(subject, True)
-        if route == ("whole", "whole")
-        else steps.usual_shape(subject)
-    )
+    shape = steps.usual_shape(subject, may_be_packed=route == ("whole", "whole"))
     x, y = subject.make_variant(shape, 0), subject.make_variant(shape, 1)
     due, other = subject.read(x).contiguous(), subject.read(y).contiguous()
     two, three = DeviceMesh(subject.device.type, [0, 1]), steps.mesh_of(subject)

@@ -21,7 +21,7 @@ def ddp_syncs_at_the_start(subject: Subject) -> None:
     Fix: let `copy_` into a detached weight land, and encode a value in one way on every rank.
     """
     require_writes(subject)
-    shape = steps.weight_shape(subject, None, True)
+    shape = steps.weight_shape(subject, None, may_be_packed=True)
     x = subject.make_variant(shape, dist.get_rank())
     layer = steps.linear_layer(subject, x, subject.trains)
     cause = steps.collective_cause(subject)
@@ -38,7 +38,7 @@ def ddp_leaves_frozen_weights(subject: Subject) -> None:
     Why: a weight that is encoded again on some ranks makes each replica another model.
     Fix: let a decoded value encode to the same again.
     """
-    shape = steps.weight_shape(subject, None, True)
+    shape = steps.weight_shape(subject, None, may_be_packed=True)
     weights = [subject.make_variant(shape, n) for n in range(2)]
     values = [subject.read(x) for x in weights]
     model = nn.Sequential(*(steps.linear_layer(subject, x, False) for x in weights))
@@ -54,7 +54,7 @@ def ddp_keeps_replicas_equal(subject: Subject) -> None:
     Why: replicas that drift give each rank another model, and no error says so.
     Fix: let the averaged gradient land in `.grad`, and take a step in one way on every rank.
     """
-    shape = steps.weight_shape(subject, None, True)
+    shape = steps.weight_shape(subject, None, may_be_packed=True)
     layer, alone = (
         steps.linear_layer(subject, subject.make_variant(shape, 0), subject.trains)
         for _ in range(2)

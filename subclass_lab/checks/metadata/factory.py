@@ -10,7 +10,7 @@ from subclass_lab.cell.signals import Skip, expect, settle
 from subclass_lab.subject.fidelity import (
     Fidelity,
     declared_error,
-    error_of,
+    error_on,
     fidelity_of,
     usual_input,
 )
@@ -20,6 +20,7 @@ from subclass_lab.vocabulary.checks import Param, check
 
 _DTYPE = Param("dtype", {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")})
 _OF_A_WEIGHT, _OUTLIER = 0.02, 50
+_SMALL = "small values, as those of a real weight are"
 _AS_GOOD = 3  # the error on small values, over that on the usual ones
 
 
@@ -30,7 +31,7 @@ def _with_a_row_of_zeros(dense: Tensor) -> Tensor:
 
 _INPUTS: dict[str, Any] = {
     "values near 1": lambda dense: dense,
-    "small values, as those of a real weight are": lambda dense: dense * _OF_A_WEIGHT,
+    _SMALL: lambda dense: dense * _OF_A_WEIGHT,
     "values around 3": lambda dense: dense / 2 + 3,
     "values around -3": lambda dense: dense / 2 - 3,
     "a row of zeros": _with_a_row_of_zeros,
@@ -56,11 +57,10 @@ def _expect_near(subject: Subject, format: Fidelity, dtype: torch.dtype, name: s
     dense = _INPUTS[name](usual_input(subject, dtype))
     try:
         allowed = _allowed(subject, format, dense, name)
-        value = subject.read(subject.wrap(dense.clone()))
+        error = error_on(subject, format, dense)
     except Skip as reason:
         return reason
-    error = error_of(value, dense, format.low, format.high, format.prunes)
-    expect(error <= allowed, _message(subject, format, dense, name, allowed), Fault.FACTORY_IS_OFF)
+    expect(error <= allowed, _message(format, dtype, name, error, allowed), Fault.FACTORY_IS_OFF)
     return None
 
 
@@ -69,26 +69,20 @@ def _allowed(subject: Subject, format: Fidelity, dense: Tensor, name: str) -> fl
     allowed = format.allowed
     if format.low == 0 and dense.mean() < -1:
         raise Skip("it has no sign")
-    if name.startswith("small"):
+    if name == _SMALL:
         if format.has_a_fixed_scale:
             raise Skip("its scale is fixed, so small values are not for it")
         allowed = min(
-            allowed, _AS_GOOD * _error_on(subject, format, usual_input(subject, dense.dtype))
+            allowed, _AS_GOOD * error_on(subject, format, usual_input(subject, dense.dtype))
         )
     return allowed + declared_error(subject, dense)
 
 
-def _error_on(subject: Subject, format: Fidelity, dense: Tensor) -> float:
-    value = subject.read(subject.wrap(dense.clone()))
-    return error_of(value, dense, format.low, format.high, format.prunes)
-
-
 @InScripts.LEFT_OUT
-def _message(subject: Subject, format: Fidelity, dense: Tensor, name: str, allowed: float) -> str:
-    error, dtype = _error_on(subject, format, dense), str(dense.dtype).removeprefix("torch.")
+def _message(format: Fidelity, dtype: torch.dtype, name: str, error: float, allowed: float) -> str:
     off = f"is off by {error:.1%}" if error < float("inf") else "holds NaN or infinity"
     bound = f"the {format.bits:.0f} bits that its codes use allow {allowed:.1%}"
-    return f"built from {dtype} with {name}, it {off}; {bound}"
+    return f"built from {str(dtype).removeprefix('torch.')} with {name}, it {off}; {bound}"
 
 
 def _expect_zeros(subject: Subject, format: Fidelity, dtype: torch.dtype) -> Skip | None:

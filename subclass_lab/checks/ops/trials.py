@@ -100,13 +100,13 @@ def trials(subject: Subject, op: Any) -> Iterator[Trial]:
 def like(subject: Subject, op: Any, trial: Trial) -> Iterator[Trial]:
     """The same form on the subject's own dtype and other samples, the smallest first."""
     if subject.dtype in opinfo.dtypes_of(op, subject.device) and isinstance(trial.wrapped, str):
-        samples = [
-            (s, sum(t.numel() for t in tensors_in(s))) for s in _samples(subject, op, subject.dtype)
-        ]
-        for sample, _ in sorted((s for s in samples if s[1] > 1), key=lambda s: s[1])[
-            :_SECOND_TRIES
-        ]:
+        samples = [s for s in _samples(subject, op, subject.dtype) if _elements_in(s) > 1]
+        for sample in sorted(samples, key=_elements_in)[:_SECOND_TRIES]:
             yield Trial(_fitted(subject, op, sample), trial.form)
+
+
+def _elements_in(sample: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(sample))
 
 
 @trait
@@ -178,7 +178,7 @@ def _samples(subject: Subject, op: Any, dtype: torch.dtype) -> list[Any]:
         for sample in itertools.islice(samples, None if subject.thorough else _SAMPLES_READ):
             arguments = sample.input, tuple(sample.args), dict(sample.kwargs)
             tensors = tensors_in(arguments)
-            is_small = subject.thorough or sum(t.numel() for t in tensors) <= _LARGEST_INPUT
+            is_small = subject.thorough or _elements_in(tensors) <= _LARGEST_INPUT
             if tensors and is_small and all(t.layout is torch.strided for t in tensors):
                 found.append(arguments)
             elif not is_small and (too_large := too_large + 1) == _SAMPLES_TRIED and found:

@@ -142,9 +142,10 @@ def _could_have_stood_still(
 
 
 @InScripts.LEFT_OUT
+@trait
 def _shrinks(subject: Subject) -> bool:
     """Whether its codes get finer with its values."""
-    with may_refuse(), probing():
+    with may_refuse():
         x = subject.make()
         due = subject.read(x) * _SMALL
         return subject.trains and relative_error(subject.read(x.mul_(_SMALL)), due) < LOSSY_LIMIT
