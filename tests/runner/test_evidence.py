@@ -118,6 +118,19 @@ def test_a_coarse_format_that_takes_a_third_of_each_step_fails():
     assert statuses(info, "training.loss-falls[optimizer=sgd]") == {"fail"}
 
 
+def test_a_coarse_format_that_turns_small_weights_into_nan_fails():
+    class Underflows(NoisyNibbles):
+        @classmethod
+        def compute(cls, func, args, kwargs):
+            if func is torch.ops.aten.add_.Tensor and args[0].abs().max() < 0.2:
+                return args[0].fill_(float("nan"))
+            return func(*args, **kwargs)
+
+    info = SubclassInfo("underflows", from_dense=Underflows, autograd="leaf")
+    [result] = judged(info, "training.loss-falls[optimizer=sgd]")
+    assert (result.status, "NaN" in result.message) == ("fail", True)
+
+
 @pytest.mark.parametrize(
     "slip",
     [

@@ -164,6 +164,8 @@ def _expect_as_plain_on_average(subject: Subject, loop: Loop, names: list[str]) 
             origin = start.get(name, start["the weight"])
             moved.append(subject.read(got[name]) - origin)
             due.append(wanted[name].detach() - origin)
+        if torch.stack(due).isfinite().all():  # NaN is neither near nor far, and would be a doubt
+            expect(torch.stack(moved).isfinite().all(), f"{name} holds NaN or infinity")
         share, doubt = share_of_the_way(moved, due)
         # A step under one code may wait in a residue, where it does not show yet.
         is_wrong = abs(share - 1) - 5 * doubt > _FAR and _shrinks(subject)
