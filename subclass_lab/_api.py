@@ -27,6 +27,7 @@ def check_subclass(
     update_baseline: bool = False,
     repro_dir: str | os.PathLike[str] | None = None,
     require: str | Iterable[str] | None = None,
+    min_coverage: float | None = None,
 ) -> Report:
     """Run the checks, each subject in a worker of its own.
 
@@ -38,7 +39,8 @@ def check_subclass(
     """
     _require_positive(timeout=timeout, jobs=jobs)
     settings = Settings(str(device), seed, timeout, thorough)
-    run = Run(settings, jobs, strict, repro_dir, baseline, update_baseline, require=require)
+    files = repro_dir, baseline, update_baseline
+    run = Run(settings, jobs, strict, *files, require=require, min_coverage=min_coverage)
     plan = plan_for_objects(targets_in(subject), Selection.of(only, skip, checks), settings)
     return _if_complete(run.check(plan))
 

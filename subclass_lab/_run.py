@@ -13,7 +13,9 @@ from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
 from subclass_lab.results import BUILD_ID, LabError, Report, Result, printable
 from subclass_lab.runner import scripts
-from subclass_lab.runner.jobs import CellJob, NotesJob, SearchJob
+from subclass_lab.runner.cell_jobs import CellJob
+from subclass_lab.runner.code_coverage import code_coverage, has_source
+from subclass_lab.runner.jobs import NotesJob, SearchJob
 from subclass_lab.runner.plan import Plan, Target, distinct_names
 from subclass_lab.runner.readiness import readiness_of
 from subclass_lab.runner.scheduler import Job, Scheduler
@@ -22,6 +24,7 @@ from subclass_lab.vocabulary.cells import Settings
 from subclass_lab.vocabulary.workflows import workflows_named
 
 _IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
+_NO_SOURCE = "its class has no source file; move it into a .py file, or drop --min-coverage"
 
 
 @dataclass
@@ -36,12 +39,17 @@ class Run:
     updates_baseline: bool = False
     in_process: bool = False
     require: str | Iterable[str] | None = None
+    min_coverage: float | None = None
 
     def __post_init__(self) -> None:
         try:
             self._required = workflows_named(self.require)
         except ValueError as error:
             raise LabError(str(error)) from None
+        if self.min_coverage is not None and not 0 <= self.min_coverage <= 100:
+            raise LabError(
+                f"the least coverage is a percentage, from 0 to 100; got {self.min_coverage:g}"
+            )
         if self.updates_baseline and not self.baseline_path:
             raise LabError("there is no baseline to update; name its file with --baseline")
         path = self.baseline_path
@@ -56,13 +64,15 @@ class Run:
 
             simulated_device()
         scheduler = Scheduler(self.settings, not self.in_process, on_progress)
-        cells: list[Job] = [*map(CellJob, plan.cells), NotesJob()]
-        scheduler.run(dict.fromkeys(plan.targets, cells), self.workers)
-        catalogue = Catalogue(plan.every_id)
+        earlier = functools.partial(comparing.passed_handlers, self._baseline, plan.environment)
+        cells: list[Job] = [*(CellJob(cell, plan.selection, earlier) for cell in plan.cells)]
+        scheduler.run(dict.fromkeys(plan.targets, [*cells, NotesJob()]), self.workers)
+        ran = sorted({cell_id for target in plan.targets for cell_id in target.results})
+        catalogue = Catalogue([*plan.every_id, *ran])
         stale = {t: _with_expected_failures(t, plan, catalogue) for t in plan.targets}
         if self.repro_dir and not scheduler.is_cancelled:
             scheduler.on_progress = bool
-            jobs = {t: ScriptJob.for_findings(t.results.values(), plan.cells) for t in plan.targets}
+            jobs = {t: ScriptJob.for_findings(t) for t in plan.targets}
             scheduler.run(jobs, self.workers)
         report = self._report(plan, not scheduler.is_cancelled)
         report = dataclasses.replace(
@@ -70,7 +80,13 @@ class Run:
             stale={target.name: globs for target, globs in stale.items() if globs},
             readiness=readiness_of(report.results, plan.every_id),
             required=self._required,
+            configurations={
+                target.name: list(target.profile.configurations)
+                for target in plan.targets
+                if target.profile and target.profile.configurations
+            },
         )
+        report = self._with_coverage(report, plan)
         if self._baseline is None:
             return report
         compared = comparing.compared(report, self._baseline, catalogue)
@@ -93,6 +109,23 @@ class Run:
         report = self._report(plan, not scheduler.is_cancelled)
         searches = {t.name: job.tally._asdict() for t, job in jobs.items() if t.profile}
         return dataclasses.replace(report, searches=searches)
+
+    def _with_coverage(self, report: Report, plan: Plan) -> Report:
+        measured, errors = {}, []
+        for target in (target for target in plan.targets if target.functions):
+            if has_source(target.functions):
+                measured[target.name] = code_coverage(
+                    target.functions, target.lines, target.results
+                )
+            elif self.min_coverage is not None:
+                said = f"the coverage of {target.name} cannot be measured: {_NO_SOURCE}"
+                errors.append(Result(target.name, BUILD_ID, "setup", "error", message=said))
+        return dataclasses.replace(
+            report,
+            results=(*report.results, *errors),
+            code_coverage={name: one for name, one in measured.items() if one["lines"]},
+            min_coverage=self.min_coverage,
+        )
 
     def _is_baselined(self, name: str) -> bool:
         entries = self._baseline.entries if self._baseline else []
@@ -121,7 +154,9 @@ class Run:
 def _with_expected_failures(target: Target, plan: Plan, catalogue: Catalogue) -> list[str]:
     """Put its results in order, and mark the expected failures. Returns those that now pass."""
     reasons = target.profile.expected_failures if target.profile else {}
-    ran = [target.results[cell.id] for cell in plan.cells if cell.id in target.results]
+    place = {cell.id: position for position, cell in enumerate(plan.cells)}
+    ran = list(target.results.values())
+    ran.sort(key=lambda result: place.get(result.id, place.get(result.id.partition("[")[0], 0)))
     try:
         expected.require_cells(target.name, reasons, catalogue)
     except LabError as error:

@@ -142,6 +142,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @click.option("--skip", multiple=True, metavar="AREA_OR_CHECK[,...]", help="Leave these out.")
 @_checks
 @click.option("--require", multiple=True, metavar="WORKFLOW[,...]", help="Fail unless these work.")
+@click.option("--min-coverage", type=float, metavar="PERCENT", help="Fail if less of a class ran.")
 @_file("--baseline", help="Fail only on what differs from this file.")
 @click.option("--update-baseline", is_flag=True, help="Accept this run's results into it.")
 @_json
@@ -175,7 +176,7 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
     with _without_traceback():
         _require_writable(options)
         names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb", "require"
-        run = Run(settings, *(options[name] for name in names))
+        run = Run(settings, *(options[name] for name in names), options["min_coverage"])
         with terminal.Progress(hidden=options["pdb"]) as progress:
             selection = _selection(options["only"], options["skip"], options["checks"])
             plan = plan_for_names(targets, selection, settings)

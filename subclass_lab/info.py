@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from subclass_lab.results import Kind
 from subclass_lab.vocabulary.areas import problem_with_ranks
+from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, are_too_many
 
 if TYPE_CHECKING:
     import torch
@@ -60,13 +64,15 @@ class SubclassInfo:
         has_dense_twin: False if its operations are not those of a plain tensor of its value.
         ranks: for a class that is itself distributed. Its cells run in this many processes, which
             have joined the default process group before ``setup`` runs.
+        options: keywords of the factory, each with its values, the default first. Without it,
+            the lab varies what it can read from the factory's signature.
     """
 
     name: str
-    create_fn: Callable[[tuple[int, ...]], torch.Tensor] | None = None
+    create_fn: Callable[..., torch.Tensor] | None = None
     closed_under_ops: bool = True
     _: KW_ONLY
-    from_dense: Callable[[torch.Tensor], torch.Tensor] | None = None
+    from_dense: Callable[..., torch.Tensor] | None = None
     to_dense: Callable[[Any], torch.Tensor] | None = None
     shapes: Sequence[Sequence[int]] | None = None
     dtypes: Sequence[torch.dtype] | None = None
@@ -83,6 +89,7 @@ class SubclassInfo:
     has_values: bool | None = None
     has_dense_twin: bool | None = None
     ranks: int | None = None
+    options: Mapping[str, Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
@@ -114,8 +121,11 @@ class SubclassInfo:
         self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]")
         self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
+        self._freeze_options()
         if self.from_dense:
-            derived = _OnRandomValues(self.from_dense, self.dtypes[0] if self.dtypes else None)
+            usual = {name: values[0] for name, values in (self.options or {}).items()}
+            factory = functools.partial(self.from_dense, **usual) if usual else self.from_dense
+            derived = _OnRandomValues(factory, self.dtypes[0] if self.dtypes else None)
             object.__setattr__(self, "create_fn", derived)
         reasons = self.expected_failures
         valid = isinstance(reasons, Mapping) and all(map(_is_text, reasons))
@@ -130,6 +140,31 @@ class SubclassInfo:
         if not holds:
             raise error(f"SubclassInfo: {name} must be {expected}, got {getattr(self, name)!r}")
 
+    def _freeze_options(self) -> None:
+        if self.options is None:
+            return
+        is_a_dict = isinstance(self.options, Mapping) and all(map(_is_text, self.options))
+        self._require("options", is_a_dict, 'a dict such as {"group_size": [32, 16]}')
+        frozen, start = {}, f"SubclassInfo {self.name!r}: the option"
+        for name, values in self.options.items():
+            if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+                raise TypeError(f"{start} {name!r} needs a list of values, got {values!r}")
+            is_unordered = isinstance(values, set | frozenset)
+            if is_unordered or not (listed := tuple(values)):
+                what = "a set, which has no first value" if is_unordered else "no values"
+                raise ValueError(f"{start} {name!r} has {what}; list them, the default first")
+            if problem := _problem_with_keyword(self.from_dense or self.create_fn, name):
+                raise ValueError(f"{start} {name!r} is no keyword of its factory: {problem}")
+            frozen[name] = listed
+        if are_too_many([len(values) for values in frozen.values()]):
+            longest = sorted(frozen, key=lambda name: -len(frozen[name]))[:2]
+            counts = " and ".join(f"{name} ({len(frozen[name])} values)" for name in longest)
+            raise ValueError(
+                f"{start}s take more than {MOST_CONFIGURATIONS} configurations to pair. List "
+                f"fewer values of {counts}, or split them between several infos"
+            )
+        object.__setattr__(self, "options", frozen)
+
     def _freeze(self, name: str, is_item: Callable[[Any], bool], expected: str) -> None:
         value = getattr(self, name)
         optional = name != "ignore"
@@ -140,6 +175,16 @@ class SubclassInfo:
         self._require(name, all(map(is_item, items)), expected)
         self._require(name, bool(items) or not optional, expected, ValueError)
         object.__setattr__(self, name, tuple(map(tuple, items)) if name == "shapes" else items)
+
+
+def _problem_with_keyword(factory: Any, name: str) -> str | None:
+    with contextlib.suppress(ValueError):  # a builtin has no signature
+        signature = inspect.signature(factory)
+        try:
+            signature.bind_partial(None, **{name: None})
+        except TypeError:
+            return f"after its input, that takes {', '.join([*signature.parameters][1:]) or 'none'}"
+    return None
 
 
 def _is_shape(value: Any) -> bool:

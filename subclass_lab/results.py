@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,6 +64,8 @@ class Result:
         refused: the operators that the class refused in this cell, whatever its status.
         compared: how many of the lines that it tried were compared; ``untested`` has the rest.
         also: the messages of the class's other problems in this cell.
+        configuration: the options that the factory was called with, if it has any.
+        configurations: for a finding, all in which it was seen.
     """
 
     subject: str
@@ -89,6 +92,8 @@ class Result:
     compared: int = 0
     untested: tuple[UntestedLine, ...] = ()
     also: tuple[str, ...] = ()
+    configuration: str | None = None
+    configurations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,10 @@ class Report:
         searches: by subject, how many programs and steps ``fuzz`` ran.
         readiness: by subject and workflow, its ``status`` and the operators that it ``needs``.
         required: the workflows that must work, or the run fails.
+        code_coverage: by subject, how many ``lines`` its own code has, how many ``ran``, and
+            what is ``unreached``.
+        min_coverage: the percentage of those lines that must run.
+        configurations: by subject, those that were tried.
     """
 
     environment: Mapping[str, str]
@@ -115,6 +124,9 @@ class Report:
     searches: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     readiness: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
     required: Sequence[str] = ()
+    code_coverage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    min_coverage: float | None = None
+    configurations: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def failures(self) -> tuple[Result, ...]:
@@ -157,6 +169,7 @@ class Report:
         lines = torch_failures(self)
         lines += [f"{name}: {note}" for name, notes in self.notes.items() for note in notes]
         lines += [f"{name}: {searched(counts)}" for name, counts in self.searches.items()]
+        lines += [f"{name}: {coverage_text(one)}" for name, one in self.code_coverage.items()]
         for finding in findings(self.results):
             lines += ["", _title(finding), textwrap.indent(explain(finding[0]), "  ")]
         for name, globs in self.stale.items():
@@ -176,13 +189,27 @@ class Report:
 
 
 def unmet(report: Report) -> list[tuple[str, str]]:
-    """Each subject that a required workflow does not work for, with a sentence that says so."""
+    """Each subject that misses a required workflow or coverage, with a sentence that says so."""
     found = []
     for subject, states in report.readiness.items():
         for name in (name for name in report.required if states[name]["status"] != "works"):
             why = f"{readiness_text(states[name])}: {states[name]['reason']}"
             found.append((subject, f"{subject}: {name} is required, but is {why}"))
+    for subject, coverage in report.code_coverage.items():
+        if misses_its_coverage(report, subject):
+            wanted = f"{report.min_coverage:g}% must"
+            found.append((subject, f"{subject}: {coverage_text(coverage)}, and {wanted}"))
     return found
+
+
+def misses_its_coverage(report: Report, subject: str) -> bool:
+    lines, ran = (report.code_coverage[subject][key] for key in ("lines", "ran"))
+    return report.complete and 100 * ran < (report.min_coverage or 0) * lines
+
+
+def coverage_text(coverage: Mapping[str, Any]) -> str:
+    percent = 100 * coverage["ran"] // coverage["lines"]
+    return f"{coverage['ran']} of its {plural(coverage['lines'], 'line')} ran ({percent}%)"
 
 
 def is_inconclusive(result: Result) -> bool:
@@ -274,6 +301,7 @@ def details(result: Result) -> list[tuple[str, str]]:
     labelled = [
         ("rule", result.rule),
         ("seen", result.message),
+        ("with", _where_it_shows(result)),
         ("also", listed_problems(result.also)),
         ("path", result.path),
         ("at", result.location),
@@ -284,6 +312,16 @@ def details(result: Result) -> list[tuple[str, str]]:
         ("rerun", result.rerun),
     ]
     return [(label, text) for label, text in labelled if text]
+
+
+def _where_it_shows(result: Result) -> str | None:
+    """What its configurations have in common points at the cause."""
+    if not result.configurations[1:]:
+        return result.configuration if result.configurations else None
+    first, *others = (re.findall(r"\w+=(?:[^,(<[]|[(<[].*?[])>](?=, \w+=|$))+", one) for one in result.configurations)
+    shared = ", ".join(part for part in first if all(part in other for other in others))
+    more = f"and {plural(len(others), 'more configuration')}"
+    return f"{result.configuration}; {more}" + f", all with {shared}" * bool(shared)
 
 
 def listed_problems(messages: Sequence[str]) -> str:

@@ -16,7 +16,7 @@ import pytest
 from click.testing import CliRunner
 
 from subclass_lab.cli import main
-from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler

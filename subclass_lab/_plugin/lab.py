@@ -11,7 +11,7 @@ import pytest
 from subclass_lab.baseline import comparing, document, expected, updating
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import LabError, Report, Result, findings, plural
-from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import Target, environment_of
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.runner.selection import Selection, select

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from subclass_lab.baseline.diffing import is_worse, now_passes, verdict
 from subclass_lab.baseline.document import Baseline
 from subclass_lab.baseline.entries import Entry
-from subclass_lab.baseline.globs import Catalogue, alternatives
+from subclass_lab.baseline.globs import Catalogue, alternatives, varies
 from subclass_lab.results import FINDINGS, Change, Report, Result, printable
+from subclass_lab.runner.selection import handlers_named
 
 
 class AcceptedCells(NamedTuple):
@@ -36,7 +37,10 @@ class Comparison:
         if coverage is None:
             return AcceptedCells(known, None, set())
         passed = self._catalogue.cells(coverage.ids) - self._catalogue.cells(coverage.excepted)
-        return AcceptedCells(known, coverage, {i for i in passed if i in self._baseline.seen})
+        passed = {i for i in passed if i in self._baseline.seen and not varies(i)}
+        # A subject's handlers are listed by name, since a glob would also match its later ones.
+        named = {one for glob in coverage.ids for one in alternatives(glob) if varies(one)}
+        return AcceptedCells(known, coverage, passed | named & set(self._catalogue.ids))
 
     def entries_for(self, result: Result) -> list[Entry]:
         return [entry for entry, cells in self.accepted(result.subject).known if result.id in cells]
@@ -82,6 +86,18 @@ class Comparison:
                         needless |= {(subject, i): entry for i in cells if status_of[i] == "pass"}
         pairs = ((result, needless.get((result.subject, result.id))) for result in results)
         return [_changed(r, "fixed", entry) if entry else self.judge(r) for r, entry in pairs]
+
+
+def passed_handlers(
+    baseline: Baseline | None, environment: Mapping[str, str], subject: str
+) -> list[str]:
+    """Their cells run even if the class has them no longer, so that the loss shows."""
+    if baseline is None:
+        return []
+    comparison = Comparison(baseline, Catalogue([]), Report(environment, ()))
+    coverage = comparison.accepted(subject).coverage
+    globs = coverage.ids if coverage else ()
+    return handlers_named(one for glob in globs for one in alternatives(glob))
 
 
 def _changed(result: Result, change: Change, entry: Entry) -> Result:

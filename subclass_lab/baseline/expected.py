@@ -18,7 +18,7 @@ def require_cells(subject: str, expected: Mapping[str, Any], catalogue: Catalogu
     areas = {check.partition(".")[0] for check in catalogue.by_check}
     for glob in (glob for glob in expected if not catalogue.matching(glob)):
         area, dot, _ = glob.partition(".")
-        is_for_sweep = "op=" in glob and SWEEP in catalogue.ids
+        is_for_sweep = ("op=" in glob and SWEEP in catalogue.ids) or "handler=" in glob
         is_for_own_check = (
             dot and area.isidentifier() and not difflib.get_close_matches(area, areas, cutoff=0.8)
         )

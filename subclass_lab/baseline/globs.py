@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from subclass_lab.vocabulary.areas import AFTER_THE_FIRST_RELEASE, SWEEP
+from subclass_lab.vocabulary.areas import AFTER_THE_FIRST_RELEASE, OF_EACH_HANDLER, SWEEP
 from subclass_lab.vocabulary.cells import matches
 
 _WIDTH = 92
@@ -62,6 +62,11 @@ def _split(cell_id: str) -> tuple[str, list[str]]:
     return check, labels.removesuffix("]").split(",") if labels else []
 
 
+def varies(cell_id: str) -> bool:
+    """Whether it is the cell of a handler, which one subject has and another does not."""
+    return _split(cell_id)[0] == OF_EACH_HANDLER
+
+
 class Catalogue:
     """Every cell that the lab has, whether or not it is in this run."""
 
@@ -105,6 +110,9 @@ class Catalogue:
         return [g for check, ids in by_check.items() for g in self._describe_check(check, {*ids})]
 
     def _describe_check(self, check: str, wanted: set[str]) -> Iterator[str]:
+        if varies(check):
+            yield from sorted(wanted)
+            return
         if len(wanted) == len(self.by_check[check]):
             yield check
             return
@@ -162,8 +170,9 @@ class Seen:
         return self._hashes_of(cell_id) <= self._hashes
 
     def is_newer(self, cell_id: str) -> bool:
-        """Whether a later release of the lab added it. A later torch's operator does not count."""
-        return (SWEEP if _split(cell_id)[0] == SWEEP else cell_id) not in self
+        """Whether a later release of the lab added it. A new operator or handler does not count."""
+        check = _split(cell_id)[0]
+        return (check if check in (SWEEP, OF_EACH_HANDLER) else cell_id) not in self
 
     def __str__(self) -> str:
         return base64.b64encode(b"".join(sorted(self._hashes))).decode()
@@ -171,4 +180,5 @@ class Seen:
     @staticmethod
     def _hashes_of(cell_id: str) -> set[bytes]:
         check, labels = _split(cell_id)
+        labels = [] if varies(check) else labels
         return {hashlib.sha256(word.encode()).digest()[:_HASH_BYTES] for word in (check, *labels)}

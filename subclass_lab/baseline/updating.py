@@ -12,7 +12,7 @@ from packaging.version import Version
 from subclass_lab.baseline.comparing import Comparison
 from subclass_lab.baseline.document import Baseline, load
 from subclass_lab.baseline.entries import KEYS, Entry
-from subclass_lab.baseline.globs import Catalogue, alternatives, packed
+from subclass_lab.baseline.globs import Catalogue, alternatives, packed, varies
 from subclass_lab.results import FINDINGS, Report, Result, findings, printable
 from subclass_lab.user_files import access, toml
 
@@ -137,7 +137,9 @@ def _update_coverage(
         missing = catalogue.describe(catalogue.matching(f"{area}.*") - passed)
         # An exception for a whole check would also strike out its cells that are absent today.
         has_absent = any(glob.startswith(f"{area}.") for glob in ids)
-        if len(missing) < len(listed) + len(left_out) and not has_absent:
+        if len(missing) < len(listed) + len(left_out) and not (
+            has_absent or any(map(varies, checks))
+        ):
             listed, left_out = [f"{area}.*"], missing
         ids, excepted = ids + listed, excepted + left_out
     _set_globs(entry, packed(ids), packed(excepted))
@@ -146,7 +148,9 @@ def _update_coverage(
 def _shortest(check: str, catalogue: Catalogue, passed: set[str]) -> tuple[list[str], list[str]]:
     cells = set(catalogue.by_check[check])
     listed, left_out = catalogue.describe(cells & passed), catalogue.describe(cells - passed)
-    return (listed, []) if len(listed) <= len(left_out) + 1 else ([check], left_out)
+    return (
+        (listed, []) if len(listed) <= len(left_out) + 1 or varies(check) else ([check], left_out)
+    )
 
 
 def _set_globs(entry: Entry, ids: list[str], excepted: Sequence[str] = ()) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from subclass_lab.vocabulary.driven import DrivenCall
 from subclass_lab.vocabulary.outcomes import EVIDENCE, Line, Outcome
 
 _MOST_PROBLEMS = 200
@@ -18,7 +19,7 @@ class Ledger:
         describe: turns an exception, and the program under way, into an outcome.
         stop_at: the number of the problem that ends the check, for a script or a debugger.
         lines: the record. A line that is tried on several inputs keeps its strongest evidence.
-        program: the line of torch code under way.
+        program: the line of torch code under way, and ``call`` its operands if they were made up.
         has_compared: whether the check has looked at an instance's values.
         others_raise_too: for a subject with ranks, whether they all meet the exception at hand.
         read_apart: the first value that they read differently: rank 0's, the others', the program.
@@ -29,6 +30,7 @@ class Ledger:
     problems: list[Outcome] = field(default_factory=list)
     refused: set[str] = field(default_factory=set)
     program: str = ""
+    call: DrivenCall | None = None
     has_compared: bool = False
     on_problem: Callable[[], object] = bool
     others_raise_too: Callable[[], bool] | None = None
@@ -36,7 +38,8 @@ class Ledger:
     read_apart: tuple[Any, list[Any], str] | None = None
 
     def outcome_of(self, error: BaseException) -> Outcome:
-        return self.describe(error, self.program)._replace(number=len(self.problems))
+        outcome = self.describe(error, self.program)
+        return outcome._replace(number=len(self.problems), call=self.call)
 
     def record(self, code: str, ending: Outcome) -> None:
         line = _line(code, ending)

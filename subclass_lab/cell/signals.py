@@ -14,7 +14,7 @@ from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.snapshot import TooLarge
 from subclass_lab.vocabulary.causes import Cause, Fault
-from subclass_lab.vocabulary.outcomes import Outcome, repeating
+from subclass_lab.vocabulary.outcomes import Outcome, Stack, repeating
 
 
 class Signal(BaseException):
@@ -62,12 +62,14 @@ class Violation(Signal):
     Attributes:
         path: the part of the instance's state that differs.
         evidence: the difference or ``Thrown`` behind it, which a script turns into an assertion.
+        stack: the class's own line, where the check knows it.
     """
 
     message: str
     cause: Any = None  # a Cause or a Fault
     path: str | None = None
     evidence: object = None
+    stack: Stack = ()
 
     def __post_init__(self) -> None:
         self.cause = Cause(self.cause) if isinstance(self.cause, Fault) else self.cause

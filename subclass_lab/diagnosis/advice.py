@@ -144,6 +144,7 @@ ADVICE = {
         "Make it give and write what it does for plain tensors, and write nothing else. "
         "Raise, or fall back, for the cases that it cannot handle.",
     ),
+    Fault.CUSTOM_OPERATOR: Advice("the custom operator {about} fails opcheck"),
     Fault.WRONG_FALLBACK: Advice(
         "the general fallback gives wrong {about}",
         "The code that operators without a handler of their own share is at fault. Run the "

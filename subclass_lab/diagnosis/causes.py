@@ -99,7 +99,8 @@ def the_faulty_call(p: Problem) -> Outcome:
         branch = f"{within_its_package(call.line.file)}:{call.line.line}"
         cause = Cause(Fault.WRONG_HANDLER, where=branch)
     message = f"{p.seen.message}; underneath, {call.operator} {call.symptom}"
-    stack = () if p.seen.mixes_devices else p.seen.stack  # that line only meets the mix
+    # The line that was seen only meets the mix, or is only that of the handler that was called.
+    stack = () if p.seen.mixes_devices or (p.seen.call and call.line) else p.seen.stack
     stack = stack or tuple(filter(None, [call.line]))
     found = p.because(cause, message=message, operator=call.operator, stack=stack)
     return p.repeats(cause.fault) or found

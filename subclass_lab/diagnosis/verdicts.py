@@ -12,17 +12,22 @@ from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import Outcome
 from subclass_lab.vocabulary.profiles import Profile
 
-_WORST_FIRST = ("error", "fail", "warn", "upstream", "skip", "unsupported")
+WORST_FIRST = ("error", "fail", "warn", "upstream", "skip", "unsupported")
 _MOST_LISTED = 20  # of a cell's other problems
 _MOST_EXPLAINED = 3  # of a cell's problems, in search of one that repeats no basic fact
 
 
 class Verdict(NamedTuple):
-    """A result, and the problem behind it: the class's own by its number, or the control's."""
+    """A result, the cell as it ran, and the problem behind it: the class's, and the control's."""
 
     result: Result
-    number: int = 0
+    cell: Cell
+    problem: Outcome | None = None
     witness: Witness | None = None
+
+    @property
+    def number(self) -> int:
+        return self.problem.number if self.problem else 0
 
 
 def result_of(profile: Profile, cell_id: str, status: Any, outcome: Outcome, **more: Any) -> Result:
@@ -51,7 +56,8 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
         elif worst.is_the_classes:
             more["heading"] = advice.heading_for(worst.cause, worst.method_names)
             more["also"] = _others(worst, problems)
-    return Verdict(result_of(profile, cell.id, status, told, **more), told.number, witness)
+    result = result_of(profile, cell.id, status, told, **more)
+    return Verdict(result, cell, worst and worst.seen, witness)
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:
@@ -72,7 +78,7 @@ def _others(worst: Problem, problems: list[Problem]) -> tuple[str, ...]:
 
 def _worst(problems: list[Problem]) -> Problem | None:
     """One that is another cell's to report gives way to all but a refusal."""
-    problems.sort(key=lambda p: (_WORST_FIRST.index(p.status), p.seen.ending != "wrong"))
+    problems.sort(key=lambda p: (WORST_FIRST.index(p.status), p.seen.ending != "wrong"))
     repeated: list[Problem] = []
     explained = 0
     for p in problems:

@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable, readiness_text, tally, torch_failures
+from subclass_lab.reports import own_code, summary
+from subclass_lab.results import (
+    Report,
+    Result,
+    coverage_text,
+    printable,
+    readiness_text,
+    tally,
+    torch_failures,
+)
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -58,6 +66,8 @@ def render(report: Report) -> str:
     return templates.from_string(_asset("report.html")).render(
         report=report,
         summary=summary,
+        own_code=own_code,
+        coverage_text=coverage_text,
         shown=_shown,
         totals=summary.totals(ran),
         subjects=list(dict.fromkeys(result.subject for result in ran)),

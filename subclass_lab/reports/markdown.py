@@ -4,8 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, printable, readiness_text, torch_failures
+from subclass_lab.reports import own_code, summary
+from subclass_lab.results import (
+    Report,
+    Result,
+    coverage_text,
+    printable,
+    readiness_text,
+    torch_failures,
+)
 
 _MOST_FINDINGS = 100  # of each section; GitHub drops a summary of more than 1 MiB
 
@@ -24,7 +31,7 @@ def render(report: Report) -> str:
     urgent, folded = summary.titled(report)
     for title, groups in urgent:
         lines += [f"## {title}", "", *_findings(groups)]
-    lines += _readiness(report)
+    lines += _readiness(report) + _own_code(report)
     for title, groups in folded:
         lines += [f"<details><summary>{title}</summary>", "", *_findings(groups), "</details>", ""]
     return "\n".join(lines).rstrip() + "\n"
@@ -60,6 +67,16 @@ def _readiness(report: Report) -> list[str]:
     for subject, states in report.readiness.items():
         table.append([_text(subject), *(_text(readiness_text(states[name])) for name in names)])
     return ["## Readiness", "", *(f"| {' | '.join(row)} |" for row in table), ""]
+
+
+def _own_code(report: Report) -> list[str]:
+    lines = [f"## {own_code.TITLE}", ""] * bool(report.code_coverage)
+    for subject, coverage in report.code_coverage.items():
+        lines += [f"{_text(subject)}: {coverage_text(coverage)}.", ""]
+        if unreached := own_code.unreached(coverage, _MOST_FINDINGS):
+            block = _block("\n".join(unreached))
+            lines += ["<details><summary>Never ran</summary>", "", *block, "</details>", ""]
+    return lines
 
 
 def _findings(groups: Sequence[Sequence[Result]]) -> list[str]:

@@ -10,6 +10,7 @@ from subclass_lab.user_files import access
 
 MOST_MEGABYTES = 100
 _FIELDS = [field.name for field in dataclasses.fields(Result)]
+_TEXTS = ("refused", "also", "configurations")
 
 
 def load(path: Path) -> Report:
@@ -28,6 +29,7 @@ def load(path: Path) -> Report:
             raise LabError(f"{path} is damaged: it has no {key}")
     results = [_result(r, f"{path}, result {n}") for n, r in enumerate(document["results"], 1)]
     optional = ("notes", "stale", "strict", "complete", "baseline", "searches", "readiness")
+    optional += ("code_coverage", "min_coverage", "configurations")
     rest = {key: document[key] for key in optional if key in document}
     return Report(document["environment"], tuple(results), **rest)
 
@@ -41,13 +43,13 @@ def _result(record: Any, where: str) -> Result:
         value = values.get(name)
         if not _has_its_type(name, value) or value not in choices.get(name, [value]):
             raise LabError(f"{where} is damaged: its {name} is {value!r:.60}")
-    values |= {name: tuple(values.get(name, ())) for name in ("refused", "also")}
+    values |= {name: tuple(values.get(name, ())) for name in _TEXTS}
     values["untested"] = tuple(UntestedLine(**line) for line in values.get("untested", ()))
     return Result(**values)
 
 
 def _has_its_type(name: str, value: Any) -> bool:
-    if name in ("refused", "also"):
+    if name in _TEXTS:
         return isinstance(value, list) and all(isinstance(text, str) for text in value)
     if name == "untested":
         return isinstance(value, list) and all(map(_is_a_line, value))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from subclass_lab import results as model
 from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
 from subclass_lab.vocabulary.causes import BASIC_FACTS
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
@@ -106,9 +107,10 @@ def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
     # The other cells' problems may be of another mistake, and then no finding would show them.
     also = [*finding[0].also[:1], *(cell.also[0] for cell in finding[1:] if cell.also)]
     also = list(dict.fromkeys([*also, *finding[0].also]))
-    found = details(dataclasses.replace(finding[0], also=tuple(also)))
+    seen_in = tuple(dict.fromkeys(one for cell in finding for one in cell.configurations))
+    found = details(dataclasses.replace(finding[0], also=tuple(also), configurations=seen_in))
     if len(finding) > 1:
-        checks = Counter(result.id.partition("[")[0] for result in finding)
+        checks = Counter(map(_check_or_handler, finding))
         shown = [f"{check} ({count})" for check, count in list(checks.items())[:_CHECKS_NAMED]]
         rest = len(checks) - _CHECKS_NAMED
         more = f" and {plural(rest, 'more check')}" if rest > 0 else ""
@@ -116,6 +118,11 @@ def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
     elif heading(finding[0]) != finding[0].id:
         found.append(("cell", finding[0].id))
     return found
+
+
+def _check_or_handler(result: Result) -> str:
+    check = result.id.partition("[")[0]
+    return result.id if check == OF_EACH_HANDLER else check
 
 
 def environment(report: Report) -> str:

@@ -14,12 +14,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from subclass_lab.reports import summary, untested
+from subclass_lab.reports import own_code, summary, untested
 from subclass_lab.reports.console import labelled, open_console, show, text
 from subclass_lab.results import (
     Report,
     Result,
+    coverage_text,
     details,
+    misses_its_coverage,
     plural,
     readiness_text,
     searched,
@@ -30,7 +32,7 @@ _STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim"
 _STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "rerun")
 _READINESS_ORDER = ("works", "wrong", "blocked", "upstream", "untried")
-_TRAPS_SHOWN = 10
+_TRAPS_SHOWN, _UNREACHED_SHOWN = 10, 6
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -94,6 +96,7 @@ def show_report(report: Report, console: Console | None = None, verbose: bool = 
     else:
         _show_traps(console, sections.traps, len({result.subject for result in ran}) > 1)
     _show_readiness(console, report)
+    _show_own_code(console, report, verbose)
     if verbose or not report.baseline:
         untested.show_untested(console, ran, verbose)
     if verbose or report.searches:
@@ -215,6 +218,20 @@ def _show_readiness(console: Console, report: Report) -> None:
     rows += [(f"for {name}", way) for name, way in instead.items()]
     console.print(text("\nReadiness", "bold"))
     show(console, labelled(rows))
+
+
+def _show_own_code(console: Console, report: Report, verbose: bool) -> None:
+    """What never ran is listed for a subject that is checked alone, or that misses the gate."""
+    rows = []
+    for subject, coverage in report.code_coverage.items():
+        is_alone = len(report.code_coverage) == 1 and not report.baseline
+        rows.append((subject, coverage_text(coverage)))
+        if verbose or is_alone or misses_its_coverage(report, subject):
+            lines = own_code.unreached(coverage, None if verbose else _UNREACHED_SHOWN)
+            rows += [("never ran" if n == 0 else "", line) for n, line in enumerate(lines)]
+    if rows:
+        console.print(text(f"\n{own_code.TITLE}", "bold"))
+        show(console, labelled(rows))
 
 
 def _show_upstream(console: Console, title: str, groups: Sequence[Sequence[Result]]) -> None:

@@ -10,11 +10,13 @@ from typing import Any
 
 from subclass_lab._torch import compiler
 from subclass_lab.cell.signals import Signal
-from subclass_lab.repro import writer
+from subclass_lab.driving.attempts import announcing
+from subclass_lab.repro import driven, writer
 from subclass_lab.repro.subject_code import Origin
 from subclass_lab.subject import targets
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.address import Address, import_statement
+from subclass_lab.vocabulary.areas import Conduct
 
 
 def origin_of(address: Address | None, given: Any) -> Origin:
@@ -28,10 +30,14 @@ class Scripter:
     subject: Subject
     origin: Origin
     clean_slate: Callable[[], contextlib.AbstractContextManager[Any]]
-    compiles: bool
+    conduct: Conduct
 
-    def script(self, call: functools.partial[Any]) -> str | None:
-        """A script that has been seen to fail as ``call`` does."""
+    def script(self, call: functools.partial[Any], number: int) -> str | None:
+        """A script that has been seen to fail as ``call`` does, in the problem of that number."""
+        if made_up := call.keywords.get("calls"):
+            with contextlib.suppress(Exception, Signal), self.clean_slate():  # a rerun script, then
+                return driven.script_for(self.subject, self.origin, made_up[number])
+            return None
         run = self._failing_run(call)
         try:
             with run.clean_slate():
@@ -43,12 +49,21 @@ class Scripter:
 
     def draft(self, call: functools.partial[Any], path: str) -> None:
         """For a cell that will not return: keep at ``path`` the scripts for the step under way."""
-        writer.keep_drafts(self._failing_run(call), lambda t: Path(path).write_text(json.dumps(t)))
+
+        def keep(texts: list[str]) -> None:
+            Path(path).write_text(json.dumps(texts))
+
+        if self.conduct.makes_up_calls:
+            draft = functools.partial(driven.draft_for, self.subject, self.origin)
+            with self.clean_slate(), announcing(lambda one: keep([draft(one)])):
+                call()
+        else:
+            writer.keep_drafts(self._failing_run(call), keep)
 
     def _failing_run(self, call: functools.partial[Any]) -> writer.FailingRun:
         @contextlib.contextmanager
         def clean_slate() -> Iterator[None]:
-            fresh = compiler.fresh_compiler if self.compiles else contextlib.nullcontext
+            fresh = compiler.fresh_compiler if self.conduct.compiles else contextlib.nullcontext
             with self.clean_slate(), fresh():
                 yield
 

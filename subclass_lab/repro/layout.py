@@ -29,7 +29,20 @@ def as_text(script: Script, steps: Sequence[ScriptStep], guarded: bool = False) 
     _rename(script, [*chosen, *body], used & script.definitions.keys())
     if guarded:
         body = [ast.If(ast.parse("__name__ == '__main__'", mode="eval").body, body, [])]
-    texts = [ast.unparse(definition) for definition in chosen]
+    return _joined(chosen, body)
+
+
+def with_definitions(script: Script, source: str) -> str:
+    """For steps that are written out already."""
+    used = reachable(names_in(source), script.definitions)
+    chosen = [ast.parse(code) for name, code in script.definitions.items() if name in used]
+    body = ast.parse(source).body
+    _rename(script, [*chosen, *body], used & script.definitions.keys())
+    return _joined(chosen, body)
+
+
+def _joined(definitions: Sequence[ast.AST], body: list[Any]) -> str:
+    texts = [ast.unparse(definition) for definition in definitions]
     imports = [text for text in texts if text.startswith(("import ", "from "))]
     sections = ["\n\n".join(filter(None, _grouped(imports)))]
     sections += [text for text in texts if text not in imports]

@@ -48,11 +48,9 @@ def _define_factories(recording: Recording, code: SubjectCode, subject: Subject)
     is_float = subject.recipe.dtype.is_floating_point
     dense = "values(*shape, seed=variant)" if is_float else "torch.randint(9, shape)"
     dense += conversion(subject.recipe.dtype)
-    field, argument = ("from_dense", dense) if subject.info.from_dense else ("create_fn", "shape")
+    factory = code.factory_call(subject.recipe, dense if subject.info.from_dense else "shape")
     names = {
-        Subject.make_variant: recording.define(
-            "make", _MAKE.format(factory=f"{code.field(field)}({argument})")
-        ),
+        Subject.make_variant: recording.define("make", _MAKE.format(factory=factory)),
         Subject.plain: recording.define(
             "plain", _PLAIN.format(conversion=conversion(subject.dtype))
         ),

@@ -2,17 +2,18 @@
 
 import ast
 import contextlib
+import functools
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import opinfo, shell, simulated
+from subclass_lab._torch import dispatch, opinfo, shell, simulated
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Value, home_of, is_copied_class
-from subclass_lab.subject import inference
+from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
 
 _SHORT_LITERAL = 32
@@ -78,6 +79,23 @@ class SubjectCode:
             return self._recording.spell(Value(function))
         return self._through_the_info(name)
 
+    def factory_call(self, recipe: Recipe, argument: str) -> str:
+        """With those of its options that the factory does not have as defaults."""
+        name = "from_dense" if recipe.info.from_dense else "create_fn"
+        defaults, words = options.defaults_of(getattr(recipe.info, name)), [argument]
+        for key, value in recipe.keywords.items():
+            if key not in defaults or not options.is_same(value, defaults[key]):
+                words.append(f"{key}={self._option(recipe, key, value)}")
+        return f"{self.field(name)}({', '.join(words)})"
+
+    def _option(self, recipe: Recipe, key: str, value: Any) -> str:
+        with contextlib.suppress(Unspellable):
+            if not dispatch.tensors_in(value):
+                return self._recording.spell(Value(value))
+        values = (recipe.info.options or {})[key]
+        position = next(n for n, other in enumerate(values) if other is value)
+        return f"{self._given()}.options[{key!r}][{position}]"
+
     def _through_the_info(self, name: str) -> str:
         expression = self._given()
         is_info = hasattr(eval(expression, self._recording.namespace), "create_fn")
@@ -122,14 +140,14 @@ class SubjectCode:
             code = f"{self._recording.quote(inference.dense_values)}({shape}, {dtype}, {seed})"
         else:
             code = self._random(shape, dtype, self._seeds.setdefault(seed, len(self._seeds)))
-        code += self._moved(self._subject.device)
+        code += self.moved(self._subject.device)
         return self._recording.add(code, eval(code, self._recording.namespace))
 
     def _random(self, shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> str:
         options = [f"seed={seed}"] * bool(seed) + [f"dtype={dtype}"] * (dtype is not torch.float32)
         return f"values({', '.join([*map(str, shape), *options])})"
 
-    def _moved(self, device: torch.device) -> str:
+    def moved(self, device: torch.device) -> str:
         return "" if device.type == "cpu" else f".to({str(device)!r})"
 
     def _literal(self, tensor: Tensor) -> Value:
@@ -145,17 +163,17 @@ class SubjectCode:
             numbers = _rounded(plain.tolist(), 17 if plain.dtype is torch.float64 else 9)
             code = f"torch.tensor({self._recording.spell(Value(numbers))}"
             code += ")" if is_default else f", dtype={plain.dtype})"
-        return self._recording.add(code + self._moved(plain.device), tensor)
+        return self._recording.add(code + self.moved(plain.device), tensor)
 
     def build(self, recipe: Recipe, dense: Value) -> Value:
         recording = self._recording
         if recipe.info.from_dense:
             if dense.held is None:
                 dense = self.values(recipe.shape, recipe.dtype, recipe.seed)
-            code = f"{self.field('from_dense')}({recording.spell(dense)})"
+            code = self.factory_call(recipe, recording.spell(dense))
         else:
             recording.add(f"torch.manual_seed({recipe.seed})", role="seed")
-            code = f"{self.field('create_fn')}({recipe.shape})"
+            code = self.factory_call(recipe, str(recipe.shape))
         instance = recording.run(code, lambda: recipe.call_factory(dense.held))
         recording.script.steps[-1].draws = not recipe.info.from_dense
         recording.hint(instance, "x", 50)
@@ -171,6 +189,8 @@ class SubjectCode:
             return self._literal(obj).code
         if type(obj) is MethodType and obj.__func__ is Subject.read:
             return "read"
+        if isinstance(obj, functools.partial) and obj.func is self._subject.info.from_dense:
+            return f"(lambda dense: {self.factory_call(self._subject.recipe, 'dense')})"
         for field in ("use", "from_dense"):
             if obj is getattr(self._subject.info, field) and "<" in getattr(obj, "__name__", "<"):
                 return self._through_the_info(field)

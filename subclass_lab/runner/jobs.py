@@ -1,60 +1,20 @@
-"""The jobs that go into a report: a cell, a fuzz search, and the notes on a subject."""
+"""The other jobs that go into a report: a fuzz search, and the notes on a subject."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from subclass_lab.diagnosis.problem import Reruns
-from subclass_lab.diagnosis.verdicts import result_of, verdict_on
+from subclass_lab.diagnosis.verdicts import result_of
 from subclass_lab.fuzz import search
 from subclass_lab.fuzz.program import Tally
 from subclass_lab.processes.stops import NO_ANSWER
-from subclass_lab.results import FINDINGS, LabError, Result, plural
+from subclass_lab.results import Result, plural
 from subclass_lab.runner import scripts
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
-from subclass_lab.vocabulary.cells import Cell
-from subclass_lab.vocabulary.profiles import Profile
-
-_TRACING_IS_SLOWER = 10  # times; a trace runs the cell several times, line by line
-
-
-class CellJob(NamedTuple):
-    cell: Cell
-
-    @property
-    def is_local(self) -> bool:
-        return self.cell.is_local
-
-    def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
-        cell = self.cell
-        assert target.profile
-        try:
-            reruns = _reruns(cell, executor, target.profile, controls)
-            verdict = verdict_on(cell, executor.run(cell), target.profile, reruns)
-            result, target.verdicts[cell.id] = verdict.result, verdict
-        except LabError as error:
-            result = Result(target.name, cell.id, cell.area, "error", message=str(error))
-        if result.status in ("error", *FINDINGS) and not cell.is_local:
-            own = ["--checks", str(cell.source)] if cell.source else []
-            rerun = target.rerun_command(["check", "--only", cell.id, *own], executor.settings)
-            result = dataclasses.replace(result, rerun=rerun)
-        yield result
-
-
-def _reruns(cell: Cell, executor: Executor, profile: Profile, controls: Controls) -> Reruns:
-    def trace(question: str, *args: Any) -> Any:
-        limit = _TRACING_IS_SLOWER * cell.time_limit(executor.settings, profile)
-        alone = executor if cell.ranks else executor.for_cell(cell)
-        with contextlib.suppress(*NO_ANSWER):
-            return alone.call("trace", cell, question, *args, timeout=limit)
-        return None
-
-    return Reruns(functools.cache(executor.run), controls.run, functools.cache(trace))
 
 
 class NotesJob:
@@ -65,6 +25,7 @@ class NotesJob:
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         with contextlib.suppress(*NO_ANSWER):
             target.notes = executor.call("notes", timeout=executor.settings.timeout)
+            target.functions = executor.call("own_functions", timeout=executor.settings.timeout)
         return iter(())
 
 

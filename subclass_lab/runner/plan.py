@@ -22,7 +22,7 @@ from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for,
 from subclass_lab.runner.selection import Selection, select
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
-from subclass_lab.vocabulary.profiles import Profile
+from subclass_lab.vocabulary.profiles import Divergence, OwnFunction, Profile
 
 
 class Scratch:
@@ -47,6 +47,7 @@ class Target:
         problem: why it cannot be imported or built.
         executors: by whether they are isolated.
         verdicts, scripts: by the id of the result that each comes from.
+        lines: those of its class's files that have run.
     """
 
     address: Address | None
@@ -60,6 +61,9 @@ class Target:
     scripts: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     scratch: Scratch | None = None
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    functions: list[OwnFunction] = field(default_factory=list)
+    divergence: Divergence | None = None
 
     def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
         if not (self.address and self.address.module):
@@ -77,6 +81,7 @@ class Plan(NamedTuple):
     cells: list[Cell]
     every_id: list[str]  # chosen or not
     targets: list[Target]
+    selection: Selection = Selection()
 
 
 def plan_for_names(names: Sequence[str], selection: Selection | None, settings: Settings) -> Plan:
@@ -87,7 +92,7 @@ def plan_for_names(names: Sequence[str], selection: Selection | None, settings: 
         scratch = Scratch()
         addresses = ask(f"importing {', '.join(names)}", "resolve", names, scratch.path)
     targets = [Target(address, scratch=scratch) for address in addresses]
-    return Plan(environment, cells, every_id, targets)
+    return Plan(environment, cells, every_id, targets, selection or Selection())
 
 
 def plan_for_objects(found: list[Target], selection: Selection | None, settings: Settings) -> Plan:
@@ -106,7 +111,7 @@ def plan_for_objects(found: list[Target], selection: Selection | None, settings:
             )
         cells += catalogue.own_cells(selection.checks) if selection else []
     chosen = select(cells, selection.only, selection.skip) if selection else []
-    return Plan(environment, chosen, [cell.id for cell in cells], found)
+    return Plan(environment, chosen, [cell.id for cell in cells], found, selection or Selection())
 
 
 def environment_of(device: str) -> dict[str, str]:

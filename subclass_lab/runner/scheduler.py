@@ -12,10 +12,10 @@ from typing import Protocol
 from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import executors
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Cancelled, Executor, WorkerExecutor
 from subclass_lab.runner.idle import Idle
-from subclass_lab.runner.jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import Target
 from subclass_lab.vocabulary.cells import Settings

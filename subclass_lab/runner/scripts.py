@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,8 +44,8 @@ class ScriptJob(NamedTuple):
     first: Result
 
     @classmethod
-    def for_findings(cls, results: Iterable[Result], cells: Sequence[Cell]) -> list["ScriptJob"]:
-        cell_of = {cell.id: cell for cell in cells}
+    def for_findings(cls, target: Target) -> list["ScriptJob"]:
+        results, cell_of = target.results.values(), {i: v.cell for i, v in target.verdicts.items()}
         # Stock torch first: such a script needs nothing of this package.
         return [
             cls(sorted((cell_of[r.id] for r in group), key=lambda c: c.reducer == "lab"), group[0])
@@ -59,7 +59,8 @@ class ScriptJob(NamedTuple):
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         assert target.profile
         for cell in self.cells[: 1 if self.first.kind in STOPS else _CELLS_TRIED]:
-            result, number, witness = target.verdicts[cell.id]
+            verdict = target.verdicts[cell.id]
+            result, number, witness = verdict.result, verdict.number, verdict.witness
             if witness:
                 family, trial, theirs = witness
                 with controls.executor(family, trial) as control:

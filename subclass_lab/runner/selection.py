@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from subclass_lab.results import LabError
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
 from subclass_lab.vocabulary.cells import Cell, matches
 
 Selectors = str | Iterable[str] | None
@@ -34,15 +35,28 @@ def selects(selector: str, cell: Cell) -> bool:
     return selector in (cell.area, cell.check.partition(".")[2]) or matches(selector, cell.id)
 
 
+def _may_select(selector: str, cell: Cell) -> bool:
+    """It, or one of the cells that it stands for."""
+    is_wide = selector.startswith(f"{cell.area}.") and "*" in selector
+    return selects(selector, cell) or (
+        cell.stands_for_several and (is_wide or "handler=" in selector)
+    )
+
+
+def handlers_named(ids: Iterable[str]) -> list[str]:
+    form = re.compile(rf"{re.escape(OF_EACH_HANDLER)}\[handler=([\w.]+)]")
+    return [found[1] for found in map(form.fullmatch, ids) if found]
+
+
 def is_chosen(cell: Cell, only: Sequence[str], skip: Sequence[str]) -> bool:
-    is_named = not only or any(selects(selector, cell) for selector in only)
+    is_named = not only or any(_may_select(selector, cell) for selector in only)
     return is_named and not any(selects(selector, cell) for selector in skip)
 
 
 def select(cells: Sequence[Cell], only: Sequence[str], skip: Sequence[str]) -> list[Cell]:
     """A selector is an area, a check, a cell id or a glob."""
     for selector in (*only, *skip):
-        if not any(selects(selector, cell) for cell in cells):
+        if not any(_may_select(selector, cell) for cell in cells):
             raise LabError(unknown_selector(selector, [cell.id for cell in cells]))
     chosen = [cell for cell in cells if is_chosen(cell, only, skip)]
     if not chosen:

@@ -15,6 +15,7 @@ from subclass_lab.info import SubclassInfo
 from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.results import LabError
 from subclass_lab.subject import inference
+from subclass_lab.subject.configurations import with_configurations
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.subject.specimen import Specimen, error_of_its_codes
 from subclass_lab.zoo import subclass_db
@@ -47,6 +48,10 @@ def run_setup(given: Given) -> None:
 
 def build_subject(given: Given, device: str, seed: int) -> Subject:
     """``given`` is an info, a specimen, a class, or a ``from_dense`` function."""
+    return with_configurations(_in_its_default(given, device, seed))
+
+
+def _in_its_default(given: Given, device: str, seed: int) -> Subject:
     if isinstance(given, Specimen):
         return _of_a_specimen(given, torch.device(device), seed)
     reasons: list[str] = []

@@ -20,10 +20,11 @@ from subclass_lab.cell.signals import Inconclusive, Repeated, Skip, may_refuse, 
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.info import SubclassInfo
 from subclass_lab.snapshot import Snapshot, take
-from subclass_lab.subject import inference
+from subclass_lab.subject import inference, options
 from subclass_lab.subject.agreement import as_on_rank_0
 from subclass_lab.subject.specimen import NEEDS_A_FACTORY, VARIANT_SEED
 from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.pairing import Combination
 
 Shape = tuple[int, ...]
 PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
@@ -53,6 +54,23 @@ class Recipe(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     seed: int
+    combination: Combination = ()
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        given = (self.info.options or {}).items()
+        positions = self.combination or (0,) * len(given)
+        return {name: values[n] for (name, values), n in zip(given, positions, strict=True)}
+
+    @property
+    def label(self) -> str:
+        return options.label_of(self.keywords, self.info.options or {})
+
+    @property
+    def factory(self) -> Callable[[Any], Any]:
+        """``from_dense`` or ``create_fn``, with its options."""
+        factory: Any = self.info.from_dense or self.info.create_fn
+        return functools.partial(factory, **self.keywords) if self.info.options else factory
 
     def dense(self) -> Tensor:
         return inference.dense_values(self.shape, self.dtype, self.seed).to(self.device)
@@ -66,16 +84,15 @@ class Recipe(NamedTuple):
 
     def call_factory(self, dense: Tensor | None) -> Any:
         if dense is not None and self.info.from_dense:
-            return self.info.from_dense(dense)
+            return self.factory(dense)
         with randomness.restoring():
             seed_everything(self.seed)  # for a factory that draws its own values
             if self.info.from_dense:
-                return self.info.from_dense(self.dense())
-            assert self.info.create_fn
+                return self.factory(self.dense())
             if self.device.type == "cpu":
-                return self.info.create_fn(self.shape)
+                return self.factory(self.shape)
             with self.device:
-                return self.info.create_fn(self.shape)
+                return self.factory(self.shape)
 
 
 class Subject:
@@ -89,6 +106,7 @@ class Subject:
         # Builds this subject again in another process, once that has imported it.
         self.importer: Callable[[], Callable[[], Subject]] | None = None
         self.thorough = False
+        self.configurations = [self]  # of one class, the default first
         self.factory_label = ""  # how a bare class was built
         self.is_live = False  # its instances are copies of a specimen
         self.assumed_error = 0.0  # of a lossy format whose rounding cannot be measured
@@ -108,6 +126,16 @@ class Subject:
         self.encoding_error = float("inf")
         if self.info.from_dense and self.has_values:
             self.encoding_error = inference.relative_error(value, recipe.dense())
+
+    def like(self, recipe: Recipe) -> "Subject":
+        """The same class, built in another way."""
+        other = Subject(recipe, self._reader, self.reader_name, [])
+        other.is_live, other.assumed_error = self.is_live, self.assumed_error
+        return other
+
+    def configured(self, number: int) -> "Subject":
+        """A control has just one configuration, which stands for any."""
+        return self.configurations[number if number < len(self.configurations) else 0]
 
     @property
     def info(self) -> SubclassInfo:

@@ -22,14 +22,14 @@ _ESSENTIAL = ["__new__", "__init__", "__torch_dispatch__", "__torch_function__",
 _ESSENTIAL += ["__init_subclass__", "__setattr__", "__getattribute__", "__repr__", "data_ptr"]
 
 
-def _own_bases(cls: type) -> list[type]:
+def own_bases(cls: type) -> list[type]:
     return [b for b in cls.__mro__ if b not in (*torch.nn.Parameter.__mro__, ReducibleMixin)]
 
 
 def class_files(cls: type) -> tuple[str, ...]:
     """Prefixes of paths. Handlers often live beside the class, so a whole package counts."""
     found: set[str] = set()
-    for base in _own_bases(cls):
+    for base in own_bases(cls):
         package = base.__module__.partition(".")[0]
         folders = () if package in ("torch", "subclass_lab") else _folders_of(package)
         folders = (
@@ -64,13 +64,13 @@ def _codes(base: type) -> list[CodeType]:
 
 def definitions(cls: type, names: Iterable[str]) -> dict[CodeType, str]:
     """The class's own definitions of these methods, the most derived first."""
-    members = [(vars(b)[n], n) for b in _own_bases(cls) for n in names if n in vars(b)]
+    members = [(vars(b)[n], n) for b in own_bases(cls) for n in names if n in vars(b)]
     own = [(member, name) for member, name in members if member is not vars(Tensor).get(name)]
     return {code: name for member, name in own if (code := _code_of(member))}
 
 
 def is_a_property(cls: type, frame: Frame) -> bool:
-    names = [n for b in _own_bases(cls) for n, one in vars(b).items() if isinstance(one, property)]
+    names = [n for b in own_bases(cls) for n, one in vars(b).items() if isinstance(one, property)]
     return frame.function in map(label, definitions(cls, names))
 
 
@@ -85,13 +85,13 @@ def replaced(cls: type, names: Iterable[str]) -> frozenset[str]:
 
 def methods(cls: type) -> list[str]:
     """The methods of Tensor that it defines again as functions."""
-    own = {n: member for base in reversed(_own_bases(cls)) for n, member in vars(base).items()}
+    own = {n: member for base in reversed(own_bases(cls)) for n, member in vars(base).items()}
     return [n for n in own if inspect.isfunction(own[n]) and callable(getattr(Tensor, n, None))]
 
 
 def ordinary(cls: type) -> list[str]:
     """The other methods of Tensor that it overrides."""
-    names = dict.fromkeys(name for base in _own_bases(cls) for name in vars(base))
+    names = dict.fromkeys(name for base in own_bases(cls) for name in vars(base))
     return [n for n in names if hasattr(Tensor, n) and n not in (*_ESSENTIAL, *PROTOCOLS)]
 
 
@@ -112,7 +112,7 @@ def without(cls: type, name: str) -> Iterator[None]:
 
 def passes_through(cls: type, stack: Stack) -> bool:
     """Whether a method of the class is on the stack."""
-    codes = [code for base in _own_bases(cls) for code in _codes(base)]
+    codes = [code for base in own_bases(cls) for code in _codes(base)]
     lines = {(code.co_filename, line) for code in codes for _, _, line in code.co_lines()}
     return any((frame.file, frame.line) in lines for frame in stack)
 

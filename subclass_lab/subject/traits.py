@@ -24,7 +24,7 @@ _MOST_LISTED = 2**16
 def trait(probe: Callable[[Subject], T]) -> Callable[[Subject], T]:
     """Whichever cell asks first, the answer is the same, and that cell goes on as it would."""
 
-    @functools.lru_cache(maxsize=16)
+    @functools.lru_cache(maxsize=128)
     @functools.wraps(probe)
     def ask(subject: Subject) -> T:
         with probing():

@@ -15,6 +15,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(_PATHS, ((str,), "a path")),
     **dict.fromkeys(("strict", "thorough"), ((bool,), "true or false")),
     "timeout": ((int, float), "a positive number"),
+    "min-coverage": ((int, float), "a percentage"),
     "jobs": ((int,), "a positive whole number"),
     "seed": ((int,), "a whole number"),
     "device": ((str,), "a string"),

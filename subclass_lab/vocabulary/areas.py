@@ -18,6 +18,7 @@ class Conduct(NamedTuple):
         repeats_as_on_cuda: a class that names CUDA may hide a fault from a cell that passes.
         libraries: their imports, for a fork server apart, since libraries may change torch.
         is_preloaded: ``runner/worker/preload.py`` has a step for their slow start.
+        makes_up_calls: they search for calls, in every configuration, and print their scripts.
         easier: the parameter and label of a cell that gets a control as far as any input would.
     """
 
@@ -30,6 +31,7 @@ class Conduct(NamedTuple):
     repeats_as_on_cuda: bool = False
     libraries: tuple[str, ...] = ()
     is_preloaded: bool = False
+    makes_up_calls: bool = False
     easier: tuple[str, str] | None = None
 
 
@@ -52,9 +54,11 @@ CONDUCTS = {
     "distributed": Conduct(is_preloaded=True),
     "training": Conduct(),
     "libraries": Conduct(may_simulate=True, libraries=_LIBRARIES),
+    "handlers": Conduct(may_copy=False, makes_up_calls=True),
 }
 AREAS = tuple(CONDUCTS)
 SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list
+OF_EACH_HANDLER = "handlers.agrees-with-plain"  # the one whose cells vary with the subject
 
 # For a baseline with no [catalogue], which tells what else was added after it was written.
 AFTER_THE_FIRST_RELEASE = (
@@ -62,6 +66,7 @@ AFTER_THE_FIRST_RELEASE = (
     "distributed.*",
     "training.*",
     "libraries.*",
+    "handlers.*",
     "aliasing.own-value-changes-nothing",
     "aliasing.running-statistics-land",
     "compile.one-graph-for-many-sizes",

@@ -78,6 +78,7 @@ class Fault(enum.Enum):
     KEYWORDS_DROPPED = "keyword arguments are dropped"
     WRONG_OPERATOR = "wrong operator"
     WRONG_HANDLER = "wrong handler"
+    CUSTOM_OPERATOR = "opcheck fails for"
     WRONG_FALLBACK = "the fallback gives wrong"
     IMPRECISE = "plain results are imprecise"
     NO_PARAMETER = "it cannot be a Parameter"

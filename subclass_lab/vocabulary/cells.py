@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from subclass_lab.vocabulary.address import Address
-from subclass_lab.vocabulary.areas import SIMULATED, Conduct
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, SIMULATED, Conduct
 from subclass_lab.vocabulary.checks import Check
 from subclass_lab.vocabulary.profiles import Profile
 
@@ -44,6 +44,8 @@ class Cell:
 
     Attributes:
         source: for a check of the user's own, where a worker finds it, or else the check itself.
+        keywords: for its check, such as the calls that went wrong, which spare a rerun the search.
+        configuration: the position of the subject's that it runs in. A control has only one.
     """
 
     check: str
@@ -61,6 +63,8 @@ class Cell:
     ranks: int | None
     conduct: Conduct
     source: Address | Check | None = field(default=None, compare=False)
+    keywords: tuple[tuple[str, Any], ...] = ()
+    configuration: int = field(default=0, compare=False)
 
     @property
     def is_local(self) -> bool:
@@ -75,6 +79,17 @@ class Cell:
     def id(self) -> str:
         shown = ",".join(f"{name}={label}" for name, label in self.labels)
         return f"{self.check}[{shown}]" if shown else self.check
+
+    @property
+    def stands_for_several(self) -> bool:
+        """Whether it is yet to become one cell for each of a subject's handlers."""
+        return self.check == OF_EACH_HANDLER and not self.labels
+
+    def of_handler(self, name: str) -> "Cell":
+        return replace(self, labels=(("handler", name),))
+
+    def given(self, **keywords: Any) -> "Cell":
+        return replace(self, keywords=tuple((dict(self.keywords) | keywords).items()))
 
     def with_label(self, parameter: str, label: str) -> "Cell":
         labels = tuple((name, label if name == parameter else old) for name, old in self.labels)

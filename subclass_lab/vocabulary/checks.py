@@ -18,11 +18,13 @@ class Param:
     """One argument of a check, and its values by the label that cell ids show.
 
     ``lazy`` describes values that take seconds to list, and so are listed only to be run.
+    ``of_subject`` lists the labels where they vary with the subject; each is then its own value.
     """
 
     name: str
     values: Mapping[str, Any]
     lazy: str | None = None
+    of_subject: Callable[[Any], Iterable[str]] | None = None
 
     @classmethod
     def of(cls, name: str, *values: Any) -> "Param":
@@ -83,11 +85,22 @@ class Check:
     def is_lazy(self) -> bool:
         return any(param.lazy for param in self.params)
 
+    @property
+    def _varies(self) -> bool:
+        return any(param.of_subject for param in self.params)
+
     def cells(self) -> Iterator[tuple[tuple[str, str], ...]]:
-        """Each combination of parameters, as (name, label) pairs."""
+        """Each combination of parameters, as (name, label) pairs.
+
+        Where they vary with the subject, one cell with no label stands for them all.
+        """
+        if self._varies:
+            return iter([()])
         return itertools.product(*([(p.name, label) for label in p.values] for p in self.params))
 
     def arguments(self, labels: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+        if self._varies:
+            return dict(labels)
         return {p.name: p.values[dict(labels)[p.name]] for p in self.params}
 
 

@@ -3,6 +3,8 @@
 from typing import Literal, NamedTuple, get_args
 
 from subclass_lab.vocabulary.causes import BASIC_FACTS, Aspect, Cause, Fault
+from subclass_lab.vocabulary.driven import DrivenCall
+from subclass_lab.vocabulary.profiles import Arcs
 
 STOPS = ("crash", "timeout")
 
@@ -61,6 +63,8 @@ class Outcome(NamedTuple):
         mixes_devices: whether it is torch's complaint about tensors on two devices.
         step: in a fuzzed program, the number of steps up to the failure.
         lines: the record of the whole cell.
+        call: the call behind the problem, where the check had to search for it.
+        arcs: the ways from line to line that the class's own code took.
     """
 
     ending: Literal["pass", "skip", "wrong", "raised", "refused", "crash", "timeout", "error"]
@@ -80,6 +84,8 @@ class Outcome(NamedTuple):
     mixes_devices: bool = False
     step: int | None = None
     lines: tuple[Line, ...] = ()
+    call: DrivenCall | None = None
+    arcs: Arcs = frozenset()
 
     @property
     def failed(self) -> bool:

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+# A file, the first line of a function, and two lines that ran one after the other.
+Arcs = frozenset[tuple[str, int, int, int]]
+
 # The ways in which a control follows its subject, since each meets other faults of torch. Torch's
 # docs ask for none of them.
 MIRRORS_BITS = ("mirrors_bits", True)  # a wrapper that has its inner tensor's conjugate bits
@@ -31,6 +34,7 @@ class Profile(NamedTuple):
         most_ranks: how many a cell can have, and why no more.
         base: the name of the base class that it could inherit.
         misreports: it reports another shape or dtype than that of its value.
+        configurations: the label of each of its own, if its factory has options.
     """
 
     name: str
@@ -46,6 +50,45 @@ class Profile(NamedTuple):
     base: str | None = None
     elements: int = 0  # of its usual instance
     misreports: bool = False
+    configurations: tuple[str, ...] = ()
+
+
+class OwnFunction(NamedTuple):
+    """``serves`` names the operators and functions that it is the handler of."""
+
+    file: str
+    name: str
+    lines: frozenset[int]
+    serves: tuple[str, ...]
+
+
+class Divergence(NamedTuple):
+    """How the class's code runs in its configurations.
+
+    Attributes:
+        paths: what the same few calls ran in each.
+        bare: what making and reading an instance runs.
+        covering: few configurations, among which each option has each of its other values.
+    """
+
+    paths: tuple[Arcs, ...] = ()
+    bare: Arcs = frozenset()
+    covering: tuple[int, ...] = ()
+
+    def needed_for(self, arcs: Arcs | None) -> list[int]:
+        """For a cell that took these arcs in the default. None if it cannot be traced.
+
+        Code with no branch may still drop an option's value, so the covering ones always run.
+        """
+        if arcs is not None and arcs <= self.bare:
+            return []
+        needed, functions = list(self.covering), {arc[:2] for arc in arcs or ()}
+        seen = set(arcs or ()).union(*self.paths[:1], *(self.paths[n] for n in needed))
+        for number, path in enumerate(self.paths):
+            if any(arc[:2] in functions for arc in path - seen):
+                needed.append(number)
+                seen |= path
+        return needed
 
 
 class InfoSource(NamedTuple):

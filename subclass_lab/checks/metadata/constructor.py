@@ -27,7 +27,7 @@ def _factory(subject: Subject) -> Any:
     subject.require_a_factory()
     if subject.shape != subject.recipe.shape:
         raise Skip("its factory does not take a tensor like its own value")
-    return subject.info.from_dense
+    return subject.recipe.factory
 
 
 @check(

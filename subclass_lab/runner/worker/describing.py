@@ -78,7 +78,7 @@ class Describer:
             alike = Aspect.VALUE  # whether it is gone or reset depends on the constructor
         if isinstance(evidence, Mismatch) and aspect in _OF_A_VALUE:
             alike = Aspect.ELEMENTS  # which of these shows depends on how the class is read
-        stack = stack_of(error) if self.is_own_check else ()
+        stack = stack_of(error) if self.is_own_check else error.stack
         seen = Outcome("wrong", error.message, error.cause, error.path, stack, aspect=aspect)
         return seen._replace(symptom=Symptom((*error.lines, program), alike))
 

@@ -12,6 +12,7 @@ from subclass_lab._torch.shell import ShellKind
 from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.subject import overrides
+from subclass_lab.subject.configurations import own_labels
 from subclass_lab.subject.inference import ADDITION, COPYING, may_forward
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.address import Address, root_of
@@ -44,6 +45,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         _fitting_base(subject),
         math.prod(subject.shape),
         subject.misreports,
+        own_labels(subject),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 

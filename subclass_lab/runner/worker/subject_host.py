@@ -14,10 +14,12 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._torch import accelerators, distributed, modes, simulated
 from subclass_lab.cell.ledger import Ledger, writing_to
+from subclass_lab.cell.paths import Arc, as_data, noting_arcs
 from subclass_lab.cell.signals import Signal, Skip, Violation
 from subclass_lab.cell.thrown import described, traceback_entries
 from subclass_lab.diagnosis.imprecision import without_amplified_rounding
 from subclass_lab.diagnosis.tracing import Tracer
+from subclass_lab.driving.diverging import divergence_of
 from subclass_lab.info import SubclassInfo
 from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.reducers._mixin import ReducibleMixin
@@ -32,12 +34,14 @@ from subclass_lab.runner.worker.describing import Describer, of_ranks_apart
 from subclass_lab.runner.worker.profiling import profile_of
 from subclass_lab.subject import targets
 from subclass_lab.subject.building import Given, build_subject, name_of, run_setup
+from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
+from subclass_lab.subject.own_code import own_functions
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
-from subclass_lab.vocabulary.profiles import Family, InfoSource, Profile
+from subclass_lab.vocabulary.profiles import Divergence, Family, InfoSource, OwnFunction, Profile
 from subclass_lab.zoo import controls, references
 
 Source = Address | Family | Given
@@ -94,9 +98,10 @@ class SubjectHost:
             except snapshot.TooLarge as error:
                 raise LabError(str(error)) from None
         origin = self._source if isinstance(self._source, Family) else self._address
-        if origin is not None and not subject.info.ranks:
-            subject.importer = functools.partial(_reimport, origin, self._settings)
-        subject.thorough = self._settings.thorough
+        for number, configured in enumerate(subject.configurations):
+            if origin is not None and not subject.info.ranks:
+                configured.importer = functools.partial(_reimport, origin, self._settings, number)
+            configured.thorough = self._settings.thorough
         self._subject, self._class_files = subject, profile.class_files
         return profile
 
@@ -105,8 +110,29 @@ class SubjectHost:
         with self.clean_slate():
             return switched_off(self._subject)
 
+    def handlers(self) -> list[str]:
+        return list(handlers_of(self._subject.cls))
+
+    def own_functions(self) -> list[OwnFunction]:
+        return own_functions(self._subject.cls)
+
+    def divergence(self) -> Divergence:
+        with self.clean_slate():
+            return divergence_of(self._subject)
+
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
-        subject = self._subject
+        """The compiler reads the class's code rather than runs it, and a control's is no matter."""
+        if cell.conduct.compiles or isinstance(self._source, Family):
+            return self._run(cell, with_mixin)
+        with noting_arcs(self._class_files, arcs := set[Arc]()):
+            outcome = self._run(cell, with_mixin)
+        return outcome._replace(arcs=as_data(arcs))
+
+    def _subject_of(self, cell: Cell) -> Subject:
+        return self._subject.configured(cell.configuration)
+
+    def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
+        subject = self._subject_of(cell)
         if cell.of_torch and subject.cls is not Tensor:
             return Outcome("skip", "it checks torch itself, so it runs on plain tensors only")
         outcome = self._attempt(cell, [_mixed_in(subject.cls)] if with_mixin else [])
@@ -121,7 +147,7 @@ class SubjectHost:
 
     def trace(self, cell: Cell, question: str, *args: Any) -> Any:
         again, relies_on = functools.partial(self._attempt, cell), check_for(cell).relies_on
-        tracer = Tracer(self._subject, self._class_files, cell, relies_on, again)
+        tracer = Tracer(self._subject_of(cell), self._class_files, cell, relies_on, again)
         with self.clean_slate():
             return getattr(tracer, question)(*args)
 
@@ -158,7 +184,7 @@ class SubjectHost:
                 ending = Outcome(
                     "error", f"the check returned a {name}; state what holds with expect()"
                 )
-            elif self._subject.is_blank and ledger.has_compared:
+            elif self._subject_of(cell).is_blank and ledger.has_compared:
                 ending = inconclusive(_BLANK)
         if ledger.read_apart and not (ending.failed or ledger.problems):
             ending = of_ranks_apart(*ledger.read_apart) or ending
@@ -166,11 +192,13 @@ class SubjectHost:
 
     def _ledger_for(self, cell: Cell, stop_at: int | None) -> Ledger:
         is_own = cell.source is not None  # whose author counts on expect() to end it
-        return Ledger(Describer(self._subject, self._class_files, is_own), 0 if is_own else stop_at)
+        describer = Describer(self._subject_of(cell), self._class_files, is_own)
+        return Ledger(describer, 0 if is_own else stop_at)
 
     def _call_of(self, cell: Cell) -> functools.partial[Any]:
         check = check_for(cell)
-        return functools.partial(check.function, self._subject, **check.arguments(cell.labels))
+        arguments = check.arguments(cell.labels) | dict(cell.keywords)
+        return functools.partial(check.function, self._subject_of(cell), **arguments)
 
     @contextlib.contextmanager
     def _ending_at(self, cell: Cell, number: int) -> Iterator[None]:
@@ -180,12 +208,14 @@ class SubjectHost:
     def script(self, cell: Cell, number: int = 0) -> str | None:
         """For the cell's problem of that number."""
         clean_slate = functools.partial(self._ending_at, cell, number)
-        return self._scripter(cell, clean_slate).script(self._call_of(cell))
+        return self._scripter(cell, clean_slate).script(self._call_of(cell), number)
 
     def rank_script(self, cell: Cell) -> str | None:
         """What each rank runs, for a built-in check on several."""
         with self.clean_slate():
-            return rank_scripts.script_for(self._subject, self._origin, self._call_of(cell))
+            return rank_scripts.script_for(
+                self._subject_of(cell), self._origin, self._call_of(cell)
+            )
 
     def outcome_of(self, script: str) -> Outcome:
         try:
@@ -210,7 +240,7 @@ class SubjectHost:
         return drafting.origin_of(self._address, self._given)
 
     def _scripter(self, cell: Cell, clean_slate: Callable[[], Any]) -> drafting.Scripter:
-        return drafting.Scripter(self._subject, self._origin, clean_slate, cell.conduct.compiles)
+        return drafting.Scripter(self._subject_of(cell), self._origin, clean_slate, cell.conduct)
 
     def fuzz(self, method: str, *args: Any) -> Any:
         from subclass_lab.fuzz.worker import Fuzzer  # only a search needs Hypothesis
@@ -272,12 +302,12 @@ def _import(source: Source) -> Given:
     )
 
 
-def _reimport(source: Source, settings: Settings) -> Callable[[], Subject]:
+def _reimport(source: Source, settings: Settings, configuration: int) -> Callable[[], Subject]:
     torch.set_num_threads(1)
     given = _import(source)
     accelerators.opened(settings.device)
     run_setup(given)
-    return lambda: build_subject(given, settings.device, settings.seed)
+    return lambda: build_subject(given, settings.device, settings.seed).configured(configuration)
 
 
 def _up_to_the_check(error: BaseException, is_own_check: bool) -> Any:

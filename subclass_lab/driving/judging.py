@@ -1,0 +1,144 @@
+"""What is wrong with a call that has been tried, if anything."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from subclass_lab._torch import dispatch
+from subclass_lab.cell.signals import may_refuse
+from subclass_lab.driving.attempts import Tried, operands_of, perform
+from subclass_lab.driving.pool import THERE, settings_of
+from subclass_lab.oracle.twins import cause_of
+from subclass_lab.oracle.values import Mismatch
+from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.driven import DrivenCall, Member
+
+# Of a product's length. Activations in float8 are off by about half of it.
+ROUNDED_ACTIVATIONS = 0.05
+
+
+class Mistake(NamedTuple):
+    """Attributes:
+    operand: the one that differs afterwards, unless it is the result.
+    assertion: for a script, about ``got``, the operand ``x``, and ``usual``, the result outside
+        the call's condition. Without one, the values differ.
+    """
+
+    problem: Mismatch
+    operand: str | None = None
+    cause: Cause | Fault | None = None
+    assertion: str = ""
+
+
+def mistake_in(subject: Subject, tried: Tried, is_a_product: bool) -> Mistake | None:
+    if tried.stop:
+        return None
+    if (flaw := tried.flaw) and not (is_a_product and only_rounds_its_inputs(tried)):
+        return Mistake(flaw.problem, flaw.operand, cause_of(subject, flaw.problem))
+    with may_refuse():
+        return _beside_its_usual_result(subject, tried) or _lost_option(subject, tried)
+    return None
+
+
+def only_rounds_its_inputs(tried: Tried) -> bool:
+    """Dynamic quantization does so by design. The oracle has found no bias in the errors."""
+    got, due = tried.got, tried.expected
+    if not (tried.flaw and tried.flaw.is_mild and type(got) is type(due) is Tensor):
+        return False
+    return bool((got.float() - due.float()).norm() <= ROUNDED_ACTIVATIONS * due.float().norm())
+
+
+def _result_of(subject: Subject, call: DrivenCall) -> Any:
+    return perform(call, operands_of(subject, call))
+
+
+def _beside_its_usual_result(subject: Subject, tried: Tried) -> Mistake | None:
+    """A mode changes neither the type of a plain result, nor anything else but its dtype."""
+    call = tried.call
+    if not call.condition or call.is_all_inference:
+        return None
+    usual = _result_of(subject, call._replace(condition=""))
+    for place, got, due in _pairs(tried.got, usual):
+        if isinstance(got, subject.cls) != isinstance(due, subject.cls) and got.dtype is due.dtype:
+            text = f"it gives a {type(got).__name__}, and otherwise a {type(due).__name__}"
+            assertion = f"assert type(got{place}) is type(usual{place})"
+            return Mistake(Mismatch(Aspect.TYPE, text), assertion=assertion)
+        ours, theirs = settings_of(subject, got), settings_of(subject, due)
+        for path in theirs if type(got) is type(due) else ():
+            if ours.get(path) != theirs[path] and not isinstance(theirs[path], torch.dtype):
+                text = (
+                    f"its {path} is {_shown(ours.get(path))}, and otherwise {_shown(theirs[path])}"
+                )
+                assertion = _is_kept(f"got{place}{path}", theirs[path])
+                return Mistake(Mismatch(Aspect.VALUE, text, path), assertion=assertion)
+    return None
+
+
+def _lost_option(subject: Subject, tried: Tried) -> Mistake | None:
+    """A format's option that the result has as in the default configuration.
+
+    In a class that is not lossy it may describe the values, as an order does, and rightly go.
+    """
+    call, x = tried.call, tried.operands["x"].ours
+    is_of_one_kind = len({member.configuration for member in call.members}) == 1
+    results = [r for r in dispatch.tensors_in(tried.got) if isinstance(r, subject.cls)]
+    if not (results and call.configuration and is_of_one_kind and tried.judge.is_lossy):
+        return None
+    before = settings_of(subject, x)
+    if all(settings_of(subject, result) == before for result in results):
+        return None
+    default = call.in_configuration(0)
+    operands = operands_of(subject, default)
+    usual_before, usual = settings_of(subject, operands[0]), perform(default, operands)
+    for place, got, due in _pairs(tried.got, usual):
+        after, usual_after = settings_of(subject, got), settings_of(subject, due)
+        for path in before.keys() & after.keys() & usual_before.keys() & usual_after.keys():
+            if before[path] != after[path] == usual_after[path] == usual_before[path]:
+                text = f"x{path} is {_shown(before[path])}, and in the result {_shown(after[path])}"
+                assertion = _is_kept(f"got{place}{path}", before[path])
+                return Mistake(Mismatch(Aspect.VALUE, text, path), assertion=assertion)
+    return None
+
+
+def _pairs(got: Any, due: Any) -> list[tuple[str, Tensor, Tensor]]:
+    """The tensors of two results, with the subscript that reaches each."""
+    every = [("", got, due)]
+    if isinstance(got, tuple | list):
+        every = [(f"[{n}]", *two) for n, two in enumerate(zip(got, due, strict=False))]
+    return [one for one in every if isinstance(one[1], Tensor) and isinstance(one[2], Tensor)]
+
+
+def _shown(setting: Any) -> str:
+    return "set" if setting is THERE else repr(setting)
+
+
+def _is_kept(code: str, setting: Any) -> str:
+    if setting is THERE:
+        return f"assert {code} is not None"
+    is_literal = type(setting) in (bool, str, type(None))
+    return (
+        f"assert {code} == {setting!r}" if is_literal else f"assert str({code}) == {str(setting)!r}"
+    )
+
+
+def described(subject: Subject, tried: Tried) -> str:
+    """The call, and what its operands are."""
+    call, words = tried.call, []
+    for name, one in call.operands:
+        if isinstance(one, Member):
+            text = f"<instance {list(one.shape)}>"
+            if one.configuration != call.configuration:
+                text = f"{text[:-1]}, {subject.configured(one.configuration).recipe.label}>"
+            for step in one.steps:
+                text = step.format(x=text)
+        else:
+            twin = tried.operands[name].before
+            kind = str(twin.dtype).removeprefix("torch.") + ", strided" * (
+                not tried.operands[name].twin.is_contiguous()
+            )
+            text = f"<plain {list(twin.shape)}, {kind}>"
+        words.append(f"{name} = {text}")
+    under = f" under {call.condition}" if call.condition else ""
+    return f"`{call.code}`{under}, with {', '.join(words)}"

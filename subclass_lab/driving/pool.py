@@ -1,0 +1,190 @@
+"""The instances that handlers are tried on: the factory's, and unlike ones that calls return."""
+
+import contextlib
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subclass_lab import snapshot
+from subclass_lab._torch import schemas, shell
+from subclass_lab.cell.signals import Skip, may_refuse
+from subclass_lab.driving import products
+from subclass_lab.driving.attempts import Tried, attempt, instance_of
+from subclass_lab.driving.composing import Form
+from subclass_lab.driving.steering import Driver, Ground
+from subclass_lab.oracle.operators import traits_of
+from subclass_lab.snapshot import walking
+from subclass_lab.subject.handlers import handlers_of
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.traits import trait, volatile_paths
+from subclass_lab.vocabulary.driven import DrivenCall, Member
+
+# Wide enough for blocks of 32. A square one hides a mix-up from torch, and so shows it as values.
+_SHAPES = ((32, 64), (64, 64), (4, 32, 64), (64,))
+_OF_KERNELS = {4: (16, 32, 2, 2), 5: (16, 32, 2, 2, 2)}
+_MOST_FORMS, _MOST_HANDLERS = 18, 40
+_CALLS, _FIRST_CALLS = 16, 4  # for each handler; and before it must have returned an instance
+_USUAL_ELEMENTS = 2**15
+THERE = object()  # in place of a part that is no flag
+_FLAGS = (bool, enum.Enum, str, torch.dtype, type(None))
+# They ask about a tensor, and still have one right answer.
+_QUESTIONS = {"size", "dim", "numel", "len", "is_same_size", "is_pinned", "is_floating_point"}
+
+
+def why_not_driven(name: str) -> str | None:
+    if not schemas.signatures_of(name):
+        return "no call can be made from its signature"
+    traits = traits_of(schemas.named(name)) if callable(schemas.named(name)) else None
+    if name.startswith(("torch.ops.c10d", "torch.ops._c10d", "torch.distributed")):
+        return "it is a collective, which the distributed area checks"
+    if traits and not traits.computes and traits.family not in _QUESTIONS:
+        return "it computes nothing that a plain tensor could be compared with"
+    return traits.why_not if traits else None
+
+
+def budget_for(subject: Subject, calls: int) -> int:
+    """Fewer for a large live instance."""
+    elements = max(math.prod(subject.shape), _USUAL_ELEMENTS)
+    return max(min(calls, 4), calls * _USUAL_ELEMENTS // elements)
+
+
+def settings_of(subject: Subject, instance: Tensor) -> dict[str, Any]:
+    """By path: its flags, and which of its parts are there."""
+    ignored = [*subject.info.ignore, "_is_param", *volatile_paths(subject)]
+    return {
+        f"{path}.{name}": value if isinstance(value, _FLAGS) else THERE
+        for path, part in snapshot.walk(instance, ignored)
+        for name, value in walking.attributes(part).items()
+        if not snapshot.is_under(f"{path}.{name}", ignored)
+    }
+
+
+def _features(subject: Subject, instance: Tensor, member: Member) -> set[object]:
+    """One that has a feature which no other has joins the pool."""
+    usual = _usual_settings(subject.configured(member.configuration))
+    changed = settings_of(subject, instance).items() - usual.items()
+    changed = {(path, value) for path, value in changed if not isinstance(value, torch.dtype)}
+    parts = map(shell.plain_alias, snapshot.tensors_with_memory(instance).values())
+    loose = [x for x in parts if x.layout is torch.strided and not x.is_contiguous()]
+    is_turned = any(x.dim() > 1 and x.mT.is_contiguous() for x in loose)
+    found: set[object] = {("rank", instance.dim()), ("is narrow", instance.dtype.itemsize < 4)}
+    found |= {(change, member.shape) for change in [*changed, *["turned"] * is_turned]}
+    if instance.shape[:1] == (1,):
+        found.add(("one in front", min(instance.dim(), 3)))
+    return found | ({"gaps"} if loose and not is_turned else set())
+
+
+@trait
+def _usual_settings(subject: Subject) -> dict[str, Any]:
+    return settings_of(subject, subject.make())
+
+
+class _Pool:
+    def __init__(self, subject: Subject, names: list[str]) -> None:
+        self._subject = subject
+        self.forms: list[Form] = []
+        self._features: set[object] = set()
+        self._is_sound = functools.cache(self._is_sound_here)
+        count = len(subject.configurations)
+        leaders = 1 if subject.is_live else count
+        self.ground = Ground(self.forms, count, leaders, str(subject.device), self._attempt)
+        for shape in subject.info.shapes or _shapes_for(names):
+            self._add_new_one(tuple(shape))
+        if len(self.forms) < 2:  # it takes few shapes
+            own = subject.recipe.shape
+            for shape in (own, *[(*own[:-1], 2 * n) for n in own[-1:]]):
+                self._add_new_one(shape)
+
+    def _attempt(self, call: DrivenCall) -> Tried:
+        if not all(self._is_sound(member._replace(variant=0)) for member in call.members):
+            raise Skip("the steps to such an instance go wrong")
+        return attempt(self._subject, call)
+
+    def _is_sound_here(self, member: Member) -> bool:
+        """What is wrong with a step is that step's finding, and not every later one's."""
+        if not member.steps:
+            return True
+        before = member._replace(steps=member.steps[:-1])
+        with contextlib.suppress(Skip):
+            tried = self._attempt(DrivenCall(member.steps[-1], (("x", before),)))
+            return not (tried.stop or tried.flaw)
+        return False
+
+    def _add_new_one(self, shape: tuple[int, ...]) -> None:
+        with may_refuse():
+            instance = instance_of(self._subject, member := Member(0, shape))
+            self._subject.read(instance)
+            if all(form.given != shape for form in self.forms):
+                self._add(member, instance)
+
+    def _add(self, member: Member, instance: Tensor) -> None:
+        self._features |= _features(self._subject, instance, member)
+        shape, dtype = tuple(instance.shape), str(instance.dtype)
+        self.forms.append(Form(member.shape, member.steps, shape, dtype))
+
+    def add_results_of(self, name: str, forms: list[Form], calls: int) -> None:
+        returns_one = False
+        driven = Driver(name, self.ground._replace(forms=forms), "pool").drive(calls)
+        for count, (_, tried) in enumerate(driven):
+            for member, instance in self._results(tried):
+                returns_one = True
+                with may_refuse():
+                    is_unlike = not _features(self._subject, instance, member) <= self._features
+                    if is_unlike and len(self.forms) < _MOST_FORMS:
+                        self._add(member, instance)
+            if count >= _FIRST_CALLS and not returns_one and tried.stop is None:
+                break
+
+    def _results(self, tried: Tried) -> Iterator[tuple[Member, Tensor]]:
+        call = tried.call
+        if tried.stop or tried.flaw or call.condition or len(set(call.members)) > 1:
+            return
+        written = {name: "{x}" if isinstance(one, Member) else one for name, one in call.operands}
+        step, result = call.template.format(**written), tried.got
+        if isinstance(result, tuple | list) and result:
+            step, result = f"{step}[-1]", result[-1]
+        if isinstance(result, self._subject.cls) and result.numel() and 0 < result.dim() <= 5:
+            yield call.members[0]._replace(steps=(*call.members[0].steps, step)), result
+
+
+def _shapes_for(names: list[str]) -> list[tuple[int, ...]]:
+    families = {one.family for name in names for one in schemas.signatures_of(name)}
+    ranks = {rank for family in families for rank in products.ranks_for(family)}
+    return [*_SHAPES, *(shape for rank, shape in _OF_KERNELS.items() if rank in ranks)]
+
+
+@trait
+def driven_handlers(subject: Subject) -> list[str]:
+    return [name for name in handlers_of(subject.cls) if not why_not_driven(name)]
+
+
+def of_the_factory(subject: Subject) -> Ground:
+    """With no instance that a call has returned."""
+    return _Pool(subject, driven_handlers(subject)).ground
+
+
+@trait
+def ground_of(subject: Subject) -> Ground:
+    """Transposing comes first: the flag that it sets is what other handlers most often forget."""
+    names = driven_handlers(subject)
+    pool, calls = _Pool(subject, names), budget_for(subject, _CALLS)
+    new, turning = list(pool.forms), [name for name in names if _turns(name)]
+    for name, form in itertools.product(turning, new):
+        pool.add_results_of(name, [form], min(calls, _FIRST_CALLS))
+    for name in sorted(names, key=lambda name: not _is_a_view(name))[:_MOST_HANDLERS]:
+        pool.add_results_of(name, new, calls)
+    return pool.ground
+
+
+def _is_a_view(name: str) -> bool:
+    return callable(schemas.named(name)) and traits_of(schemas.named(name)).may_alias
+
+
+def _turns(name: str) -> bool:
+    return schemas.signatures_of(name)[0].family in ("t", "transpose", "permute")

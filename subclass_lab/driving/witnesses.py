@@ -1,0 +1,150 @@
+"""Drive one handler, and keep the few plainest calls that show its mistakes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from subclass_lab._torch import schemas
+from subclass_lab.cell.ledger import current_ledger
+from subclass_lab.cell.signals import Raised, Signal, Skip
+from subclass_lab.driving import products
+from subclass_lab.driving.attempts import Tried
+from subclass_lab.driving.judging import ROUNDED_ACTIVATIONS, mistake_in, only_rounds_its_inputs
+from subclass_lab.driving.pool import budget_for, driven_handlers
+from subclass_lab.driving.steering import Draft, Driver, Ground
+from subclass_lab.subject.handlers import Handler
+from subclass_lab.subject.instances import Subject
+from subclass_lab.vocabulary.driven import DrivenCall
+
+_MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 160, 30, 4000
+_THOROUGH = 6  # times as many
+_MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 8, 4, 5
+_UNDER_CONDITIONS = 2  # calls that work, each with a path of its own
+_ROUNDS = f"it seems to round its plain operands too, which may cost {ROUNDED_ACTIVATIONS:.0%}"
+
+
+@dataclass
+class Hunt:
+    """Attributes:
+    compared: how many calls ran the handler, and were held to their twins.
+    stops: by its code, a call of each kind that was not.
+    """
+
+    subject: Subject
+    handler: Handler
+    ground: Ground
+    seed: str
+    compared: int = 0
+    stops: dict[str, Signal] = field(default_factory=dict)
+    _reasons: set[object] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._driver = Driver(self.handler.name, self.ground, self.seed)
+        self._is_a_product = is_a_product(self.handler.name)
+
+    @property
+    def misfit(self) -> Skip | None:
+        return self._driver.misfit
+
+    def witnesses(self) -> list[DrivenCall]:
+        """Wrong results first."""
+        failures: dict[object, tuple[Draft, object]] = {}
+        working: dict[object, Draft] = {}
+        for draft, tried in self._driver.drive(*self._budget()):
+            if sign := self._sign_of(tried):
+                failures.setdefault((sign, tried.arcs), (draft, sign))
+            elif tried.stop is None:
+                working.setdefault(tried.arcs, draft)
+            self._note(tried)
+        found: dict[object, DrivenCall] = {}
+        for draft, sign in _varied(list(failures.values())):
+            plainest = self._reduced(draft, sign)
+            unusual = {
+                slot for slot, one in plainest.picks.items() if one != plainest.slots[slot][0]
+            }
+            found.setdefault((sign, frozenset(unusual)), plainest.call)
+        calls = sorted(found.items(), key=lambda item: item[0][0][0] == "raised")  # type: ignore[index]
+        witnesses = [call for _, call in calls][:_MOST_WITNESSES]
+        witnesses += self._under_conditions(list(working.values())[:_UNDER_CONDITIONS])
+        return [call._replace(shows_in=self._shows_in(call)) for call in dict.fromkeys(witnesses)]
+
+    def _budget(self) -> tuple[int, int]:
+        share = _CALLS_OF_A_CLASS // max(len(driven_handlers(self.subject)), 1)
+        calls = budget_for(self.subject, min(max(share, _FEWEST_CALLS), _MOST_CALLS))
+        times = _THOROUGH if self.subject.thorough else 1
+        return calls * times, 3 * times
+
+    def _sign_of(self, tried: Tried) -> tuple[object, ...] | None:
+        """The same for calls that go wrong alike. None for one that does not."""
+        ledger = current_ledger()
+        if isinstance(tried.stop, Exception) and ledger:
+            seen = ledger.outcome_of(Raised.of(tried.stop))
+            is_a_problem = seen.manner == "accident" or seen.ending == "error"
+            return ("raised", seen.symptom.exception, seen.stack[:1]) if is_a_problem else None
+        mistake = mistake_in(self.subject, tried, self._is_a_product)
+        return mistake and ("wrong", mistake.problem.aspect, mistake.operand, mistake.problem.path)
+
+    def _note(self, tried: Tried) -> None:
+        function, stop = self.handler.function, tried.stop
+        if (
+            stop is None
+            and function
+            and all(code is not function.__code__ for code, *_ in tried.arcs)
+        ):
+            stop = Skip("torch or another handler served the call")
+        self.compared += stop is None
+        if stop is None and self._is_a_product and only_rounds_its_inputs(tried):
+            stop = Skip(_ROUNDS)
+        if stop and len(self.stops) < _MOST_REASONS:
+            ending = Raised.of(stop, tried.call.code) if isinstance(stop, Exception) else stop
+            reason = ending.stack[:1] if isinstance(ending, Raised) else str(ending)
+            if reason not in self._reasons and not self._sign_of(tried):
+                self._reasons.add(reason)
+                self.stops.setdefault(tried.call.code, ending)
+
+    def _sign_at(self, call: DrivenCall) -> object:
+        with contextlib.suppress(Skip):
+            return self._sign_of(self.ground.attempt(call))
+        return None
+
+    def _reduced(self, draft: Draft, sign: object) -> Draft:
+        """Each choice goes back to the usual one, if the call then still goes wrong alike."""
+        for slot in list(draft.picks):
+            labels = draft.slots.get(slot, [None])
+            earlier = labels[: labels.index(draft.picks.get(slot))]  # type: ignore[arg-type]
+            for label in earlier[: 8 if slot in ("form", "configuration") else 1]:
+                simpler = self._driver.draft({**draft.picks, slot: label})
+                if simpler and self._sign_at(simpler.call) == sign:
+                    draft = simpler
+                    break
+        return draft
+
+    def _under_conditions(self, working: list[Draft]) -> Iterator[DrivenCall]:
+        device = self.subject.device.type
+        conditions = ["torch.inference_mode()", "torch.no_grad()", "default_dtype(torch.float64)"]
+        conditions += [f"torch.autocast({device!r}, torch.bfloat16)"] * (device in ("cpu", "cuda"))
+        signs = set[object]()
+        for condition in conditions:
+            for draft in (one for one in working if not one.call.condition):
+                call = draft.call._replace(condition=condition)
+                with contextlib.suppress(Skip):
+                    self._note(tried := self.ground.attempt(call))
+                    if (sign := self._sign_of(tried)) and sign not in signs:
+                        signs.add(sign)
+                        yield call
+
+    def _shows_in(self, call: DrivenCall) -> tuple[int, ...]:
+        others = range(self.ground.leaders)
+        is_own = call.configuration.__eq__
+        return tuple(n for n in others if is_own(n) or self._sign_at(call.in_configuration(n)))
+
+
+def is_a_product(name: str) -> bool:
+    return any(products.is_a_product(one.family) for one in schemas.signatures_of(name))
+
+
+def _varied(failures: list[tuple[Draft, object]]) -> list[tuple[Draft, object]]:
+    """One of each sign, before a second one of any."""
+    signs = [sign for _, sign in failures]
+    order = sorted(range(len(failures)), key=lambda n: signs[:n].count(signs[n]))
+    return [failures[n] for n in order[:_MOST_REDUCED]]

@@ -1,0 +1,57 @@
+"""A call that the ``handlers`` area has made up, as source code. Plain data, with no torch."""
+
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    """How to get an instance of the pool.
+
+    Attributes:
+        configuration: its position among the subject's.
+        steps: expressions in ``{x}``, each applied to the result of the one before.
+    """
+
+    configuration: int
+    shape: tuple[int, ...]
+    variant: int = 0
+    steps: tuple[str, ...] = ()
+
+
+class DrivenCall(NamedTuple):
+    """Attributes:
+    template: an expression with ``{name}`` for each operand.
+    operands: an instance, or the expression of a plain tensor. The first instance leads.
+    condition: the context that the call runs in, as an expression.
+    is_all_inference: the operands are made under ``inference_mode`` too.
+    operator: the custom operator that fails opcheck in this call.
+    shows_in: for a call that goes wrong, each configuration in which it does.
+    """
+
+    template: str
+    operands: tuple[tuple[str, Member | str], ...]
+    condition: str = ""
+    is_all_inference: bool = False
+    operator: str = ""
+    shows_in: tuple[int, ...] = ()
+
+    @property
+    def code(self) -> str:
+        return self.template.format(**{name: name for name, _ in self.operands})
+
+    @property
+    def members(self) -> list[Member]:
+        return [one for _, one in self.operands if isinstance(one, Member)]
+
+    @property
+    def configuration(self) -> int:
+        return self.members[0].configuration
+
+    def in_configuration(self, number: int) -> "DrivenCall":
+        """A partner of another configuration stays as it is."""
+
+        def moved(one: Member | str) -> Member | str:
+            if isinstance(one, Member) and one.configuration == self.configuration:
+                return one._replace(configuration=number)
+            return one
+
+        return self._replace(operands=tuple((name, moved(one)) for name, one in self.operands))
