@@ -134,13 +134,15 @@ def parametrize_with_checks(
 ) -> pytest.MarkDecorator:
     """Give a test's ``case`` argument each cell of each subject; the test calls ``case.run()``."""
     from subclass_lab._plugin.case import Case
+    from subclass_lab.runner.cell_jobs import CellJob
     from subclass_lab.runner.plan import distinct_names, targets_in
     from subclass_lab.runner.selection import Selection
 
-    cells, targets = _lab().cells(Selection.of(only, skip, checks)), targets_in(subjects)
+    selection = Selection.of(only, skip, checks)
+    cells, targets = _lab().cells(selection), targets_in(subjects)
     marks = {area: _marks(area) for area in {cell.area for cell in cells}}
     cases = [
-        pytest.param(Case(target, name, cell, _lab), marks=marks[cell.area])
+        pytest.param(Case(target, name, CellJob(cell, selection), _lab), marks=marks[cell.area])
         for target, name in zip(targets, distinct_names(targets), strict=True)
         for cell in cells
     ]

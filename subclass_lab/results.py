@@ -318,7 +318,10 @@ def _where_it_shows(result: Result) -> str | None:
     """What its configurations have in common points at the cause."""
     if not result.configurations[1:]:
         return result.configuration if result.configurations else None
-    first, *others = (re.findall(r"\w+=(?:[^,(<[]|[(<[].*?[])>](?=, \w+=|$))+", one) for one in result.configurations)
+    first, *others = (
+        re.findall(r"\w+=(?:[^,(<[]|[(<[].*?[])>](?=, \w+=|$))+", one)
+        for one in result.configurations
+    )
     shared = ", ".join(part for part in first if all(part in other for other in others))
     more = f"and {plural(len(others), 'more configuration')}"
     return f"{result.configuration}; {more}" + f", all with {shared}" * bool(shared)

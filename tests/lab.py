@@ -54,7 +54,7 @@ def import_the_libraries():
 def judged(subject, *selectors, **options):
     """The results of some cells, one at a time, in this process."""
     for cell in cells(*selectors, **options):
-        yield from _SCHEDULER.run_one(_target(subject), CellJob(cell))
+        yield from _SCHEDULER.run_one(_target(subject), CellJob(cell, Selection(selectors)))
 
 
 def executor_of(subject):

@@ -9,18 +9,18 @@ import pytest
 from subclass_lab._plugin.lab import REFRESH, Lab
 from subclass_lab._run import Run
 from subclass_lab.results import LabError, Result, explain, printable, stale_message
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import Target, plan_for_objects
-from subclass_lab.vocabulary.cells import Cell
 
 
 class Case:
-    """One cell on one subject."""
+    """One cell on one subject. Its handlers are one case: listing them would run its code."""
 
-    def __init__(self, target: Target, name: str, cell: Cell, lab: Callable[[], Lab]) -> None:
-        self._target, self._cell, self._lab = target, cell, lab
+    def __init__(self, target: Target, name: str, job: CellJob, lab: Callable[[], Lab]) -> None:
+        self._target, self._job, self._lab = target, job, lab
         self.subject = name
-        self.id = cell.id
-        self.area = cell.area
+        self.id = job.cell.id
+        self.area = job.cell.area
 
     def __repr__(self) -> str:
         return f"{self.subject}-{self.id}"
@@ -29,7 +29,22 @@ class Case:
         """Fail, skip, xfail or warn as the verdict says."""
         __tracebackhide__ = True
         lab = self._lab()
-        return conclude(repr(self), *lab.run(self._target, self._cell, self.subject), lab)
+        verdicts = lab.run(self._target, self._job, self.subject)
+        if len(verdicts) == 1:
+            return conclude(f"{self.subject}-{verdicts[0][0].id}", *verdicts[0], lab)
+        passed, endings = [], list[BaseException]()
+        for result, stale in verdicts:
+            try:
+                passed.append(conclude(f"{self.subject}-{result.id}", result, stale, lab))
+            except (pytest.fail.Exception, pytest.skip.Exception) as ending:
+                endings.append(ending)
+        expected = [one for one in endings if isinstance(one, pytest.xfail.Exception)]
+        failed = [str(one) for one in endings if type(one) is pytest.fail.Exception]
+        if failed:
+            pytest.fail("\n\n".join(dict.fromkeys(failed)), pytrace=False)
+        if expected or not passed:
+            raise [*expected, *endings, pytest.skip.Exception("it has no such handler")][0]
+        return passed[0]
 
 
 class FuzzCase:

@@ -49,26 +49,40 @@ class Lab:
         self._own_ids = tuple(dict.fromkeys([*self._own_ids, *(c.id for c in every if c.source)]))
         return select(every, selection.only, selection.skip)
 
-    def run(self, target: Target, cell: Cell, name: str) -> tuple[Result, str | None]:
-        """The verdict against the baseline, and the expected failure it shows to be stale."""
-        catalogue, reasons = _catalogue(cell.check == SWEEP, self._own_ids), {}
+    def run(self, target: Target, job: CellJob, name: str) -> list[tuple[Result, str | None]]:
+        """Each verdict against the baseline, and the expected failure it shows to be stale."""
+        cell, reasons = job.cell, {}
+        job = job._replace(earlier=lambda _: self._passed_handlers(name))
         try:
-            [result] = self._scheduler.run_one(target, CellJob(cell))
+            results = self._scheduler.run_one(target, job)
+            if cell.stands_for_several:
+                self._own_ids = tuple(dict.fromkeys([*self._own_ids, *(r.id for r in results)]))
             reasons = target.profile.expected_failures if target.profile else {}
-            expected.require_cells(name, reasons, catalogue)
+            expected.require_cells(name, reasons, self._catalogue_for(cell))
         except LabError as error:
-            result = Result(name, cell.id, cell.area, "error", message=str(error))
-        result = expected.marked(dataclasses.replace(result, subject=name), reasons)
-        stale = next(iter(expected.stale([result], reasons, catalogue)), None)
+            results = [Result(name, cell.id, cell.area, "error", message=str(error))]
+        catalogue = self._catalogue_for(cell)
+        results = [expected.marked(dataclasses.replace(r, subject=name), reasons) for r in results]
+        stale = next(iter(expected.stale(results, reasons, catalogue)), None)
+        return [(self._judged(result, catalogue), stale) for result in results]
+
+    def _catalogue_for(self, cell: Cell) -> Catalogue:
+        return _catalogue(cell.check == SWEEP, self._own_ids)
+
+    def _passed_handlers(self, name: str) -> list[str]:
+        baseline = self._baseline
+        return comparing.passed_handlers(baseline, self._environment, name) if baseline else []
+
+    def _judged(self, result: Result, catalogue: Catalogue) -> Result:
         if self._baseline is None:
-            return result, stale
+            return result
         self.unreported.append(vars(result))
         if catalogue not in self._comparisons:
             # Under xdist, the process that writes the baseline has collected nothing.
             self.unreported.append({_OWN_IDS: list(self._own_ids)})
             run = Report(self._environment, (), strict=self.strict)
             self._comparisons[catalogue] = comparing.Comparison(self._baseline, catalogue, run)
-        return self._comparisons[catalogue].judge(result), stale
+        return self._comparisons[catalogue].judge(result)
 
     @functools.cached_property
     def _environment(self) -> dict[str, str]:

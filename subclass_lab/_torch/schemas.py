@@ -108,24 +108,37 @@ def signatures_of(name: str) -> tuple[Signature, ...]:
         schema = torch._C.parse_schema(f"f{_BY_HAND[last]} -> Tensor")
         return (Signature(name, family, tuple(map(_argument, schema.arguments))),)
     behind = [_of_schema(one) for one in _usual_first(_operators_behind(last))]
-    if inspect.isfunction(target) and (arguments := _of_python(target, behind)):
+    if inspect.isfunction(inspect.unwrap(target)) and (arguments := _of_python(target, behind)):
         return (Signature(name, family, arguments),)
     alone = [(family, (Argument("self", "Tensor"),))] * (target is not None)
     return tuple(dict.fromkeys(Signature(name, *one) for one in behind or alone))
+
+
+def trusts_its_arguments(signature: Signature) -> bool:
+    """Torch's inner kernels check little, and read past the end of a tensor of the wrong shape."""
+    name = signature.callee.split(".")[1]
+    tensors = sum("Tensor" in one.kind for one in signature.arguments)
+    if not signature.callee.startswith("aten.") or name.startswith("_foreach_"):
+        return False
+    is_inner = name.startswith(("_", "native_")) or name.endswith(("backward", "set_data"))
+    return not operators.is_pointwise(name) and tensors > (1 if is_inner else 3)
 
 
 def _operators_behind(name: str) -> list[Any]:
     bare = name.strip("_")
     names = [name, bare, bare[1:], {"truediv": "div", "mod": "remainder"}.get(bare, "")]
     names = names if name.startswith("__") else [name]
-    return next(filter(None, (operators.aten_overloads(one) for one in names if one)), [])
+    found = (operators.aten_overloads(one) for one in names if one)
+    on_tensors = (
+        [one for one in each if "Tensor" in str(one._schema).partition("->")[0]] for each in found
+    )
+    return next(filter(None, on_tensors), [])
 
 
 def _usual_first(overloads: list[Any]) -> list[Any]:
-    def is_rare(one: Any) -> bool:
-        return any(a.is_out or "str" in str(a.type) for a in one._schema.arguments)
-
-    return sorted(overloads, key=is_rare)
+    """Without those for ``out=``, most of which torch generates and never calls."""
+    usual = [one for one in overloads if not any(a.is_out for a in one._schema.arguments)]
+    return sorted(usual or overloads, key=lambda one: "Dimname" in str(one._schema))
 
 
 def _of_schema(overload: Any) -> tuple[str, tuple[Argument, ...]]:

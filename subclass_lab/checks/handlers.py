@@ -20,7 +20,7 @@ from subclass_lab.cell.signals import (
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.driving import custom_operators, judging, witnesses
 from subclass_lab.driving.attempts import attempt
-from subclass_lab.driving.pool import ground_of, of_the_factory, why_not_driven
+from subclass_lab.driving.pool import ground_of, is_a_product, of_the_factory, why_not_driven
 from subclass_lab.results import first_of
 from subclass_lab.subject.handlers import Handler, handlers_of
 from subclass_lab.subject.instances import Subject
@@ -66,14 +66,14 @@ def _search(
     if name and name not in _handlers(subject):
         raise Skip(f"it has no such handler, but {first_of(list(_handlers(subject)), 8) or 'none'}")
     _require_calls(subject)
-    if reason := why_not_driven(name):
+    if reason := why_not_driven(subject, name):
         raise Skip(reason)
     ground = ground_of(subject) if feeds_back else of_the_factory(subject)
     hunt = witnesses.Hunt(
         subject, _handlers(subject)[name], ground, f"{subject.recipe.seed} {turn}"
     )
     found = hunt.witnesses()
-    stops = dict(hunt.stops)
+    stops = hunt.stops
     if found or hunt.compared:  # a few calls that tell nothing take nothing from the rest
         stops = {
             code: Skip(str(s)) if isinstance(s, Inconclusive) else s for code, s in stops.items()
@@ -103,7 +103,7 @@ def _expect_right(subject: Subject, handler: Handler, call: DrivenCall) -> None:
         what = judging.described(subject, tried)
         if isinstance(tried.stop, Exception):
             pass_over(Raised.of(tried.stop).thrown, what, tried.stop)
-        elif mistake := judging.mistake_in(subject, tried, witnesses.is_a_product(handler.name)):
+        elif mistake := judging.mistake_in(subject, tried, is_a_product(handler.name)):
             problem, operand, cause, _ = mistake
             line = _line_of(handler)
             where = Cause(Fault.WRONG_HANDLER, where=function_of(line[0])) if line else None

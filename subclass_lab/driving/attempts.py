@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from subclass_lab._torch import dispatch, schemas
+from subclass_lab._torch import dispatch, schemas, shell
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.paths import Arc, noting_arcs
 from subclass_lab.cell.signals import Skip, may_refuse
@@ -17,8 +17,9 @@ from subclass_lab.cell.thrown import after_its_twin, summarize
 from subclass_lab.driving.choices import Scene
 from subclass_lab.oracle import programs
 from subclass_lab.oracle.calls import flaw_in, on_twins
+from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.oracle.tolerance import Computation
-from subclass_lab.oracle.twins import Comparable, Flaw, Operand, Repeat, twin_of
+from subclass_lab.oracle.twins import Comparable, Flaw, Operand, Repeat, Source, twin_of
 from subclass_lab.subject import overrides
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
 from subclass_lab.subject.instances import Recipe, Subject
@@ -97,7 +98,9 @@ def recipe_of(subject: Subject, member: Member) -> tuple[Recipe, str]:
     if not takes_uneven_values(configured):
         return recipe, ""
     scene = Scene(member.shape, str(recipe.dtype), str(recipe.device))
-    return recipe, scene.values(member.shape, (2 * configured.recipe.seed + 10 + member.variant) % 2**63)
+    return recipe, scene.values(
+        member.shape, (2 * configured.recipe.seed + 10 + member.variant) % 2**63
+    )
 
 
 def instance_of(subject: Subject, member: Member) -> Any:
@@ -154,7 +157,7 @@ def attempt(subject: Subject, call: DrivenCall, traces: bool = True) -> Tried:
     judge = max(judges, key=lambda one: one.rounding_error(one.dtype))
     try:
         ours = operands_of(subject, call)
-        twins = [twin_of(judge, x) if isinstance(x, subject.cls) else _like(x) for x in ours]
+        twins = [_twin(judge, x) for x in ours]
     except Exception as error:
         raise Skip(f"its operands cannot be made ({summarize(error)[:80]})") from None
     pairs = zip(call.operands, ours, twins, strict=True)
@@ -170,16 +173,23 @@ def attempt(subject: Subject, call: DrivenCall, traces: bool = True) -> Tried:
                 got = run(ours)
         terms = [one.before for one in operands.values()] + dispatch.tensors_in(expected)
         repeat = Repeat(functools.partial(operands_of, subject, call), run)
-        flaw = flaw_in(
-            judge, Comparable(operands, got, expected, Computation(terms), repeat=repeat)
+        source = Source.PROGRAM if any(one.steps for one in call.members) else Source.SAMPLE
+        func = (
+            schemas.named(call.handler) if traits_by_name(call.handler).addresses_memory else None
         )
+        how = Computation(terms), (), source, repeat, func
+        flaw = flaw_in(judge, Comparable(operands, got, expected, *how))
     except (Exception, Skip) as error:
         stop = error
     return Tried(call, judge, operands, expected, frozenset(arcs), got, flaw, stop)
 
 
-def _like(plain: Tensor) -> Tensor:
-    """A copy with the same gaps, which decide whether ``view`` takes it."""
+def _twin(subject: Subject, ours: Tensor) -> Tensor:
+    """Torch refuses some calls on a view, or on a tensor with gaps, so the twin is one too."""
+    if isinstance(ours, subject.cls):
+        twin = twin_of(subject, ours)
+        return twin[...] if shell.is_view(ours) else twin
+    plain = ours
     return torch.empty_strided(
         plain.shape, plain.stride(), dtype=plain.dtype, device=plain.device
     ).copy_(plain)

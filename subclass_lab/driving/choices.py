@@ -177,8 +177,8 @@ def of_positions(scene: Scene, n: int) -> Choices:
 
 
 def of_mask(scene: Scene, shape: Shape) -> Choices:
-    values = scene.values(shape, 9, "torch.float32")
-    return {"some": f"({values} > 0)", "none": f"({values} > 99)", "all": f"({values} < 99)"}
+    numbers = scene.placed(f"torch.arange({math.prod(shape)}).view({list(shape)})")
+    return {"some": f"({numbers} % 3 != 1)", "none": f"({numbers} < 0)", "all": f"({numbers} >= 0)"}
 
 
 def of_index_list(scene: Scene) -> Choices:

@@ -4,9 +4,10 @@ import keyword
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from subclass_lab._torch.schemas import Argument, Signature, named
+from subclass_lab._torch.schemas import Argument, Signature, named, trusts_its_arguments
 from subclass_lab.driving import choices, products
 from subclass_lab.driving.choices import Choices, Scene, Shape
+from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.vocabulary.driven import DrivenCall, Member
 
 Picks = Mapping[str, str]  # a label for each slot. The usual one stands in for what is missing.
@@ -58,6 +59,8 @@ class Composer:
         form = self._forms[self._pick(FORM, range(len(self._forms)))]
         self._lead = Member(self._pick(CONFIGURATION, range(leaders)), form.given, 0, form.steps)
         self._scene = Scene(form.shape, form.dtype, self._device, not form.steps)
+        if trusts_its_arguments(signature) and not products.is_a_product(signature.family):
+            raise DoesNotFit
         self._signature, self._shapes = signature, list[Shape]()
         self._tensors = [one for one in signature.arguments if "Tensor" in one.kind]
         self._place = self._choose_place()
@@ -65,7 +68,9 @@ class Composer:
         template = _spelled(signature, values, self._is_by_keyword(values))
         operands = sorted(self._operands.items(), key=lambda pair: pair[1] != self._lead)
         is_whole = signature.is_composite  # or autograd takes it apart before its handler sees it
-        return DrivenCall(template, tuple(operands), "torch.inference_mode()" * is_whole, is_whole)
+        template += ".shape" if traits_by_name(signature.callee).is_unwritten else ""
+        condition = "torch.inference_mode()" if is_whole else ""
+        return DrivenCall(template, tuple(operands), condition, is_whole, signature.callee)
 
     def _choose_place(self) -> Argument:
         """A weight first: that is where most classes expect an instance."""
@@ -78,7 +83,7 @@ class Composer:
             factors = [one for one in places if one.default is None and not one.takes_none]
             places.sort(key=lambda one: [one] != factors[-1:])
         places.sort(key=lambda one: not self._holds_data(one))
-        if self._signature.callee.startswith("Tensor.") and self._tensors[0] in places:
+        if self._signature.callee.startswith("Tensor.") and places and self._tensors[0] in places:
             places.sort(key=lambda one: one is not self._tensors[0])
         place = places[self._pick("place", [one.name for one in places])]
         if products.is_a_product(family):
@@ -196,7 +201,10 @@ class Composer:
     def _list(self, argument: Argument) -> str:
         shape = self._scene.shape
         if argument is not self._place:
-            return f"[{self._operand(argument.name, self._scene.values(shape, 5))}]"
+            plain = self._scene.values(shape, self._tensors.index(argument) + 1)
+            return f"[{self._operand(argument.name, plain)}]"
+        if self._tensors[1:]:  # lists must then be equally long
+            return f"[{self._operand(argument.name, self._lead)}]"
         empty = tuple(
             0 if n == self._scene.dim % len(shape) else size for n, size in enumerate(shape)
         )

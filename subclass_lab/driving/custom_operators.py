@@ -12,7 +12,7 @@ from subclass_lab.driving.steering import Driver
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.driven import DrivenCall
 
-_CALLS = 24  # of each handler
+_CALLS = 8  # of each handler
 _KINDS = 3  # of arguments, for each operator
 
 

@@ -32,7 +32,7 @@ def divergence_of(subject: Subject) -> Divergence:
     calls = []
     with probing():
         for name in driven_handlers(subject):
-            driven = Driver(name, ground._replace(leaders=1), "paths").drive(
+            driven = Driver(name, ground._replace(leaders=1, covering=()), "paths").drive(
                 budget_for(subject, _CALLS)
             )
             calls += [next((one.call for _, one in driven if not one.stop), None)]
@@ -49,15 +49,4 @@ def divergence_of(subject: Subject) -> Divergence:
                 with may_refuse(), noting_arcs(files, arcs):
                     use(instance)
             paths.append(as_data(arcs))
-    return Divergence(tuple(paths), as_data(bare), _with_every_value(subject))
-
-
-def _with_every_value(subject: Subject) -> tuple[int, ...]:
-    unseen = [set(enumerate(one.recipe.combination)) for one in subject.configurations]
-    unseen = [{pair for pair in pairs if pair[1]} for pairs in unseen]
-    chosen = []
-    while any(unseen):
-        best = max(unseen, key=len)
-        chosen.append(unseen.index(best))
-        unseen = [pairs - best for pairs in unseen]
-    return tuple(chosen)
+    return Divergence(tuple(paths), as_data(bare), tuple(ground.covering))

@@ -18,11 +18,12 @@ from subclass_lab.driving import products
 from subclass_lab.driving.attempts import Tried, attempt, instance_of
 from subclass_lab.driving.composing import Form
 from subclass_lab.driving.steering import Driver, Ground
-from subclass_lab.oracle.operators import traits_of
+from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.snapshot import walking
+from subclass_lab.subject.configurations import covering
 from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import trait, volatile_paths
+from subclass_lab.subject.traits import is_keyed, stands_for_another_tensor, trait, volatile_paths
 from subclass_lab.vocabulary.driven import DrivenCall, Member
 
 # Wide enough for blocks of 32. A square one hides a mix-up from torch, and so shows it as values.
@@ -37,15 +38,21 @@ _FLAGS = (bool, enum.Enum, str, torch.dtype, type(None))
 _QUESTIONS = {"size", "dim", "numel", "len", "is_same_size", "is_pinned", "is_floating_point"}
 
 
-def why_not_driven(name: str) -> str | None:
-    if not schemas.signatures_of(name):
-        return "no call can be made from its signature"
-    traits = traits_of(schemas.named(name)) if callable(schemas.named(name)) else None
+def why_not_driven(subject: Subject, name: str) -> str | None:
+    traits = traits_by_name(name)
     if name.startswith(("torch.ops.c10d", "torch.ops._c10d", "torch.distributed")):
         return "it is a collective, which the distributed area checks"
-    if traits and not traits.computes and traits.family not in _QUESTIONS:
+    if not traits.computes and traits.family not in _QUESTIONS:
         return "it computes nothing that a plain tensor could be compared with"
-    return traits.why_not if traits else None
+    if (traits.makes_sparse or is_a_product(name)) and stands_for_another_tensor(subject):
+        return "it works on the tensor that an instance stands for, not on its own elements"
+    if traits.picks_rows and is_keyed(subject):
+        return "it looks rows up by key, not by position"
+    return None if traits.is_unwritten else traits.why_not
+
+
+def is_a_product(name: str) -> bool:
+    return any(products.is_a_product(one.family) for one in schemas.signatures_of(name))
 
 
 def budget_for(subject: Subject, calls: int) -> int:
@@ -93,7 +100,9 @@ class _Pool:
         self._is_sound = functools.cache(self._is_sound_here)
         count = len(subject.configurations)
         leaders = 1 if subject.is_live else count
-        self.ground = Ground(self.forms, count, leaders, str(subject.device), self._attempt)
+        self.ground = Ground(
+            self.forms, count, leaders, covering(subject), str(subject.device), self._attempt
+        )
         for shape in subject.info.shapes or _shapes_for(names):
             self._add_new_one(tuple(shape))
         if len(self.forms) < 2:  # it takes few shapes
@@ -130,7 +139,7 @@ class _Pool:
 
     def add_results_of(self, name: str, forms: list[Form], calls: int) -> None:
         returns_one = False
-        driven = Driver(name, self.ground._replace(forms=forms), "pool").drive(calls)
+        driven = Driver(name, self.ground._replace(forms=forms, covering=()), "pool").drive(calls)
         for count, (_, tried) in enumerate(driven):
             for member, instance in self._results(tried):
                 returns_one = True
@@ -143,7 +152,13 @@ class _Pool:
 
     def _results(self, tried: Tried) -> Iterator[tuple[Member, Tensor]]:
         call = tried.call
-        if tried.stop or tried.flaw or call.condition or len(set(call.members)) > 1:
+        if (
+            tried.stop
+            or tried.flaw
+            or call.condition
+            or traits_by_name(call.handler).addresses_memory
+            or len(set(call.members)) > 1
+        ):
             return
         written = {name: "{x}" if isinstance(one, Member) else one for name, one in call.operands}
         step, result = call.template.format(**written), tried.got
@@ -161,7 +176,7 @@ def _shapes_for(names: list[str]) -> list[tuple[int, ...]]:
 
 @trait
 def driven_handlers(subject: Subject) -> list[str]:
-    return [name for name in handlers_of(subject.cls) if not why_not_driven(name)]
+    return [name for name in handlers_of(subject.cls) if not why_not_driven(subject, name)]
 
 
 def of_the_factory(subject: Subject) -> Ground:
@@ -183,8 +198,8 @@ def ground_of(subject: Subject) -> Ground:
 
 
 def _is_a_view(name: str) -> bool:
-    return callable(schemas.named(name)) and traits_of(schemas.named(name)).may_alias
+    return traits_by_name(name).may_alias
 
 
 def _turns(name: str) -> bool:
-    return schemas.signatures_of(name)[0].family in ("t", "transpose", "permute")
+    return traits_by_name(name).family in ("t", "transpose", "permute", "T", "mT")

@@ -22,6 +22,9 @@ _PRODUCTS = {
     "conv1d": ["bcX ocx o"],
     "conv2d": ["bcXY ocxy o"],
     "conv3d": ["bcXYZ ocxyz o"],
+    "conv_transpose1d": ["bcX cox o"],
+    "conv_transpose2d": ["bcXY coxy o"],
+    "conv_transpose3d": ["bcXYZ coxyz o"],
     "convolution": ["bcXY ocxy o", "bcXYZ ocxyz o", "bcX ocx o"],
     "layer_norm": ["*k k k"],
 }
@@ -83,7 +86,7 @@ def of_window(family: str, name: str, shapes: list[Shape]) -> Choices:
     """The stride, padding and the like of a convolution. Empty for anything else."""
     if family == "layer_norm" and name == "normalized_shape":
         return {"last": repr(list(shapes[0][-1:]))}
-    if not family.startswith("conv"):
+    if not (family.startswith("conv") and shapes):
         return {}
     usual = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}.get(name)
     if usual is None:

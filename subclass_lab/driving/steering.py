@@ -1,7 +1,7 @@
-"""Which calls to try on a handler: what is untried, near the calls that ran new code."""
+"""Which calls to try on a handler: the plain ones, then what is untried near those that ran new code."""
 
 import random
-from collections import Counter
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -22,10 +22,13 @@ from subclass_lab.driving.composing import (
 )
 from subclass_lab.vocabulary.driven import DrivenCall
 
-_CANDIDATES = 8  # of which the least tried is taken
-_MISFITS = 2  # calls that plain tensors may refuse, for each call of the budget
-_IDLE = 25  # rounds in a row that find nothing untried
+_CANDIDATES = 6  # of which the least tried is taken
+_IDLE = 20  # rounds in a row that find nothing untried
 _OF_THE_SCENE = (CONFIGURATION, FORM, "place", "partner")
+_OF_THE_STRUCTURE = ("overload", "place", "layout")
+# What a call takes from the budget, and how far it counts as a trial of its choices. One that is
+# refused may be so for the company that a choice was in.
+_WORKS, _IS_REFUSED, _DOES_NOT_FIT = 1.0, 0.4, 0.25
 
 
 class Ground(NamedTuple):
@@ -33,12 +36,14 @@ class Ground(NamedTuple):
 
     Attributes:
         leaders: how many of the configurations are its own, and no other subject's.
+        covering: a few of those, among which each option has each of its other values.
         attempt: raises Skip for a call that does not fit.
     """
 
     forms: Sequence[Form]
     configurations: int
     leaders: int
+    covering: Sequence[int]
     device: str
     attempt: Callable[[DrivenCall], Tried]
 
@@ -50,20 +55,27 @@ class Draft(NamedTuple):
     slots: Slots
     call: DrivenCall
 
+    @property
+    def unusual(self) -> frozenset[str]:
+        return frozenset(slot for slot, label in self.picks.items() if label != self.slots[slot][0])
+
 
 @dataclass
 class Driver:
-    """The same seed gives the same calls. ``misfit`` says why the latest one could not be made."""
+    """The same seed gives the same calls. ``misfit`` says why the first one could not be made."""
 
     name: str
     ground: Ground
     seed: str
     misfit: Skip | None = None
     _arcs: set[Arc] = field(default_factory=set)
-    _counts: Counter[object] = field(default_factory=Counter)
+    _paths: int = 0  # calls after the first that ran new code
+    _counts: dict[object, float] = field(default_factory=lambda: defaultdict(float))
     _made: set[DrivenCall] = field(default_factory=set)
     _parents: list[Draft] = field(default_factory=list)
     _weights: list[float] = field(default_factory=list)
+    _urgent: deque[Picks] = field(default_factory=deque)
+    _working: dict[str, Draft] = field(default_factory=dict)  # the first on each form
 
     def __post_init__(self) -> None:
         self._random = random.Random(f"{self.seed} {self.name}")
@@ -76,70 +88,101 @@ class Driver:
         except DoesNotFit:
             return None
         slots = {slot: labels for slot, labels in composer.slots.items() if labels[1:]}
-        whole = {
-            s: picks[s] if picks.get(s) in labels else labels[0] for s, labels in slots.items()
-        }
+        whole = {s: picks[s] if picks.get(s) in slots[s] else slots[s][0] for s in slots}
         return Draft(whole, slots, call)
 
-    def drive(self, budget: int, depth: int = 3) -> Iterator[tuple[Draft, Tried]]:
-        """Calls that plain tensors take: ``depth`` for each choice, and at most ``budget``."""
-        misfits, count, choices = _MISFITS * budget, 0, set[tuple[str, str]]()
+    def drive(self, budget: float, depth: int = 4) -> Iterator[tuple[Draft, Tried]]:
+        """Calls that plain tensors take: about ``depth`` for each choice and path, within the budget."""
+        spent, worth, known = 0.0, 2.0 * depth, set[tuple[str, str]]()
         for draft in self._drafts():
-            choices.update((slot, one) for slot, labels in draft.slots.items() for one in labels)
-            worth = sum(1 if slot in (CONFIGURATION, FORM) else depth for slot, _ in choices)
-            if misfits <= 0 or count >= min(budget, worth + depth**2):
+            for pick in {(s, one) for s, labels in draft.slots.items() for one in labels} - known:
+                known.add(pick)
+                worth += depth / 4 if pick[0] in (CONFIGURATION, FORM) else depth
+            if spent >= min(budget, worth + depth * 2 * self._paths):
                 return
             self._made.add(draft.call)
             try:
                 tried = self.ground.attempt(draft.call)
             except Skip as reason:
-                self.misfit, misfits = self.misfit or reason, misfits - 1
-                self._learn(draft, 0.25, weight=0.01 * (len(self._parents) < 8))
+                self.misfit = self.misfit or reason
+                spent += self._learn(draft, _DOES_NOT_FIT, 0.01 * (len(self._parents) < 8))
                 continue
-            count += 1
-            is_new, works = not tried.arcs <= self._arcs, tried.stop is None
-            self._arcs |= tried.arcs
-            has_news = any(self._counts[pick] < 1 for pick in draft.picks.items())
-            weight = (4 if works else 1) if is_new else works * (1 if has_news else 0.1)
-            self._learn(
-                draft, 1 if works else 0.4, weight or 0.1 * (max(self._weights, default=0) < 0.1)
+            spent += self._learn(
+                draft, _IS_REFUSED if tried.stop else _WORKS, self._heed(draft, tried)
             )
             yield draft, tried
 
-    def _learn(self, draft: Draft, share: float, weight: float) -> None:
-        """A choice may have been refused for the company that it was in, so that counts less."""
+    def _heed(self, draft: Draft, tried: Tried) -> float:
+        """How likely a later call is to start from this one."""
+        if not tried.stop:
+            self._working.setdefault(draft.picks.get(FORM, "0"), draft)
+        if not tried.arcs <= self._arcs:
+            self._paths += bool(self._arcs)
+            self._arcs |= tried.arcs
+            others = (0, *self.ground.covering)
+            self._urgent.extend({**draft.picks, CONFIGURATION: str(n)} for n in others)
+            return 1 if tried.stop else 4
+        if tried.stop:
+            return 0 if self._working else 0.1
+        return 1 if any(self._counts[pick] < 1 for pick in draft.picks.items()) else 0.1
+
+    def _learn(self, draft: Draft, share: float, weight: float) -> float:
         for key in _keys(draft.picks):
-            self._counts[key] += share  # type: ignore[assignment]
+            self._counts[key] += share
         if weight:
             self._parents.append(draft)
             self._weights.append(weight)
+        return share
 
     def _drafts(self) -> Iterator[Draft]:
-        for number in range(len(self.ground.forms)):  # until one is there to start from
-            if max(self._weights, default=0) < 1 and (first := self.draft({FORM: str(number)})):
-                yield first
-        idle = 0
-        while self._parents and idle < _IDLE:
-            changed = (self._changed() for _ in range(_CANDIDATES))
-            candidates = sorted(changed, key=self._novelty, reverse=True)
-            drafts = (self.draft(picks) for picks in candidates if self._novelty(picks))
-            draft = next((one for one in drafts if one and one.call not in self._made), None)
-            idle = 0 if draft else idle + 1
-            if draft:
-                yield draft
+        for picks in self._plans():
+            while self._urgent:
+                yield from self._if_new(self._urgent.popleft())
+            yield from self._if_new(picks)
+
+    def _if_new(self, picks: Picks) -> list[Draft]:
+        draft = self.draft(picks)
+        return [draft] if draft and draft.call not in self._made else []
+
+    def _plans(self) -> Iterator[Picks]:
+        """The usual call on each form; then in turn one choice alone, and one made at random."""
+        firsts = [self.draft({FORM: str(number)}) for number in range(len(self.ground.forms))]
+        for first in filter(None, firsts):
+            yield first.picks
+            if first.picks.get(FORM, "0") not in self._working:
+                yield from _varied(first, _OF_THE_STRUCTURE)
+        alone, idle = self._each_choice_alone(firsts), 0
+        while self._parents and (idle < _IDLE or alone):
+            if alone:
+                yield alone.popleft()
+            count = len(self._made)
+            best = max((self._changed() for _ in range(_CANDIDATES)), key=self._novelty)
+            if self._novelty(best):
+                yield best
+            idle = 0 if len(self._made) > count else idle + 1
+
+    def _each_choice_alone(self, firsts: list[Draft | None]) -> deque[Picks]:
+        """On a new instance of each rank. The first ones that a call works on come first."""
+        starts: dict[int, Draft] = {}
+        for number, (form, first) in enumerate(zip(self.ground.forms, firsts, strict=True)):
+            if first and not form.steps:
+                starts.setdefault(len(form.shape), self._working.get(str(number), first))
+        chosen = [*starts.values()][:2] if self._working.keys() & {"0"} else []
+        chosen = chosen or [*self._working.values(), *starts.values()][:2]
+        plans = (_varied(one, [s for s in one.slots if s != FORM]) for one in chosen)
+        return deque(picks for plan in plans for picks in plan)
 
     def _changed(self) -> Picks:
         """One choice that has been tried little, and perhaps another instance for it."""
         rng = self._random
         [parent] = rng.choices(self._parents, self._weights)
         picks = dict(parent.picks)
-        others = [
-            (s, one) for s, labels in parent.slots.items() for one in labels if one != picks[s]
-        ]
-        if others:
-            weights = [1 / (0.2 + self._counts[pick]) ** 2 for pick in others]
-            picks.update(rng.choices(others, weights))
-        if others and rng.random() < 0.5:
+        if not picks:
+            return picks
+        every = [(slot, label) for slot, labels in parent.slots.items() for label in labels]
+        weights = [(pick not in picks.items()) / (0.2 + self._counts[pick]) ** 2 for pick in every]
+        picks.update(rng.choices(every, weights))
+        if rng.random() < 0.7:
             slots = [slot for slot in parent.slots if slot in _OF_THE_SCENE or rng.random() < 0.3]
             slot = rng.choice(slots or list(parent.slots))
             picks[slot] = rng.choice(parent.slots[slot])
@@ -147,8 +190,12 @@ class Driver:
 
     def _novelty(self, picks: Picks) -> float:
         """Choices that are untried, and then pairs of them."""
-        lacking = ((key, 1 - self._counts[key]) for key in _keys(picks))
-        return sum(lack * (6 if len(key) == 2 else 1) for key, lack in lacking if lack > 0)
+        lacking = ((key, 1 - self._counts.get(key, 0)) for key in _keys(picks))
+        return sum(lack * (3 if len(key) == 2 else 1) for key, lack in lacking if lack > 0)
+
+
+def _varied(draft: Draft, slots: Sequence[str]) -> list[Picks]:
+    return [{**draft.picks, slot: one} for slot in slots for one in draft.slots.get(slot, ())]
 
 
 def _keys(picks: Picks) -> list[tuple[str, ...]]:

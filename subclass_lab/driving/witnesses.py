@@ -1,22 +1,23 @@
 """Drive one handler, and keep the few plainest calls that show its mistakes."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from subclass_lab._torch import schemas
 from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Raised, Signal, Skip
-from subclass_lab.driving import products
+from subclass_lab.cell.thrown import stack_of
 from subclass_lab.driving.attempts import Tried
 from subclass_lab.driving.judging import ROUNDED_ACTIVATIONS, mistake_in, only_rounds_its_inputs
-from subclass_lab.driving.pool import budget_for, driven_handlers
+from subclass_lab.driving.pool import budget_for, driven_handlers, is_a_product
+from subclass_lab.driving.samples import sampled_calls
 from subclass_lab.driving.steering import Draft, Driver, Ground
 from subclass_lab.subject.handlers import Handler
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.driven import DrivenCall
 
-_MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 160, 30, 4000
+_MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 140, 30, 3500
 _THOROUGH = 6  # times as many
 _MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 8, 4, 5
 _UNDER_CONDITIONS = 2  # calls that work, each with a path of its own
@@ -25,18 +26,14 @@ _ROUNDS = f"it seems to round its plain operands too, which may cost {ROUNDED_AC
 
 @dataclass
 class Hunt:
-    """Attributes:
-    compared: how many calls ran the handler, and were held to their twins.
-    stops: by its code, a call of each kind that was not.
-    """
+    """``compared`` counts the calls that ran the handler, and were held to their twins."""
 
     subject: Subject
     handler: Handler
     ground: Ground
     seed: str
     compared: int = 0
-    stops: dict[str, Signal] = field(default_factory=dict)
-    _reasons: set[object] = field(default_factory=set)
+    _stops: dict[object, tuple[int, str, Signal]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._driver = Driver(self.handler.name, self.ground, self.seed)
@@ -50,29 +47,26 @@ class Hunt:
         """Wrong results first."""
         failures: dict[object, tuple[Draft, object]] = {}
         working: dict[object, Draft] = {}
-        for draft, tried in self._driver.drive(*self._budget()):
+        for draft, tried in self._tried():
             if sign := self._sign_of(tried):
                 failures.setdefault((sign, tried.arcs), (draft, sign))
             elif tried.stop is None:
                 working.setdefault(tried.arcs, draft)
-            self._note(tried)
+            self._note(tried, bool(sign))
         found: dict[object, DrivenCall] = {}
         for draft, sign in _varied(list(failures.values())):
             plainest = self._reduced(draft, sign)
-            unusual = {
-                slot for slot, one in plainest.picks.items() if one != plainest.slots[slot][0]
-            }
-            found.setdefault((sign, frozenset(unusual)), plainest.call)
+            found.setdefault((sign, plainest.unusual), plainest.call)
         calls = sorted(found.items(), key=lambda item: item[0][0][0] == "raised")  # type: ignore[index]
         witnesses = [call for _, call in calls][:_MOST_WITNESSES]
-        witnesses += self._under_conditions(list(working.values())[:_UNDER_CONDITIONS])
+        witnesses += self._under_conditions(_plainest(working.values()))
         return [call._replace(shows_in=self._shows_in(call)) for call in dict.fromkeys(witnesses)]
 
     def _budget(self) -> tuple[int, int]:
         share = _CALLS_OF_A_CLASS // max(len(driven_handlers(self.subject)), 1)
         calls = budget_for(self.subject, min(max(share, _FEWEST_CALLS), _MOST_CALLS))
         times = _THOROUGH if self.subject.thorough else 1
-        return calls * times, 3 * times
+        return calls * times, 4 * times
 
     def _sign_of(self, tried: Tried) -> tuple[object, ...] | None:
         """The same for calls that go wrong alike. None for one that does not."""
@@ -84,23 +78,35 @@ class Hunt:
         mistake = mistake_in(self.subject, tried, self._is_a_product)
         return mistake and ("wrong", mistake.problem.aspect, mistake.operand, mistake.problem.path)
 
-    def _note(self, tried: Tried) -> None:
+    def _tried(self) -> Iterator[tuple[Draft, Tried]]:
+        yield from self._driver.drive(*self._budget())
+        calls = (
+            () if self.compared or self._stops else sampled_calls(self.subject, self.handler.name)
+        )
+        for call, number in itertools.product(calls, (0, *self.ground.covering)):
+            with contextlib.suppress(Skip):
+                tried = self.ground.attempt(call.in_configuration(number))
+                yield Draft({}, {}, tried.call), tried
+
+    def _note(self, tried: Tried, is_a_problem: bool) -> None:
         function, stop = self.handler.function, tried.stop
-        if (
-            stop is None
-            and function
-            and all(code is not function.__code__ for code, *_ in tried.arcs)
-        ):
+        if not stop and function and all(code is not function.__code__ for code, *_ in tried.arcs):
             stop = Skip("torch or another handler served the call")
         self.compared += stop is None
         if stop is None and self._is_a_product and only_rounds_its_inputs(tried):
             stop = Skip(_ROUNDS)
-        if stop and len(self.stops) < _MOST_REASONS:
-            ending = Raised.of(stop, tried.call.code) if isinstance(stop, Exception) else stop
-            reason = ending.stack[:1] if isinstance(ending, Raised) else str(ending)
-            if reason not in self._reasons and not self._sign_of(tried):
-                self._reasons.add(reason)
-                self.stops.setdefault(tried.call.code, ending)
+        if stop and not is_a_problem:
+            reason = stack_of(stop)[:1] if isinstance(stop, Exception) else str(stop)
+            if reason not in self._stops:
+                code = tried.call.code
+                ending = Raised.of(stop, code) if isinstance(stop, Exception) else stop
+                self._stops[reason] = len(tried.arcs), code, ending
+
+    @property
+    def stops(self) -> dict[str, Signal]:
+        """By its code, a call of each kind that was not compared. The furthest come first."""
+        furthest = sorted(self._stops.values(), key=lambda one: -one[0])[:_MOST_REASONS]
+        return {code: ending for _, code, ending in furthest}
 
     def _sign_at(self, call: DrivenCall) -> object:
         with contextlib.suppress(Skip):
@@ -112,7 +118,7 @@ class Hunt:
         for slot in list(draft.picks):
             labels = draft.slots.get(slot, [None])
             earlier = labels[: labels.index(draft.picks.get(slot))]  # type: ignore[arg-type]
-            for label in earlier[: 8 if slot in ("form", "configuration") else 1]:
+            for label in earlier[: 8 if slot in ("form", "configuration") else 2]:
                 simpler = self._driver.draft({**draft.picks, slot: label})
                 if simpler and self._sign_at(simpler.call) == sign:
                     draft = simpler
@@ -128,19 +134,20 @@ class Hunt:
             for draft in (one for one in working if not one.call.condition):
                 call = draft.call._replace(condition=condition)
                 with contextlib.suppress(Skip):
-                    self._note(tried := self.ground.attempt(call))
-                    if (sign := self._sign_of(tried)) and sign not in signs:
+                    sign = self._sign_of(tried := self.ground.attempt(call))
+                    self._note(tried, bool(sign))
+                    if sign and sign not in signs:
                         signs.add(sign)
                         yield call
 
     def _shows_in(self, call: DrivenCall) -> tuple[int, ...]:
         others = range(self.ground.leaders)
-        is_own = call.configuration.__eq__
-        return tuple(n for n in others if is_own(n) or self._sign_at(call.in_configuration(n)))
+        signs = {n: self._sign_at(call.in_configuration(n)) for n in others}
+        return tuple(n for n in others if signs[n] == signs[call.configuration])
 
 
-def is_a_product(name: str) -> bool:
-    return any(products.is_a_product(one.family) for one in schemas.signatures_of(name))
+def _plainest(drafts: Iterable[Draft]) -> list[Draft]:
+    return sorted(drafts, key=lambda draft: len(draft.unusual))[:_UNDER_CONDITIONS]
 
 
 def _varied(failures: list[tuple[Draft, object]]) -> list[tuple[Draft, object]]:

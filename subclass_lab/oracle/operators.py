@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from subclass_lab._torch import operators
+from subclass_lab._torch import operators, schemas
 
 _STEER_AUTOGRAD = {"backward", "grad", "requires_grad", "retain_grad"}
 _PRINT = {"str", "format"}
@@ -52,6 +52,7 @@ class OperatorTraits(NamedTuple):
     picks_rows: bool = False
     makes_sparse: bool = False
     returns_a_workspace: bool = False
+    is_unwritten: bool = False
 
 
 @functools.lru_cache(maxsize=8192)
@@ -89,7 +90,14 @@ def traits_of(func: Any) -> OperatorTraits:
         picks_rows=family in _PICK_ROWS,
         makes_sparse=family in _TO_SPARSE,
         returns_a_workspace=family in _WITH_A_WORKSPACE,
+        is_unwritten=family in _UNWRITTEN,
     )
+
+
+def traits_by_name(name: str) -> OperatorTraits:
+    """``name`` is that of a handler. A property, such as ``Tensor.T``, is several operators."""
+    func = schemas.named(name)
+    return traits_of(func) if callable(func) else OperatorTraits(name.rpartition(".")[2])
 
 
 def draws(func: Any, args: Any, kwargs: Any) -> bool:

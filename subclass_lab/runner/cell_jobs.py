@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from subclass_lab.diagnosis.problem import Reruns
@@ -15,10 +15,11 @@ from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
 from subclass_lab.runner.selection import Selection, handlers_named, is_chosen
 from subclass_lab.vocabulary.cells import Cell
-from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Profile
 
 _TRACING_IS_SLOWER = 10  # times; a trace runs the cell several times, line by line
+_RUNS_THE_TWINS = "on_twins"
 
 
 class CellJob(NamedTuple):
@@ -29,7 +30,7 @@ class CellJob(NamedTuple):
 
     cell: Cell
     selection: Selection = Selection()
-    earlier: Any = lambda subject: ()
+    earlier: Callable[[str], Iterable[str]] = lambda subject: ()
 
     @property
     def is_local(self) -> bool:
@@ -90,6 +91,9 @@ class CellRunner:
 
     def _run(self, cell: Cell) -> Outcome:
         outcome = self.executor.run(cell)
+        is_on_twins = any(frame.function == _RUNS_THE_TWINS for frame in outcome.stack)
+        if outcome.has_stopped and is_on_twins and cell.conduct.makes_up_calls:
+            return inconclusive(f"with plain tensors alone, a call {outcome.message}")
         self.target.lines.update((file, line) for file, _, _, line in outcome.arcs)
         return outcome
 

@@ -1,7 +1,10 @@
 """The other jobs that go into a report: a fuzz search, and the notes on a subject."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +15,12 @@ from subclass_lab.fuzz.program import Tally
 from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.results import Result, plural
 from subclass_lab.runner import scripts
+from subclass_lab.runner.cell_jobs import CellRunner
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
+
+_SHARE_OF_HANDLERS = 1 / 3  # of a search's time
 
 
 class NotesJob:
@@ -34,11 +40,46 @@ class SearchJob:
     seconds: float
     on_progress: Callable[[], object]
     tally: Tally = field(default_factory=Tally)
+    _calls: Tally = field(default_factory=Tally)
     is_local = False
 
     def _advance(self, tally: Tally) -> None:
-        self.tally = tally
+        self.tally = tally.plus(self._calls)
         self.on_progress()
+
+    def _of_handlers(self, runner: CellRunner, seconds: float) -> Iterator[Result]:
+        """The calls of the ``handlers`` area, drawn anew in each turn, up to the first failure."""
+        target, executor = runner.target, runner.executor
+        assert target.profile
+        each, deadline = (
+            executor.call("cell_of_each_handler", timeout=seconds + 60),
+            time.monotonic() + seconds,
+        )
+        cells = [each.of_handler(name) for name in runner.handlers()]
+        for turn in itertools.takewhile(lambda _: cells, itertools.count(1)):
+            for cell in list(cells):
+                if time.monotonic() > deadline:
+                    return
+                result = runner.result_of(cell.given(turn=turn))
+                self._calls = self._calls.plus(Tally(result.compared, result.compared))
+                self._advance(Tally())
+                if result.status == "fail":
+                    yield self._as_found(runner, result)
+                    return
+                if not result.compared:
+                    cells.remove(cell)
+
+    def _as_found(self, runner: CellRunner, result: Result) -> Result:
+        target, found_id = runner.target, f"fuzz.handler[{result.id.partition('[')[2]}"
+        assert target.profile
+        job = scripts.ScriptJob([target.verdicts[result.id].cell], result)
+        job.run(target, runner.executor, runner.controls)
+        text = target.scripts[found_id] = target.scripts.pop(result.id)
+        rerun = target.rerun_command(
+            ["fuzz", "--seconds", f"{self.seconds:g}"], runner.executor.settings
+        )
+        shown = scripts.importing(text, target.profile.roots)
+        return dataclasses.replace(result, id=found_id, area="fuzz", program=shown, rerun=rerun)
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         profile, settings = target.profile, executor.settings
@@ -46,7 +87,12 @@ class SearchJob:
         is_shared = functools.partial(controls.share, profile.family)
         seed, timeout = settings.seed, settings.timeout
         searching = search.Search(executor, is_shared, seed, timeout, self._advance)
-        for result_id, program, outcome, is_upstream in searching.run(self.seconds):
+        deadline = time.monotonic() + self.seconds
+        runner = CellRunner(target, executor, controls)
+        if failures := list(self._of_handlers(runner, self.seconds * _SHARE_OF_HANDLERS)):
+            yield from failures
+            return
+        for result_id, program, outcome, is_upstream in searching.run(deadline - time.monotonic()):
             if not outcome.failed:
                 status: Any = "unsupported" if outcome.ending == "refused" else outcome.ending
                 yield Result(target.name, result_id, "fuzz", status, None, outcome.message)

@@ -79,7 +79,7 @@ def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subje
     first = specimen.samples[0]
     known = subclass_db.get(type(first))
     declared = {name: getattr(known, name) for name in _OF_ANY_INSTANCE} if known else {}
-    declared |= {"shapes": [specimen.shape], "dtypes": [first.dtype]}
+    declared |= {"shapes": [specimen.shape], "dtypes": [first.dtype], "options": specimen.options}
     subject = None
     with contextlib.suppress(_Unusable):
         info = SubclassInfo(specimen.name, from_dense=specimen.from_dense, **declared)

@@ -35,10 +35,26 @@ def with_configurations(subject: Subject) -> Subject:
 
     every = combinations([len(values) for values in varied.values()], accepts)
     list(itertools.islice(every, _MOST_INFERRED if is_inferred else MOST_CONFIGURATIONS))
-    never = [name for name in options.defaults_of(factory) if len(varied.get(name, ())) < 2]
+    subject.configurations.sort(key=lambda one: len(_unusual(one)))  # the plainest first
+    never = [name for name in options.defaults_of(factory) if name not in varied]
     if not subject.is_live:
         subject.notes += _notes(subject, is_inferred, refusals, never)
     return subject
+
+
+def covering(subject: Subject) -> list[int]:
+    """Few of its configurations, among which each option has each of its other values."""
+    unseen = [_unusual(one) for one in subject.configurations] if own_labels(subject) else []
+    chosen = []
+    while any(unseen):
+        best = max(unseen, key=len)
+        chosen.append(unseen.index(best))
+        unseen = [pairs - best for pairs in unseen]
+    return chosen
+
+
+def _unusual(subject: Subject) -> set[tuple[int, int]]:
+    return {(option, n) for option, n in enumerate(subject.recipe.combination) if n}
 
 
 def own_labels(subject: Subject) -> tuple[str, ...]:

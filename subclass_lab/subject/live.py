@@ -1,5 +1,6 @@
 """The kinds of subclass that an instance, a module or a state dict holds."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -47,9 +48,22 @@ def specimens_in(obj: Any, label: str = "the subject") -> list[Specimen]:
     try:
         with dispatch.without_subclass_functions(), torch.inference_mode(False):
             kinds = [kind for members in by_class.values() for kind in _kinds(members)]
-            return [_specimen(*kind, isinstance(obj, nn.Module)) for kind in kinds]
+            specimens = [_specimen(*kind, isinstance(obj, nn.Module)) for kind in kinds]
+            return [_with_siblings(one, [members for members, _ in kinds]) for one in specimens]
     except CannotCopy as error:
         raise LabError(f"{label} holds a tensor that cannot be copied: {error}") from None
+
+
+def _with_siblings(specimen: Specimen, kinds: list[list[Named]]) -> Specimen:
+    """So that ``cat`` and ``copy_`` meet two of a model's configurations."""
+    own, siblings = specimen.samples[0], []
+    for members in kinds:
+        alike = [
+            (n, x) for n, x in members if type(x) is type(own) and _sizes_of(x) == _sizes_of(own)
+        ]
+        if alike and not Configuration(own, True).is_like(Configuration(alike[0][1], True)):
+            siblings.append((alike[0][0], replica(alike[0][1])))
+    return dataclasses.replace(specimen, siblings=tuple(siblings))
 
 
 def _tensors_in(obj: Any, path: str) -> Iterator[Named]:

@@ -40,7 +40,8 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def label_of(keywords: Mapping[str, Any], options: Mapping[str, Sequence[Any]]) -> str:
-    return ", ".join(f"{name}={_shown(value, options[name])}" for name, value in keywords.items())
+    varied = [name for name in keywords if options[name][1:]] or keywords
+    return ", ".join(f"{name}={_shown(keywords[name], options[name])}" for name in varied)
 
 
 def _shown(value: Any, values: Sequence[Any]) -> str:

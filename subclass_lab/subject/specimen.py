@@ -23,37 +23,43 @@ class Specimen:
     Attributes:
         origin: where they were found, in words.
         is_frozen: they are weights of a module, and none of their kind needs a gradient.
+        siblings: by name, an instance of each other kind of their class that has their shape.
     """
 
     name: str
     samples: tuple[Tensor, ...]
     origin: str = ""
     is_frozen: bool = False
+    siblings: tuple[tuple[str, Tensor], ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(n if type(n) is int else 1 for n in self.samples[0].shape)  # it may be ragged
 
-    def from_dense(self, dense: Tensor) -> Tensor:
+    @property
+    def options(self) -> dict[str, list[str | None]]:
+        return {"like": [None, *dict(self.siblings)]} if self.siblings else {}
+
+    def from_dense(self, dense: Tensor, like: str | None = None) -> Tensor:
         """A copy, with these values written into it."""
         is_alike = (tuple(dense.shape), dense.dtype) == (self.shape, self.samples[0].dtype)
         is_usual = type(dense) is Tensor and dense.is_contiguous() and not dense.is_meta
         if not (is_alike and is_usual) or dense.requires_grad or dense.is_conj():
             raise Skip(NEEDS_A_FACTORY)
-        instance = self._copy(0, dense.device)
+        instance = self._copy(0, dense.device, like)
         with torch.no_grad():
             instance.copy_(dense)
         return instance
 
-    def create_fn(self, shape: tuple[int, ...]) -> Tensor:
+    def create_fn(self, shape: tuple[int, ...], like: str | None = None) -> Tensor:
         """A copy as it is. The seeds of successive variants pick successive samples."""
         if tuple(shape) != self.shape:
             raise Skip(NEEDS_A_FACTORY)
         index = torch.initial_seed() // VARIANT_SEED % len(self.samples)
-        return self._copy(index, torch.get_default_device())
+        return self._copy(index, torch.get_default_device(), like)
 
-    def _copy(self, index: int, device: torch.device) -> Tensor:
-        instance = replica(self.samples[index])
+    def _copy(self, index: int, device: torch.device, like: str | None) -> Tensor:
+        instance = replica(self.samples[index] if like is None else dict(self.siblings)[like])
         return instance if instance.device.type == device.type else instance.to(device)
 
 

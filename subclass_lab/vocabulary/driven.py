@@ -23,6 +23,7 @@ class DrivenCall(NamedTuple):
     operands: an instance, or the expression of a plain tensor. The first instance leads.
     condition: the context that the call runs in, as an expression.
     is_all_inference: the operands are made under ``inference_mode`` too.
+    handler: the name of what it calls.
     operator: the custom operator that fails opcheck in this call.
     shows_in: for a call that goes wrong, each configuration in which it does.
     """
@@ -31,6 +32,7 @@ class DrivenCall(NamedTuple):
     operands: tuple[tuple[str, Member | str], ...]
     condition: str = ""
     is_all_inference: bool = False
+    handler: str = ""
     operator: str = ""
     shows_in: tuple[int, ...] = ()
 

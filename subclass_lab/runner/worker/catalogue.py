@@ -18,7 +18,7 @@ def _cell(c: Check, labels: Labels, source: Address | Check | None = None) -> Ce
 
 
 @functools.cache
-def _cells_of(check_id: str) -> list[Cell]:
+def cells_of(check_id: str) -> list[Cell]:
     return [_cell(CHECKS[check_id], labels) for labels in CHECKS[check_id].cells()]
 
 
@@ -29,7 +29,7 @@ def all_cells(selection: Selection) -> list[Cell]:
         whole = _cell(check, ())
         named = any(f"{param.name}=" in s for param in check.params for s in (*only, *skip))
         is_listed = named or not check.is_lazy or is_chosen(whole, only, skip)
-        cells += _cells_of(check.id) if is_listed else [whole]
+        cells += cells_of(check.id) if is_listed else [whole]
     return cells + own_cells(sources)
 
 

@@ -29,7 +29,7 @@ from subclass_lab.repro.subject_code import Origin
 from subclass_lab.results import LabError
 from subclass_lab.runner.worker import info_source
 from subclass_lab.runner.worker.as_if_cuda import as_on_cuda
-from subclass_lab.runner.worker.catalogue import check_for
+from subclass_lab.runner.worker.catalogue import cells_of, check_for
 from subclass_lab.runner.worker.describing import Describer, of_ranks_apart
 from subclass_lab.runner.worker.profiling import profile_of
 from subclass_lab.subject import targets
@@ -39,6 +39,7 @@ from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
 from subclass_lab.subject.own_code import own_functions
 from subclass_lab.vocabulary.address import Address
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Family, InfoSource, OwnFunction, Profile
@@ -112,6 +113,9 @@ class SubjectHost:
 
     def handlers(self) -> list[str]:
         return list(handlers_of(self._subject.cls))
+
+    def cell_of_each_handler(self) -> Cell:
+        return cells_of(OF_EACH_HANDLER)[0]
 
     def own_functions(self) -> list[OwnFunction]:
         return own_functions(self._subject.cls)
