@@ -66,7 +66,7 @@ class Run:
         scheduler = Scheduler(self.settings, not self.in_process, on_progress)
         earlier = functools.partial(comparing.passed_handlers, self._baseline, plan.environment)
         cells: list[Job] = [*(CellJob(cell, plan.selection, earlier) for cell in plan.cells)]
-        scheduler.run(dict.fromkeys(plan.targets, [*cells, NotesJob()]), self.workers)
+        scheduler.run({target: [*cells, NotesJob()] for target in plan.targets}, self.workers)
         ran = sorted({cell_id for target in plan.targets for cell_id in target.results})
         catalogue = Catalogue([*plan.every_id, *ran])
         stale = {t: _with_expected_failures(t, plan, catalogue) for t in plan.targets}

@@ -176,7 +176,7 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
     with _without_traceback():
         _require_writable(options)
         names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb", "require"
-        run = Run(settings, *(options[name] for name in names), options["min_coverage"])
+        run = Run(settings, *(options[name] for name in (*names, "min_coverage")))
         with terminal.Progress(hidden=options["pdb"]) as progress:
             selection = _selection(options["only"], options["skip"], options["checks"])
             plan = plan_for_names(targets, selection, settings)

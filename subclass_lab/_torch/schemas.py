@@ -56,14 +56,12 @@ def name_of(obj: Any) -> str | None:
     """Such as ``aten.cat.default`` or ``F.linear``. None if torch calls no handler for it."""
     if is_an_operator(obj):
         names = [f"torch.ops.{obj}"]
-    elif not callable(obj) or isinstance(obj, type):
-        return None
-    elif not _is_torchs(obj):
+    elif not callable(obj) or isinstance(obj, type) or not _is_torchs(obj):
         return None
     else:
         own = operators.name_of_function(obj)
-        homes = ("Tensor", "F", "torch", "torch.linalg", "torch.special", "torch.nn.init")
-        homes = ("torch", *homes) if getattr(F, own, None) is getattr(torch, own, None) else homes
+        homes = ["Tensor", "F", "torch", "torch.linalg", "torch.special", "torch.nn.init"]
+        homes = ["torch", *homes] if getattr(F, own, None) is getattr(torch, own, None) else homes
         names = [f"{home}.{own}" for home in homes]
         if not any(_is_named(obj, name) for name in names):
             names = [resolve_name(obj) or ""]  # which takes a while to set up
@@ -158,7 +156,7 @@ def _argument(spec: Any) -> Argument:
 def _of_python(function: Any, behind: list[tuple[str, Any]]) -> tuple[Argument, ...]:
     """Empty if it takes ``*args``."""
     kinds = {one.name: one.kind for _, arguments in reversed(behind) for one in arguments}
-    found = []
+    found: list[Argument] = []
     for one in inspect.signature(function).parameters.values():
         if one.kind is one.VAR_POSITIONAL:
             return ()

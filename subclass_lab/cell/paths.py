@@ -2,19 +2,43 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from subclass_lab._script_forms import InScripts
 from subclass_lab.vocabulary.profiles import Arcs
 
 # A function, and two of its lines that ran one after the other. As coverage.py has it, the way in
 # and out is the negative of its first line.
 Arc = tuple[CodeType, int, int]
+_wanted: list[tuple[tuple[str, ...], set[Arc]]] = []
 
 
 def as_data(arcs: set[Arc]) -> Arcs:
     return frozenset((code.co_filename, code.co_firstlineno, *lines) for code, *lines in arcs)  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def measuring(files: tuple[str, ...], arcs: set[Arc], is_whole: bool) -> Iterator[None]:
+    """Around a cell. Tracing slows all Python code, so a long check marks the parts that count."""
+    _wanted.append((files, arcs))
+    try:
+        with noting_arcs(files, arcs) if is_whole else contextlib.nullcontext():
+            yield
+    finally:
+        _wanted.pop()
+
+
+@InScripts.LEFT_OUT
+def for_coverage(counts: bool = True) -> contextlib.AbstractContextManager[None]:
+    return noting_arcs(*_wanted[-1]) if counts and _wanted else contextlib.nullcontext()
+
+
+def add_to_coverage(arcs: Iterable[Arc]) -> None:
+    """For a check that has traced a call by itself."""
+    for _, wanted in _wanted[-1:]:
+        wanted.update(arcs)
 
 
 @contextlib.contextmanager
@@ -41,7 +65,7 @@ def noting_arcs(files: tuple[str, ...], arcs: set[Arc]) -> Iterator[None]:
     def alone(frame: FrameType, event: str, value: Any) -> Any:
         return following(frame, None) if frame.f_code.co_filename.startswith(files) else None
 
-    def beside_another(frame: FrameType, event: str, value: Any) -> Any:
+    def beside_another(frame: FrameType, event: Any, value: Any) -> Any:
         assert outer
         current = sys.gettrace()
         theirs = outer(frame, event, value)

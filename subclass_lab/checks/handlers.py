@@ -7,6 +7,7 @@ import torch
 
 from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.location import function_of
+from subclass_lab.cell.paths import for_coverage
 from subclass_lab.cell.signals import (
     Inconclusive,
     Raised,
@@ -65,6 +66,9 @@ def _search(
 ) -> list[DrivenCall]:
     if name and name not in _handlers(subject):
         raise Skip(f"it has no such handler, but {first_of(list(_handlers(subject)), 8) or 'none'}")
+    with for_coverage():  # every call makes and reads an instance, and that is not traced
+        for configured in subject.configurations:
+            configured.read_all(configured.make() if subject.has_values else ())
     _require_calls(subject)
     if reason := why_not_driven(subject, name):
         raise Skip(reason)

@@ -57,7 +57,7 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
             more["heading"] = advice.heading_for(worst.cause, worst.method_names)
             more["also"] = _others(worst, problems)
     result = result_of(profile, cell.id, status, told, **more)
-    return Verdict(result, cell, worst and worst.seen, witness)
+    return Verdict(result, cell, worst.seen if worst else None, witness)
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:

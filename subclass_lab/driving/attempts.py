@@ -11,7 +11,7 @@ from torch import Tensor
 
 from subclass_lab._torch import dispatch, schemas, shell
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.paths import Arc, noting_arcs
+from subclass_lab.cell.paths import Arc, add_to_coverage, noting_arcs
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.cell.thrown import after_its_twin, summarize
 from subclass_lab.driving.choices import Scene
@@ -168,9 +168,9 @@ def attempt(subject: Subject, call: DrivenCall, traces: bool = True) -> Tried:
     expected, arcs = on_twins(run, twins), set[Arc]()
     got = flaw = stop = None
     try:
-        with noting_arcs(_files(subject), arcs) if traces else contextlib.nullcontext():
-            with after_its_twin():
-                got = run(ours)
+        tracing = noting_arcs(_files(subject), arcs) if traces else contextlib.nullcontext()
+        with tracing, after_its_twin():
+            got = run(ours)
         terms = [one.before for one in operands.values()] + dispatch.tensors_in(expected)
         repeat = Repeat(functools.partial(operands_of, subject, call), run)
         source = Source.PROGRAM if any(one.steps for one in call.members) else Source.SAMPLE
@@ -181,6 +181,7 @@ def attempt(subject: Subject, call: DrivenCall, traces: bool = True) -> Tried:
         flaw = flaw_in(judge, Comparable(operands, got, expected, *how))
     except (Exception, Skip) as error:
         stop = error
+    add_to_coverage(arcs)
     return Tried(call, judge, operands, expected, frozenset(arcs), got, flaw, stop)
 
 

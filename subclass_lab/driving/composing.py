@@ -38,7 +38,9 @@ class DoesNotFit(Exception):
 class Composer:
     """For one call. ``slots`` has every choice that came up on the way."""
 
-    def __init__(self, picks: Picks, forms: Sequence[Form], configurations: int, device: str):
+    def __init__(
+        self, picks: Picks, forms: Sequence[Form], configurations: int, device: str
+    ) -> None:
         self._picks, self._forms, self._device = picks, forms, device
         self._configurations = configurations
         self._operands: dict[str, Member | str] = {}

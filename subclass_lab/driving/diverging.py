@@ -9,8 +9,8 @@ from subclass_lab.cell.paths import Arc, as_data, noting_arcs
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.driving.pool import budget_for, driven_handlers, of_the_factory
 from subclass_lab.driving.steering import Driver
-from subclass_lab.subject import overrides
 from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.own_code import files_of_its_classes
 from subclass_lab.vocabulary.profiles import Divergence
 
 _CALLS = 4  # of each handler, until one works
@@ -28,7 +28,7 @@ _PROTOCOLS: tuple[Callable[[Any], Any], ...] = (
 
 def divergence_of(subject: Subject) -> Divergence:
     """Found by the usual call of each handler, and by the protocols, in every configuration."""
-    files, ground = overrides.class_files(subject.cls), of_the_factory(subject)
+    files, ground = files_of_its_classes(subject.cls), of_the_factory(subject)
     calls = []
     with probing():
         for name in driven_handlers(subject):

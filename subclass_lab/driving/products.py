@@ -47,7 +47,9 @@ def layouts(family: str, place: int, shape: Shape) -> list[list[str]]:
     """Those in which the tensor at ``place`` can have this shape."""
     every = [layout.split() for layout in _PRODUCTS[family]]
     fitting = (one for one in every if place < len(one))
-    return [one for one in fitting if len(one[place]) == len(shape) or "*" in one[place] and shape]
+    return [
+        one for one in fitting if len(one[place]) == len(shape) or ("*" in one[place] and shape)
+    ]
 
 
 def shapes_in(layout: list[str], place: int, shape: Shape, batch: Shape) -> list[Shape]:

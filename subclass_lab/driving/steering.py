@@ -1,4 +1,4 @@
-"""Which calls to try on a handler: the plain ones, then what is untried near those that ran new code."""
+"""Which calls to try on a handler: plain ones, then what is untried near those with new paths."""
 
 import random
 from collections import defaultdict, deque
@@ -92,7 +92,7 @@ class Driver:
         return Draft(whole, slots, call)
 
     def drive(self, budget: float, depth: int = 4) -> Iterator[tuple[Draft, Tried]]:
-        """Calls that plain tensors take: about ``depth`` for each choice and path, within the budget."""
+        """Calls that plain tensors take: ``depth`` for each choice and path, up to the budget."""
         spent, worth, known = 0.0, 2.0 * depth, set[tuple[str, str]]()
         for draft in self._drafts():
             for pick in {(s, one) for s, labels in draft.slots.items() for one in labels} - known:

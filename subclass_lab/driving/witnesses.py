@@ -54,9 +54,9 @@ class Hunt:
                 working.setdefault(tried.arcs, draft)
             self._note(tried, bool(sign))
         found: dict[object, DrivenCall] = {}
-        for draft, sign in _varied(list(failures.values())):
-            plainest = self._reduced(draft, sign)
-            found.setdefault((sign, plainest.unusual), plainest.call)
+        for draft, kind in _varied(list(failures.values())):
+            plainest = self._reduced(draft, kind)
+            found.setdefault((kind, plainest.unusual), plainest.call)
         calls = sorted(found.items(), key=lambda item: item[0][0][0] == "raised")  # type: ignore[index]
         witnesses = [call for _, call in calls][:_MOST_WITNESSES]
         witnesses += self._under_conditions(_plainest(working.values()))
@@ -116,8 +116,8 @@ class Hunt:
     def _reduced(self, draft: Draft, sign: object) -> Draft:
         """Each choice goes back to the usual one, if the call then still goes wrong alike."""
         for slot in list(draft.picks):
-            labels = draft.slots.get(slot, [None])
-            earlier = labels[: labels.index(draft.picks.get(slot))]  # type: ignore[arg-type]
+            labels = draft.slots.get(slot, [])
+            earlier = labels[: labels.index(draft.picks[slot])] if labels else []
             for label in earlier[: 8 if slot in ("form", "configuration") else 2]:
                 simpler = self._driver.draft({**draft.picks, slot: label})
                 if simpler and self._sign_at(simpler.call) == sign:

@@ -95,8 +95,8 @@ class _CallScript:
             return
         recipe, dense = attempts.recipe_of(self._subject, one)
         if recipe.info.from_dense and not dense:
-            dense = f"{self._recording.quote(inference.dense_values)}{recipe.shape, recipe.dtype, recipe.seed}"
-            dense += self._code.moved(recipe.device)
+            dense = self._recording.quote(inference.dense_values)
+            dense += f"{recipe.shape, recipe.dtype, recipe.seed}{self._code.moved(recipe.device)}"
         if not recipe.info.from_dense:
             yield f"torch.manual_seed({recipe.seed})"
         yield f"{name} = {self._code.factory_call(recipe, dense or str(recipe.shape))}"
@@ -110,7 +110,7 @@ class _CallScript:
             return f"{name}.clone()"
         if operand.before.is_contiguous():
             return f"read({name}).contiguous()"
-        return f"torch.empty_strided({name}.shape, {name}.stride(), dtype={name}.dtype, device={name}.device).copy_(read({name}))"
+        return f"read({name}).new_empty_strided({name}.shape, {name}.stride()).copy_(read({name}))"
 
     def _statement(self, target: str, names: dict[str, str] | None = None) -> str:
         code = self._call.template.format(**names) if names else self._call.code

@@ -62,19 +62,16 @@ class CellRunner:
 
     def of_each_handler(self, cells: Sequence[Cell]) -> Iterator[Result]:
         """Every handler helps to fill the pool, so one that crashes there would fail them all."""
-        stopped = None
         for position, cell in enumerate(cells):
-            outcome = self._run(cell)
-            if outcome.has_stopped:
-                stopped = cell, outcome
-                break
-            yield self.result_of(cell, outcome)
-        if stopped:
-            apart = [cell.given(feeds_back=False) for cell in cells[position:]]
-            pairs = [(cell, self._run(cell)) for cell in apart]
-            if not any(outcome.has_stopped for _, outcome in pairs):
-                pairs[0] = stopped
+            if not (outcome := self._run(cell)).has_stopped:
+                yield self.result_of(cell, outcome)
+                continue
+            apart = [one.given(feeds_back=False) for one in cells[position:]]
+            pairs = [(one, self._run(one)) for one in apart]
+            if not any(again.has_stopped for _, again in pairs):
+                pairs[0] = cell, outcome
             yield from (self.result_of(*pair) for pair in pairs)
+            return
 
     def result_of(self, cell: Cell, outcome: Outcome | None = None) -> Result:
         target = self.target
@@ -150,7 +147,7 @@ class CellRunner:
             with contextlib.suppress(*NO_ANSWER):  # if that stops the worker, so will some cell
                 limit = _TRACING_IS_SLOWER * self.executor.settings.timeout
                 self.target.divergence = self.executor.call("divergence", timeout=limit)
-        return self.target.divergence.needed_for(None if cell.conduct.compiles else usual.arcs)
+        return self.target.divergence.needed_for(usual.arcs or None)
 
 
 def _how_good(verdict: Verdict) -> int:

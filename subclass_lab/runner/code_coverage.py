@@ -70,7 +70,7 @@ class _Source:
     def _read(self, node: ast.AST, is_inside: bool) -> None:
         is_a_function = isinstance(node, ast.FunctionDef)
         if isinstance(node, ast.FunctionDef) and not is_inside:
-            first = min(one.lineno for one in (node, *node.decorator_list))
+            first = min([node.lineno, *(one.lineno for one in node.decorator_list)])
             self.definitions.update(range(first, node.body[0].lineno))
         for block, condition in _blocks_of(node):
             if block:
@@ -88,7 +88,7 @@ class _Source:
         return self._guards.get(line, "the line before it always raised or returned")
 
 
-def _blocks_of(node: ast.AST) -> Iterator[tuple[Sequence[ast.stmt], str]]:
+def _blocks_of(node: ast.AST) -> Iterator[tuple[Sequence[Any], str]]:
     if isinstance(node, ast.If | ast.While):
         yield node.body, f"it needs `{_short(node.test)}`"
         yield node.orelse, f"it needs `{_short(node.test)}` to be false"
@@ -99,7 +99,7 @@ def _blocks_of(node: ast.AST) -> Iterator[tuple[Sequence[ast.stmt], str]]:
             yield (
                 [handler],
                 f"it needs {_short(handler.type) if handler.type else 'an error'} to be raised",
-            )  # type: ignore[list-item]
+            )
     elif isinstance(node, ast.match_case):
         yield node.body, f"it needs the case `{_short(node.pattern)}`"
     elif isinstance(node, ast.FunctionDef):

@@ -115,9 +115,9 @@ class _Finder:
                 self.visit(value, depth)
                 continue
             function = function_in(value)
-            if function and not function.__code__.co_filename.startswith(self._files):
-                if function.__module__.startswith("torch."):
-                    continue  # torch's own decompositions
+            is_foreign = function and not function.__code__.co_filename.startswith(self._files)
+            if is_foreign and str(function.__module__).startswith("torch."):
+                continue  # torch's own decompositions
             for name in self._names(key, by_text=function is not None):
                 if self.found.get(name) is None:
                     self.found[name] = function

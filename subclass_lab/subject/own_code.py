@@ -23,20 +23,27 @@ def own_functions(cls: type) -> list[OwnFunction]:
     defined = [functions for functions in defined if functions and not _is_ours(functions[0])]
     own = _files_of(defined[0] if defined else [])
     inherited = _files_of([one for functions in defined[1:] for one in functions]) - own
-    handlers = [one for one in handlers_of(cls).values() if one.function]
+    served: dict[str, Any] = {n: f for n, f in handlers_of(cls).values() if f}
     pending = [one for functions in defined for one in functions]
-    pending += [one.function for one in handlers if one.function]
+    pending += served.values()
     files = own | (_files_of(pending) - inherited if defined else _files_of(pending))
     found: dict[CodeType, OwnFunction] = {}
     while pending:
         code = (function := pending.pop()).__code__
         if code not in found and code.co_filename in files and not _is_ours(function):
-            serves = tuple(one.name for one in handlers if one.function is function)
+            serves = tuple(name for name in served if served[name] is function)
             lines = frozenset(_lines_of(code)) - {code.co_firstlineno}
             found[code] = OwnFunction(code.co_filename, code.co_qualname, lines, serves)
             scope = scope_of(function, cls)
             pending += [one for name in names_in(code) for one in _behind(scope.get(name))]
     return sorted(found.values(), key=lambda one: (one.file, min(one.lines, default=0)))
+
+
+def files_of_its_classes(cls: type) -> tuple[str, ...]:
+    """Those of its own code and of its bases, without the rest of their packages."""
+    of_bases = _files_of([one for base in overrides.own_bases(cls) for one in _functions_of(base)])
+    theirs = {file for file in of_bases if not file.startswith(bases.__path__[0])}
+    return tuple(sorted(theirs | {function.file for function in own_functions(cls)}))
 
 
 def _is_ours(function: FunctionType) -> bool:

@@ -45,6 +45,7 @@ class Cell:
     Attributes:
         source: for a check of the user's own, where a worker finds it, or else the check itself.
         keywords: for its check, such as the calls that went wrong, which spare a rerun the search.
+        is_traced: whether all of it counts towards the class's code coverage.
         configuration: the position of the subject's that it runs in. A control has only one.
     """
 
@@ -64,6 +65,7 @@ class Cell:
     conduct: Conduct
     source: Address | Check | None = field(default=None, compare=False)
     keywords: tuple[tuple[str, Any], ...] = ()
+    is_traced: bool = field(default=True, compare=False)
     configuration: int = field(default=0, compare=False)
 
     @property

@@ -21,7 +21,7 @@ def combinations(
         return
     values = [[(option, n) for n in range(count)] for option, count in enumerate(counts)]
     two = itertools.combinations(values, 2)
-    unmet = dict.fromkeys(pair for both in two for pair in itertools.product(*both))
+    unmet: dict[_Pair, None] = {pair: None for both in two for pair in itertools.product(*both)}
     tried: set[Combination] = set()
 
     def takes(combination: Combination) -> bool:
@@ -37,9 +37,9 @@ def combinations(
         pair = next(iter(unmet))
         del unmet[pair]
         beside_defaults = tuple(dict(pair).get(option, 0) for option in range(len(counts)))
-        yield from itertools.islice(
-            filter(takes, (_meeting_most(pair, counts, unmet), beside_defaults)), 1
-        )
+        candidates = _meeting_most(pair, counts, unmet), beside_defaults
+        if taken := next((one for one in candidates if takes(one)), None):
+            yield taken
 
 
 def are_too_many(counts: Sequence[int]) -> bool:

@@ -14,8 +14,10 @@ from subclass_lab._torch import dispatch
 from subclass_lab._torch.dispatch import tensors_in
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.ledger import current_ledger
+from subclass_lab.cell.paths import for_coverage
 from subclass_lab.cell.signals import (
     Inconclusive,
+    Raised,
     Signal,
     Skip,
     expect_none,
@@ -31,6 +33,7 @@ from subclass_lab.oracle.operators import OperatorTraits, traits_of
 from subclass_lab.oracle.tolerance import Computation, magnitude
 from subclass_lab.oracle.twins import Comparable, Operand, Repeat, Source, cause_of
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.refusals import is_refused_whatever_the_call
 from subclass_lab.subject.traits import require_dense_twin, stands_for_another_tensor
 from subclass_lab.vocabulary.causes import Cause, Fault
 
@@ -43,12 +46,32 @@ def expect_dense_results(subject: Subject, op: Any) -> None:
         raise Skip(reason)
     if _traits(op).makes_sparse and stands_for_another_tensor(subject):
         raise Skip("its conversions give the tensor that it stands for, not its own elements")
-    tried = [(trial, _attempt(subject, op, trial)) for trial in trials.trials(subject, op)]
-    if all(ending for _, ending in tried) or trials.takes_few_shapes(subject):
-        tried += [(t, _attempt(subject, op, t)) for t in trials.fitted_trials(subject, op)]
-    for trial in _for_open_forms(subject, op, tried):
-        tried.append((trial, _attempt(subject, op, trial)))
+    tried: list[tuple[Trial, Signal | None]] = []
+    for trial in _worth_trying(subject, op, tried):
+        is_first = all(isinstance(ending, Skip) for _, ending in tried)
+        tried.append((trial, _attempt(subject, op, trial, is_first)))
     settle([(t.form, ending) for t, ending in tried], "it has no sample of such a dtype")
+
+
+@InScripts.LEFT_OUT
+def _worth_trying(
+    subject: Subject, op: Any, tried: list[tuple[Trial, Signal | None]]
+) -> Iterator[Trial]:
+    """``tried`` grows meanwhile. An operator that the class does not know is asked for once."""
+
+    def every() -> Iterator[Trial]:
+        yield from trials.trials(subject, op)
+        if all(ending for _, ending in tried) or trials.takes_few_shapes(subject):
+            yield from trials.fitted_trials(subject, op)
+        yield from _for_open_forms(subject, op, tried)
+
+    for trial in every():
+        yield trial
+        ending, family = tried[-1][1], traits_of(op.aten_name or op.name).family
+        if isinstance(ending, Raised) and is_refused_whatever_the_call(
+            subject, ending.thrown, family
+        ):
+            return
 
 
 @InScripts.LEFT_OUT
@@ -80,7 +103,7 @@ def _call_on(op: Any, form: str, arguments: Any, tensors: list[Tensor]) -> Any:
     return _call(op, form, replaced(arguments, tensors))
 
 
-def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
+def _attempt(subject: Subject, op: Any, trial: Trial, is_traced: bool) -> Signal | None:
     """None if the trial ran, or why it did not."""
     arguments = trial.arguments
     _begin(trial)
@@ -103,7 +126,7 @@ def _attempt(subject: Subject, op: Any, trial: Trial) -> Signal | None:
     except Skip as reason:
         return reason
     try:
-        with _as_an_ordinary_call(op, before, twins):
+        with _as_an_ordinary_call(op, before, twins), for_coverage(is_traced):
             got = perform(ours)
         operands = {n: Operand(ours[n], twins[n], before[n]) for n in range(len(ours))}
         repeat = Repeat(functools.partial(_instances, subject, trial, arguments), perform)

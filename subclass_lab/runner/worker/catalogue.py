@@ -1,5 +1,6 @@
 """The cells that there are."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,14 @@ def _cell(c: Check, labels: Labels, source: Address | Check | None = None) -> Ce
 
 @functools.cache
 def cells_of(check_id: str) -> list[Cell]:
-    return [_cell(CHECKS[check_id], labels) for labels in CHECKS[check_id].cells()]
+    """Tracing is slow, so of a check's cells only those are traced that bring a new value."""
+    check, seen, cells = CHECKS[check_id], set[tuple[str, str]](), list[Cell]()
+    is_whole = not (check.is_lazy or check._conduct.makes_up_calls)
+    for labels in check.cells():
+        is_new = not (cells and seen.issuperset(labels))
+        cells.append(dataclasses.replace(_cell(check, labels), is_traced=is_whole and is_new))
+        seen.update(labels)
+    return cells
 
 
 def all_cells(selection: Selection) -> list[Cell]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab._torch import accelerators, distributed, modes, simulated
 from subclass_lab.cell.ledger import Ledger, writing_to
-from subclass_lab.cell.paths import Arc, as_data, noting_arcs
+from subclass_lab.cell.paths import Arc, as_data, measuring
 from subclass_lab.cell.signals import Signal, Skip, Violation
 from subclass_lab.cell.thrown import described, traceback_entries
 from subclass_lab.diagnosis.imprecision import without_amplified_rounding
@@ -37,7 +37,7 @@ from subclass_lab.subject.building import Given, build_subject, name_of, run_set
 from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
-from subclass_lab.subject.own_code import own_functions
+from subclass_lab.subject.own_code import files_of_its_classes, own_functions
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
 from subclass_lab.vocabulary.cells import Cell, Settings
@@ -128,9 +128,13 @@ class SubjectHost:
         """The compiler reads the class's code rather than runs it, and a control's is no matter."""
         if cell.conduct.compiles or isinstance(self._source, Family):
             return self._run(cell, with_mixin)
-        with noting_arcs(self._class_files, arcs := set[Arc]()):
+        with measuring(self._files_of_its_classes, arcs := set[Arc](), cell.is_traced):
             outcome = self._run(cell, with_mixin)
         return outcome._replace(arcs=as_data(arcs))
+
+    @functools.cached_property
+    def _files_of_its_classes(self) -> tuple[str, ...]:
+        return files_of_its_classes(self._subject.cls)
 
     def _subject_of(self, cell: Cell) -> Subject:
         return self._subject.configured(cell.configuration)
