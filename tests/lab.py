@@ -62,6 +62,11 @@ def executor_of(subject):
     return _target(subject).executors[False]
 
 
+def cell_behind(subject, result):
+    """With the calls that its search has found, and in the configuration that failed."""
+    return _target(subject).verdicts[result.id].cell
+
+
 def hosting(source):
     executor = LocalExecutor(source, Settings())
     executor.open()

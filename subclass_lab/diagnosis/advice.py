@@ -140,7 +140,7 @@ ADVICE = {
         "Make it do what it does to plain tensors, for every argument; or raise.",
     ),
     Fault.WRONG_HANDLER: Advice(
-        "the handler at {where} is wrong",
+        "{handler} at {where} is wrong",
         "Make it give and write what it does for plain tensors, and write nothing else. "
         "Raise, or fall back, for the cases that it cannot handle.",
     ),
@@ -278,16 +278,17 @@ def of_check(cell: Cell, has_dispatch: bool) -> str | None:
     return _joined(cell.fix, cell.wrapper_fix * has_dispatch)
 
 
-def _filled(cause: Cause, methods: Sequence[str] = ()) -> Advice:
+def _filled(cause: Cause, methods: Sequence[str] = (), handler: str = "") -> Advice:
     pickling = [f"`{name}`" for name in methods if PROTOCOLS.get(name) is Fault.OWN_PICKLING]
     what = f"x{cause.where}" if cause.where else cause.about
     what = what if cause.where or what.startswith(("the", "added")) else f"its {what}"
     words = {**cause._asdict(), "what": what, "methods": " and ".join(reversed(pickling))}
+    words["handler"] = f"the handler of {handler}" if handler else "the handler"
     return Advice(*(text.format(**words) for text in ADVICE.get(cause.fault, Advice(""))))
 
 
-def heading_for(cause: Cause, methods: Sequence[str] = ()) -> str | None:
-    return _filled(cause, methods).heading or None
+def heading_for(cause: Cause, methods: Sequence[str] = (), handler: str = "") -> str | None:
+    return _filled(cause, methods, handler).heading or None
 
 
 def fix_for(cause: Cause, cell: Cell | None, has_dispatch: bool) -> str | None:

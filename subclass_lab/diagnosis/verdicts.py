@@ -54,10 +54,17 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
         if worst.is_torchs:
             more["avoidable"], witness = worst.is_avoidable, worst.witness
         elif worst.is_the_classes:
-            more["heading"] = advice.heading_for(worst.cause, worst.method_names)
+            more["heading"] = advice.heading_for(worst.cause, worst.method_names, _handler(worst))
             more["also"] = _others(worst, problems)
     result = result_of(profile, cell.id, status, told, **more)
     return Verdict(result, cell, worst.seen if worst else None, witness)
+
+
+def _handler(problem: Problem) -> str:
+    """The one that was called, unless the call went wrong in another."""
+    called, faulty = dict(problem.cell.labels).get("handler", ""), problem.explained.operator
+    is_same = not faulty or faulty.rpartition(".")[2] == called.rpartition(".")[2]
+    return called if is_same else faulty if called and faulty else ""
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from subclass_lab._torch.schemas import Argument
 Shape = tuple[int, ...]
 Choices = dict[str, str]
 
+OTHER_DTYPE = "other dtype"
 _SIZES = ("size", "shape", "sizes", "output_size", "normalized_shape")
 _ORDERS = ("dims", "dim", "source", "destination")
 _TEXTS = {
@@ -153,7 +154,7 @@ def _reshapings(shape: list[int]) -> dict[str, object]:
 def of_operand(scene: Scene, shape: Shape, seed: int, may_broadcast: bool) -> Choices:
     """A plain tensor that holds data."""
     other = "torch.bfloat16" if scene.dtype == "torch.float32" else "torch.float32"
-    found = {"usual": scene.values(shape, seed), "other dtype": scene.values(shape, seed, other)}
+    found = {"usual": scene.values(shape, seed), OTHER_DTYPE: scene.values(shape, seed, other)}
     if len(shape) > 1:
         found["transposed"] = scene.values((*shape[:-2], shape[-1], shape[-2]), seed) + ".mT"
     if shape:

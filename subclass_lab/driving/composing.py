@@ -171,8 +171,11 @@ class Composer:
             return special
         found = choices.of_operand(scene, shape, position + 1, may_broadcast=not self._shapes)
         if self._shapes:
+            if argument.name == "bias":  # which torch takes in another dtype only by chance
+                del found[choices.OTHER_DTYPE]
             return found | {_INSTANCE: _INSTANCE}
-        if any(map(self._is_positions, self._tensors)) or family == "setitem":
+        picks_a_part = any(map(self._is_positions, self._tensors)) or family == "setitem"
+        if picks_a_part:
             rows = list(shape)
             if -len(rows) <= scene.dim < len(rows):
                 rows[scene.dim] = 3
@@ -181,7 +184,7 @@ class Composer:
         numbers = {"number": "2", "zero": "0", "negative": "-1.5"}
         found |= numbers if argument.name in ("other", "value", "exponent") else {}
         instance = {_INSTANCE: _INSTANCE}
-        return found | instance if family == "setitem" else instance | found
+        return found | instance if picks_a_part else instance | found
 
     def _partner(self, shape: Shape | None) -> Member:
         """Another instance: built alike from other values, unless the choices say otherwise."""

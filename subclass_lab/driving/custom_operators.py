@@ -1,5 +1,6 @@
 """The custom operators that a class's handlers call, with the arguments that they get."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +13,8 @@ from subclass_lab.driving.steering import Driver
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.driven import DrivenCall
 
-_CALLS = 8  # of each handler
-_KINDS = 3  # of arguments, for each operator
+_CALLS, _FIRST_CALLS = 32, 10  # of each handler; and before it must have called one
+_KINDS = 4  # of arguments, for each operator
 
 
 class CustomCalls(TorchDispatchMode):
@@ -43,20 +44,26 @@ def custom_calls_in(subject: Subject, call: DrivenCall) -> list[Any]:
 
 def calls_with_custom_operators(subject: Subject) -> Iterator[DrivenCall]:
     """For each operator, a few that give it unlike arguments."""
-    kinds: dict[Any, set[object]] = {}
+    kinds: dict[Any, set[object]] = defaultdict(set)
     for name in driven_handlers(subject):
-        paths = set[object]()
-        for draft, tried in Driver(name, ground_of(subject), "custom").drive(
-            budget_for(subject, _CALLS)
-        ):
-            kind = tried.arcs, *(one.twin.dim() for one in tried.operands.values())
-            if tried.stop or draft.call.condition or kind in paths:
-                continue
-            paths.add(kind)
+        for call, (func, *arguments) in _custom_calls_of(subject, name):
+            kind = tuple((x.dim(), x.dtype) for x in dispatch.tensors_in(arguments))
+            if kind not in kinds[func] and len(kinds[func]) < _KINDS:
+                kinds[func].add(kind)
+                yield call
+
+
+def _custom_calls_of(subject: Subject, name: str) -> Iterator[tuple[DrivenCall, Any]]:
+    driven = Driver(name, ground_of(subject), "custom").drive(budget_for(subject, _CALLS))
+    seen, calls_one = set[object](), False
+    for count, (draft, tried) in enumerate(driven):
+        kind = tried.arcs, *(one.twin.dim() for one in tried.operands.values())
+        if not (tried.stop or kind in seen):
+            seen.add(kind)
+            found = []
             with may_refuse():
-                for func, args, kwargs in custom_calls_in(subject, draft.call):
-                    seen = kinds.setdefault(func, set())
-                    its = tuple((x.dim(), x.dtype) for x in dispatch.tensors_in((args, kwargs)))
-                    if its not in seen and len(seen) < _KINDS:
-                        seen.add(its)
-                        yield draft.call
+                found = custom_calls_in(subject, draft.call)
+            calls_one = calls_one or bool(found)
+            yield from ((draft.call, one) for one in found)
+        if count >= _FIRST_CALLS and not calls_one:
+            return

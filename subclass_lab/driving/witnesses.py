@@ -9,6 +9,7 @@ from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Raised, Signal, Skip
 from subclass_lab.cell.thrown import stack_of
 from subclass_lab.driving.attempts import Tried
+from subclass_lab.driving.choices import OTHER_DTYPE
 from subclass_lab.driving.judging import ROUNDED_ACTIVATIONS, mistake_in, only_rounds_its_inputs
 from subclass_lab.driving.pool import budget_for, driven_handlers, is_a_product
 from subclass_lab.driving.samples import sampled_calls
@@ -21,6 +22,7 @@ _MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 140, 30, 3500
 _THOROUGH = 6  # times as many
 _MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 8, 4, 5
 _UNDER_CONDITIONS = 2  # calls that work, each with a path of its own
+_CONDITIONS = ("torch.inference_mode()", "torch.no_grad()", "default_dtype(torch.float64)")
 _ROUNDS = f"it seems to round its plain operands too, which may cost {ROUNDED_ACTIVATIONS:.0%}"
 
 
@@ -126,19 +128,27 @@ class Hunt:
         return draft
 
     def _under_conditions(self, working: list[Draft]) -> Iterator[DrivenCall]:
-        device = self.subject.device.type
-        conditions = ["torch.inference_mode()", "torch.no_grad()", "default_dtype(torch.float64)"]
-        conditions += [f"torch.autocast({device!r}, torch.bfloat16)"] * (device in ("cpu", "cuda"))
+        working = [draft for draft in working if not draft.call.condition]
+        calls = [one.call._replace(condition=c) for c in _CONDITIONS for one in working]
+        if (device := self.subject.device.type) in ("cpu", "cuda"):
+            autocast = f"torch.autocast({device!r}, torch.bfloat16)"
+            drafts = [*working, *(mixed for one in working[:1] for mixed in self._mixed(one))]
+            calls += [draft.call._replace(condition=autocast) for draft in drafts]
         signs = set[object]()
-        for condition in conditions:
-            for draft in (one for one in working if not one.call.condition):
-                call = draft.call._replace(condition=condition)
-                with contextlib.suppress(Skip):
-                    sign = self._sign_of(tried := self.ground.attempt(call))
-                    self._note(tried, bool(sign))
-                    if sign and sign not in signs:
-                        signs.add(sign)
-                        yield call
+        for call in calls:
+            with contextlib.suppress(Skip):
+                sign = self._sign_of(tried := self.ground.attempt(call))
+                self._note(tried, bool(sign))
+                if sign and sign not in signs:
+                    signs.add(sign)
+                    yield call
+
+    def _mixed(self, draft: Draft) -> list[Draft]:
+        """Under autocast, a layer gets what the one before it gave."""
+        slots = [slot for slot, labels in draft.slots.items() if OTHER_DTYPE in labels]
+        return list(
+            filter(None, (self._driver.draft({**draft.picks, s: OTHER_DTYPE}) for s in slots))
+        )
 
     def _shows_in(self, call: DrivenCall) -> tuple[int, ...]:
         others = range(self.ground.leaders)

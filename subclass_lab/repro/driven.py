@@ -37,6 +37,8 @@ def script_for(subject: Subject, origin: Origin, call: DrivenCall) -> str | None
     text = script.of_its_custom_operator() if call.operator else script.of_its_result()
     try:
         exec(compile(text, "<script>", "exec"), new_namespace() | origin.given)
+    except SystemExit:
+        return None
     except Exception as error:
         return None if isinstance(error, NameError) and len(stack_of(error)) == 2 else text
     return None
@@ -67,14 +69,14 @@ class _CallScript:
         mistake = mistake_in(self._subject, tried, False)
         if mistake is None or mistake.problem.thrown:
             read = ["read(" + (mistake.operand or "got") + ")"] if mistake else []
-            return self._text([*_inside(call.condition, [self._statement("got")]), *read])
+            return self._text([*_inside(call.condition, self._on_instances()), *read])
         if mistake.assertion:
             usual = [self._statement("usual")] * ("usual" in mistake.assertion)
-            ours = _inside(call.condition, [self._statement("got")])
+            ours = _inside(call.condition, self._on_instances())
             return self._text([*usual, *ours, mistake.assertion])
         plain = {name: f"plain_{name}" for name, _ in call.operands}
         lines = [f"{plain[name]} = {self._twin(name, tried)}" for name in plain]
-        both = [self._statement("expected", plain), self._statement("got")]
+        both = [self._statement("expected", plain), *self._on_instances()]
         return self._text([*lines, *_inside(call.condition, both), self._assertion(tried, mistake)])
 
     def of_the_call_alone(self) -> str:
@@ -111,6 +113,15 @@ class _CallScript:
         if operand.before.is_contiguous():
             return f"read({name}).contiguous()"
         return f"read({name}).new_empty_strided({name}.shape, {name}.stride()).copy_(read({name}))"
+
+    def _on_instances(self) -> list[str]:
+        """A class may be mended by refusing the call."""
+        return [
+            "try:",
+            f"    {self._statement('got')}",
+            "except NotImplementedError:",
+            "    sys.exit()",
+        ]
 
     def _statement(self, target: str, names: dict[str, str] | None = None) -> str:
         code = self._call.template.format(**names) if names else self._call.code

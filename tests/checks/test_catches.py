@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from broken import CAUGHT_BY, parent_of
-from lab import TESTS, cells, executor_of, judged, require_a_sound_torch, statuses
+from lab import TESTS, cell_behind, executor_of, judged, require_a_sound_torch, statuses
 from sound import Labelled
 from subclass_lab._torch import shell
 from subclass_lab.checks import CHECKS
@@ -42,7 +42,7 @@ def test_check_catches(check, cls, tmp_path, monkeypatch):
     if not shell.has_dispatch(cls) and finding.status != "upstream":
         assert not re.search(OF_WRAPPERS, finding.fix)
 
-    [cell] = cells(finding.id)
+    cell = cell_behind(cls, finding)
     host = executor_of(cls).for_cell(cell)
     script = host.call("rank_script" if cell.ranks else "script", cell, timeout=200)
     assert cell.ranks or script.count("\n") < 80
