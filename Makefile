@@ -39,6 +39,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/watch.py
 	$(BIN)/python benchmarks/real_sizes.py
 	$(BIN)/python benchmarks/runs.py
+	$(BIN)/python benchmarks/handlers.py
 
 ecosystem:
 	test -x $(ECOSYSTEM_VENV)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM_VENV)

@@ -81,7 +81,7 @@ class Run:
             readiness=readiness_of(report.results, plan.every_id),
             required=self._required,
             configurations={
-                target.name: list(target.profile.configurations)
+                target.name: [label.whole for label in target.profile.configurations]
                 for target in plan.targets
                 if target.profile and target.profile.configurations
             },

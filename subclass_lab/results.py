@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from subclass_lab import _notebook
-from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, SWEEP
 from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.profiles import DEFAULT
 
 __all__ = ["Report", "Result"]
 
@@ -65,7 +66,7 @@ class Result:
         compared: how many of the lines that it tried were compared; ``untested`` has the rest.
         also: the messages of the class's other problems in this cell.
         configuration: the options that the factory was called with, if it has any.
-        configurations: for a finding, all in which it was seen.
+        configurations: for a finding, each in which it was seen, by what is not the default.
     """
 
     subject: str
@@ -258,7 +259,7 @@ def findings(results: Iterable[Result]) -> list[list[Result]]:
             status = "fail" if result.status == "warn" else result.status
             key = owner, status, result.known, result.change, result.cause or result.message
             groups.setdefault(key, []).append(result)
-    ordered = [sorted(g, key=lambda r: (_urgency(r), _is_roundabout(r))) for g in groups.values()]
+    ordered = [sorted(g, key=lambda r: (_urgency(r), _how_roundabout(r))) for g in groups.values()]
     return sorted(ordered, key=lambda group: _urgency(group[0]))
 
 
@@ -267,8 +268,10 @@ def is_trap(result: Result) -> bool:
     return bool(result.avoidable) and result.kind != "raised"
 
 
-def _is_roundabout(result: Result) -> bool:
-    """Whether another cell of its finding may show the mistake more plainly."""
+def _how_roundabout(result: Result) -> int:
+    """A cell of its finding with a lower number shows the mistake more plainly."""
+    if result.id.startswith(OF_EACH_HANDLER):
+        return -1  # its call has been reduced
     is_traced = result.operator and result.kind == "wrong"
     return "form=" in result.id or bool(is_traced and result.area not in ("ops", "aliasing"))
 
@@ -301,7 +304,7 @@ def details(result: Result) -> list[tuple[str, str]]:
     labelled = [
         ("rule", result.rule),
         ("seen", result.message),
-        ("with", _where_it_shows(result)),
+        ("options", _where_it_shows(result)),
         ("also", listed_problems(result.also)),
         ("path", result.path),
         ("at", result.location),
@@ -316,15 +319,15 @@ def details(result: Result) -> list[tuple[str, str]]:
 
 def _where_it_shows(result: Result) -> str | None:
     """What its configurations have in common points at the cause."""
-    if not result.configurations[1:]:
-        return result.configuration if result.configurations else None
-    first, *others = (
-        re.findall(r"\w+=(?:[^,(<[]|[(<[].*?[])>](?=, \w+=|$))+", one)
-        for one in result.configurations
-    )
-    shared = ", ".join(part for part in first if all(part in other for other in others))
-    more = f"and {plural(len(others), 'more configuration')}"
-    return f"{result.configuration}; {more}" + f", all with {shared}" * bool(shared)
+    if not result.configurations:
+        return None
+    first, *others = result.configurations
+    if not others:
+        return first
+    parts = re.split(r", (?=\w+=)", first)
+    shared = ", ".join(part for part in parts if all(part in other for other in others))
+    rest = f"all with {shared}" if shared else "the default among them" * (DEFAULT in others)
+    return ", ".join(filter(None, [f"{first}; and {len(others)} more", rest]))
 
 
 def listed_problems(messages: Sequence[str]) -> str:

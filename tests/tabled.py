@@ -120,3 +120,6 @@ def info_of(cls, **more):
     options = {"shifted": [False, True], "rounds_inputs": [False, True]}
     fields = {"from_dense": cls.from_dense, "options": options, "closed_under_ops": False}
     return SubclassInfo(cls.__name__, **fields | more)
+
+
+INFO = info_of(Tabled)

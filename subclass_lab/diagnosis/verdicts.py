@@ -63,8 +63,8 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
 def _handler(problem: Problem) -> str:
     """The one that was called, unless the call went wrong in another."""
     called, faulty = dict(problem.cell.labels).get("handler", ""), problem.explained.operator
-    is_same = not faulty or faulty.rpartition(".")[2] == called.rpartition(".")[2]
-    return called if is_same else faulty if called and faulty else ""
+    is_same = faulty is None or faulty.rpartition(".")[2] == called.rpartition(".")[2]
+    return called if is_same else faulty or ""
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def described(subject: Subject, tried: Tried) -> str:
         if isinstance(one, Member):
             text = f"<instance {list(one.shape)}>"
             if one.configuration != call.configuration:
-                text = f"{text[:-1]}, {subject.configured(one.configuration).recipe.label}>"
+                text = f"{text[:-1]}, {subject.configured(one.configuration).recipe.label.short}>"
             for step in one.steps:
                 text = step.format(x=text)
         else:

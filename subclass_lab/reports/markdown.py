@@ -88,7 +88,7 @@ def _findings(groups: Sequence[Sequence[Result]]) -> list[str]:
         )
         lines += [f"### {summary.badge(first)} {_text(title)}", ""]
         rows = dict([("cell", first.id), *summary.rows(finding)]).items()
-        lines += _block("\n".join(f"{label:<6} {text}" for label, text in rows))
+        lines += _block("\n".join(f"{label:<7} {text}" for label, text in rows))
     if (rest := len(groups) - _MOST_FINDINGS) > 0:
         lines += [f"And {rest} more, which `--html` and `--json` hold.", ""]
     return lines

@@ -132,9 +132,10 @@ class CellRunner:
             if worst.problem and any(map(worst.problem.is_like, outcome.problems))
         ]
         number, shows_in = (call.configuration, [*call.shows_in]) if call else (number, shows_in)
-        every = tuple(labels[n] for n in shows_in if worst.result.status in FINDINGS)
+        shows_in.sort(key=lambda n: n != number)
+        every = tuple(labels[n].short for n in shows_in if worst.result.status in FINDINGS)
         result = dataclasses.replace(
-            worst.result, configuration=labels[number], configurations=every
+            worst.result, configuration=labels[number].whole, configurations=every
         )
         return worst._replace(result=result)
 

@@ -10,6 +10,7 @@ from subclass_lab.results import first_of, plural
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, Combination, combinations
+from subclass_lab.vocabulary.profiles import ConfigurationLabel
 
 _MOST_INFERRED = 16
 _NAMES_SHOWN = 8
@@ -57,7 +58,7 @@ def _unusual(subject: Subject) -> set[tuple[int, int]]:
     return {(option, n) for option, n in enumerate(subject.recipe.combination) if n}
 
 
-def own_labels(subject: Subject) -> tuple[str, ...]:
+def own_labels(subject: Subject) -> tuple[ConfigurationLabel, ...]:
     """The other kinds of a live model are subjects of their own, and only partners here."""
     is_configured = subject.info.options and not subject.is_live
     return tuple(one.recipe.label for one in subject.configurations) if is_configured else ()
@@ -70,15 +71,15 @@ def _configured(usual: Subject, combination: Combination, is_inferred: bool) -> 
         recipe = usual.recipe._replace(shape=tuple(shape), combination=combination)
         try:
             if type(instance := recipe.build()) is not usual.cls:
-                return f"{recipe.label} gives a {type(instance).__name__}"
+                return f"{recipe.label.short} gives a {type(instance).__name__}"
             subject = usual.like(recipe)
         except (Exception, Signal) as error:
-            reasons.append(f"{recipe.label} raises {summarize(error)[:100]}")
+            reasons.append(f"{recipe.label.short} raises {summarize(error)[:100]}")
             continue
         # A constructor's flag may describe its input, such as one that is packed already.
         is_off = usual.encoding_error < inference.LOSSY_LIMIT <= subject.encoding_error
-        return f"{recipe.label} holds other values" if is_inferred and is_off else subject
-    return reasons[0]
+        return f"{recipe.label.short} holds other values" if is_inferred and is_off else subject
+    return max(reasons, key=reasons.count)
 
 
 def _notes(

@@ -25,6 +25,7 @@ from subclass_lab.subject.agreement import as_on_rank_0
 from subclass_lab.subject.specimen import NEEDS_A_FACTORY, VARIANT_SEED
 from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.pairing import Combination
+from subclass_lab.vocabulary.profiles import ConfigurationLabel
 
 Shape = tuple[int, ...]
 PLAIN_SEED = 104_729  # keeps the values of plain operands apart from those of instances
@@ -63,8 +64,8 @@ class Recipe(NamedTuple):
         return {name: values[n] for (name, values), n in zip(given, positions, strict=True)}
 
     @property
-    def label(self) -> str:
-        return options.label_of(self.keywords, self.info.options or {})
+    def label(self) -> ConfigurationLabel:
+        return options.labels_of(self.keywords, self.info.options or {})
 
     @property
     def factory(self) -> Callable[[Any], Any]:

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from subclass_lab.vocabulary.profiles import DEFAULT, ConfigurationLabel
+
 _DIMENSIONS = ("dim", "axis")
 # Torch's own keywords, which the checks vary by themselves.
 _OF_TORCH = ("requires_grad", "pin_memory", "device", "dtype", "layout", "memory_format")
@@ -39,9 +41,12 @@ def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and (first == second) is True)
 
 
-def label_of(keywords: Mapping[str, Any], options: Mapping[str, Sequence[Any]]) -> str:
-    varied = [name for name in keywords if options[name][1:]] or keywords
-    return ", ".join(f"{name}={_shown(keywords[name], options[name])}" for name in varied)
+def labels_of(
+    keywords: Mapping[str, Any], options: Mapping[str, Sequence[Any]]
+) -> ConfigurationLabel:
+    shown = {name: f"{name}={_shown(value, options[name])}" for name, value in keywords.items()}
+    unusual = tuple(shown[name] for name in shown if keywords[name] is not options[name][0])
+    return ConfigurationLabel(", ".join(shown.values()), ", ".join(unusual) or DEFAULT)
 
 
 def _shown(value: Any, values: Sequence[Any]) -> str:

@@ -47,7 +47,9 @@ def files_of_its_classes(cls: type) -> tuple[str, ...]:
 
 
 def _is_ours(function: FunctionType) -> bool:
-    return str(function.__module__).startswith(bases.__name__) or function.__code__.co_name[0] == "<"
+    return (
+        str(function.__module__).startswith(bases.__name__) or function.__code__.co_name[0] == "<"
+    )
 
 
 def _files_of(functions: list[FunctionType]) -> set[str]:

@@ -14,6 +14,16 @@ BREAKS_GRAPHS = ("breaks_graphs", True)  # its __torch_function__ cuts a compile
 CALLS_DIRECTLY = ("calls_directly", True)  # its __torch_function__ does not call torch's
 
 
+DEFAULT = "the default"
+
+
+class ConfigurationLabel(NamedTuple):
+    """All of its options, and those alone that are not at their default."""
+
+    whole: str
+    short: str
+
+
 class Family(NamedTuple):
     """Which control a subject is measured against, or which reference."""
 
@@ -50,7 +60,7 @@ class Profile(NamedTuple):
     base: str | None = None
     elements: int = 0  # of its usual instance
     misreports: bool = False
-    configurations: tuple[str, ...] = ()
+    configurations: tuple[ConfigurationLabel, ...] = ()
 
 
 class OwnFunction(NamedTuple):

@@ -40,7 +40,7 @@ def test_a_finding_names_its_handler_and_its_configurations():
     assert "F.linear" in result.heading
     assert "broken/handlers.py" in result.location
     assert result.configurations == (
-        "shifted=True, rounds_inputs=False",
+        "shifted=True",
         "shifted=True, rounds_inputs=True",
     )
 

@@ -135,7 +135,7 @@ def test_other_areas_run_again_in_other_configurations(cls, configuration, tmp_p
     report = check_subclass(cls, only=only, repro_dir=tmp_path)
     [result] = report.results
     assert (result.status, result.configuration) == ("fail", configuration)
-    assert f"with: {configuration}" in str(report)
+    assert "options: shifted=True" in str(report)
     with open(result.repro) as script, pytest.raises((AssertionError, AttributeError)):
         exec(script.read(), {"__file__": result.repro})
 
