@@ -39,7 +39,7 @@ def divergence_of(subject: Subject) -> Divergence:
         paths, bare = [], set[Arc]()
         for number, configured in enumerate(subject.configurations):
             arcs = set[Arc]()
-            with noting_arcs(files, bare):
+            with may_refuse(), noting_arcs(files, bare):
                 configured.read(configured.make())
             for call in filter(None, calls):
                 with may_refuse():

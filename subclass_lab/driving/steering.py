@@ -48,7 +48,7 @@ class Ground(NamedTuple):
     attempt: Callable[[DrivenCall], Tried]
 
 
-class Draft(NamedTuple):
+class Candidate(NamedTuple):
     """``picks`` has a label for each of its slots."""
 
     picks: Picks
@@ -72,15 +72,15 @@ class Driver:
     _paths: int = 0  # calls after the first that ran new code
     _counts: dict[object, float] = field(default_factory=lambda: defaultdict(float))
     _made: set[DrivenCall] = field(default_factory=set)
-    _parents: list[Draft] = field(default_factory=list)
+    _parents: list[Candidate] = field(default_factory=list)
     _weights: list[float] = field(default_factory=list)
     _urgent: deque[Picks] = field(default_factory=deque)
-    _working: dict[str, Draft] = field(default_factory=dict)  # the first on each form
+    _working: dict[str, Candidate] = field(default_factory=dict)  # the first on each form
 
     def __post_init__(self) -> None:
         self._random = random.Random(f"{self.seed} {self.name}")
 
-    def draft(self, picks: Picks) -> Draft | None:
+    def draft(self, picks: Picks) -> Candidate | None:
         ground = self.ground
         composer = Composer(picks, ground.forms, ground.configurations, ground.device)
         try:
@@ -89,9 +89,9 @@ class Driver:
             return None
         slots = {slot: labels for slot, labels in composer.slots.items() if labels[1:]}
         whole = {s: picks[s] if picks.get(s) in slots[s] else slots[s][0] for s in slots}
-        return Draft(whole, slots, call)
+        return Candidate(whole, slots, call)
 
-    def drive(self, budget: float, depth: int = 4) -> Iterator[tuple[Draft, Tried]]:
+    def drive(self, budget: float, depth: int = 4) -> Iterator[tuple[Candidate, Tried]]:
         """Calls that plain tensors take: ``depth`` for each choice and path, up to the budget."""
         spent, worth, known = 0.0, 2.0 * depth, set[tuple[str, str]]()
         for draft in self._drafts():
@@ -112,7 +112,7 @@ class Driver:
             )
             yield draft, tried
 
-    def _heed(self, draft: Draft, tried: Tried) -> float:
+    def _heed(self, draft: Candidate, tried: Tried) -> float:
         """How likely a later call is to start from this one."""
         if not tried.stop:
             self._working.setdefault(draft.picks.get(FORM, "0"), draft)
@@ -126,7 +126,7 @@ class Driver:
             return 0 if self._working else 0.1
         return 1 if any(self._counts[pick] < 1 for pick in draft.picks.items()) else 0.1
 
-    def _learn(self, draft: Draft, share: float, weight: float) -> float:
+    def _learn(self, draft: Candidate, share: float, weight: float) -> float:
         for key in _keys(draft.picks):
             self._counts[key] += share
         if weight:
@@ -134,13 +134,13 @@ class Driver:
             self._weights.append(weight)
         return share
 
-    def _drafts(self) -> Iterator[Draft]:
+    def _drafts(self) -> Iterator[Candidate]:
         for picks in self._plans():
             while self._urgent:
                 yield from self._if_new(self._urgent.popleft())
             yield from self._if_new(picks)
 
-    def _if_new(self, picks: Picks) -> list[Draft]:
+    def _if_new(self, picks: Picks) -> list[Candidate]:
         draft = self.draft(picks)
         return [draft] if draft and draft.call not in self._made else []
 
@@ -161,9 +161,9 @@ class Driver:
                 yield best
             idle = 0 if len(self._made) > count else idle + 1
 
-    def _each_choice_alone(self, firsts: list[Draft | None]) -> deque[Picks]:
+    def _each_choice_alone(self, firsts: list[Candidate | None]) -> deque[Picks]:
         """On a new instance of each rank. The first ones that a call works on come first."""
-        starts: dict[int, Draft] = {}
+        starts: dict[int, Candidate] = {}
         for number, (form, first) in enumerate(zip(self.ground.forms, firsts, strict=True)):
             if first and not form.steps:
                 starts.setdefault(len(form.shape), self._working.get(str(number), first))
@@ -194,7 +194,7 @@ class Driver:
         return sum(lack * (3 if len(key) == 2 else 1) for key, lack in lacking if lack > 0)
 
 
-def _varied(draft: Draft, slots: Sequence[str]) -> list[Picks]:
+def _varied(draft: Candidate, slots: Sequence[str]) -> list[Picks]:
     return [{**draft.picks, slot: one} for slot in slots for one in draft.slots.get(slot, ())]
 
 

@@ -13,7 +13,7 @@ from subclass_lab.driving.choices import OTHER_DTYPE
 from subclass_lab.driving.judging import ROUNDED_ACTIVATIONS, mistake_in, only_rounds_its_inputs
 from subclass_lab.driving.pool import budget_for, driven_handlers, is_a_product
 from subclass_lab.driving.samples import sampled_calls
-from subclass_lab.driving.steering import Draft, Driver, Ground
+from subclass_lab.driving.steering import Candidate, Driver, Ground
 from subclass_lab.subject.handlers import Handler
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.driven import DrivenCall
@@ -47,8 +47,8 @@ class Hunt:
 
     def witnesses(self) -> list[DrivenCall]:
         """Wrong results first."""
-        failures: dict[object, tuple[Draft, object]] = {}
-        working: dict[object, Draft] = {}
+        failures: dict[object, tuple[Candidate, object]] = {}
+        working: dict[object, Candidate] = {}
         for draft, tried in self._tried():
             if sign := self._sign_of(tried):
                 failures.setdefault((sign, tried.arcs), (draft, sign))
@@ -80,7 +80,7 @@ class Hunt:
         mistake = mistake_in(self.subject, tried, self._is_a_product)
         return mistake and ("wrong", mistake.problem.aspect, mistake.operand, mistake.problem.path)
 
-    def _tried(self) -> Iterator[tuple[Draft, Tried]]:
+    def _tried(self) -> Iterator[tuple[Candidate, Tried]]:
         yield from self._driver.drive(*self._budget())
         calls = (
             () if self.compared or self._stops else sampled_calls(self.subject, self.handler.name)
@@ -88,7 +88,7 @@ class Hunt:
         for call, number in itertools.product(calls, (0, *self.ground.covering)):
             with contextlib.suppress(Skip):
                 tried = self.ground.attempt(call.in_configuration(number))
-                yield Draft({}, {}, tried.call), tried
+                yield Candidate({}, {}, tried.call), tried
 
     def _note(self, tried: Tried, is_a_problem: bool) -> None:
         function, stop = self.handler.function, tried.stop
@@ -115,7 +115,7 @@ class Hunt:
             return self._sign_of(self.ground.attempt(call))
         return None
 
-    def _reduced(self, draft: Draft, sign: object) -> Draft:
+    def _reduced(self, draft: Candidate, sign: object) -> Candidate:
         """Each choice goes back to the usual one, if the call then still goes wrong alike."""
         for slot in list(draft.picks):
             labels = draft.slots.get(slot, [])
@@ -127,7 +127,7 @@ class Hunt:
                     break
         return draft
 
-    def _under_conditions(self, working: list[Draft]) -> Iterator[DrivenCall]:
+    def _under_conditions(self, working: list[Candidate]) -> Iterator[DrivenCall]:
         working = [draft for draft in working if not draft.call.condition]
         calls = [one.call._replace(condition=c) for c in _CONDITIONS for one in working]
         if (device := self.subject.device.type) in ("cpu", "cuda"):
@@ -143,7 +143,7 @@ class Hunt:
                     signs.add(sign)
                     yield call
 
-    def _mixed(self, draft: Draft) -> list[Draft]:
+    def _mixed(self, draft: Candidate) -> list[Candidate]:
         """Under autocast, a layer gets what the one before it gave."""
         slots = [slot for slot, labels in draft.slots.items() if OTHER_DTYPE in labels]
         return list(
@@ -156,11 +156,11 @@ class Hunt:
         return tuple(n for n in others if signs[n] == signs[call.configuration])
 
 
-def _plainest(drafts: Iterable[Draft]) -> list[Draft]:
+def _plainest(drafts: Iterable[Candidate]) -> list[Candidate]:
     return sorted(drafts, key=lambda draft: len(draft.unusual))[:_UNDER_CONDITIONS]
 
 
-def _varied(failures: list[tuple[Draft, object]]) -> list[tuple[Draft, object]]:
+def _varied(failures: list[tuple[Candidate, object]]) -> list[tuple[Candidate, object]]:
     """One of each sign, before a second one of any."""
     signs = [sign for _, sign in failures]
     order = sorted(range(len(failures)), key=lambda n: signs[:n].count(signs[n]))

@@ -14,7 +14,7 @@ from on_bases import Packed, RowScaled
 from sound import Labelled, Measured
 from subclass_lab import Report, SubclassInfo, authoring
 from subclass_lab.reports import markdown, stored
-from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.readiness import readiness_of
 from subclass_lab.runner.scheduler import Scheduler

@@ -6,7 +6,7 @@ import pytest
 
 from lab import cells
 from sound import Grouped, Labelled, Measured, Sized
-from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler
 from subclass_lab.vocabulary.cells import Settings

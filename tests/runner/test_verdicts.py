@@ -11,7 +11,7 @@ from formats import Coded, Dithered
 from lab import cells, hosting, judged, statuses
 from sound import Grouped, Labelled, Measured
 from subclass_lab import SubclassInfo, authoring
-from subclass_lab.runner.jobs import CellJob
+from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.local_executor import LocalExecutor
 from subclass_lab.runner.plan import targets_in
 from subclass_lab.runner.scheduler import Scheduler
