@@ -64,7 +64,7 @@ class Run:
 
             simulated_device()
         scheduler = Scheduler(self.settings, not self.in_process, on_progress)
-        earlier = functools.partial(comparing.passed_handlers, self._baseline, plan.environment)
+        earlier = functools.partial(comparing.passed_by_name, self._baseline, plan.environment)
         cells: list[Job] = [*(CellJob(cell, plan.selection, earlier) for cell in plan.cells)]
         scheduler.run({target: [*cells, NotesJob()] for target in plan.targets}, self.workers)
         ran = sorted({cell_id for target in plan.targets for cell_id in target.results})

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
 __all__ = ["SubclassInfo"]
 
 _AUTOGRAD = ("leaf", "frozen", "none")
+_SYMBOLS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul", "**": "pow", "==": "eq"}
+
+
+class _NamedUses(dict[str, Callable[[Any], Any]]):
+    def __call__(self, instance: Any) -> dict[str, Any]:
+        return {name: use(instance) for name, use in self.items()}
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,12 @@ class SubclassInfo:
         to_dense: reads an instance as a plain tensor. By default the lab finds a way.
         shapes: the factory inputs that the class accepts. By default the lab probes.
         dtypes: likewise.
-        use: the class's own operation, compared before and after round trips and writes.
+        use: the class's own operation, or a dict of named ones. They are compared before and after
+            round trips and writes, and held to what its methods are.
         rtol: relative tolerance, for a class whose results are re-encoded lossily.
         atol: absolute tolerance, likewise.
-        ignore: state paths, such as ``"_spec.mesh"``, that may differ between equal instances.
+        ignore: state paths, such as ``"_spec.mesh"``, that may differ between equal instances;
+            and the names of methods that are never to be called.
         views: False for a format that cannot alias. A write through a view may then raise, but
             must not vanish.
         expected_failures: ``{id glob: reason}`` for known failures, or ``(kind, reason)`` to
@@ -66,6 +75,8 @@ class SubclassInfo:
             have joined the default process group before ``setup`` runs.
         options: keywords of the factory, each with its values, the default first. Without it,
             the lab varies what it can read from the factory's signature.
+        invariant: raises for an inconsistent instance. By default, the class's ``validate``.
+        redefines: the operators, such as ``"add"``, that it gives another meaning on purpose.
     """
 
     name: str
@@ -76,7 +87,7 @@ class SubclassInfo:
     to_dense: Callable[[Any], torch.Tensor] | None = None
     shapes: Sequence[Sequence[int]] | None = None
     dtypes: Sequence[torch.dtype] | None = None
-    use: Callable[[Any], Any] | None = None
+    use: Any = None
     rtol: float | None = None
     atol: float | None = None
     ignore: Sequence[str] = ()
@@ -90,6 +101,8 @@ class SubclassInfo:
     has_dense_twin: bool | None = None
     ranks: int | None = None
     options: Mapping[str, Sequence[Any]] | None = None
+    invariant: Callable[[Any], object] | None = None
+    redefines: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
@@ -102,7 +115,12 @@ class SubclassInfo:
                 f"SubclassInfo {self.name!r} needs exactly one of create_fn (shape to instance) "
                 "and from_dense (plain tensor to instance)"
             )
-        for name in ("create_fn", "from_dense", "to_dense", "use", "setup"):
+        if isinstance(self.use, Mapping):
+            is_named = all(isinstance(n, str) and re.fullmatch(r"[\w-]+", n) for n in self.use)
+            expected = "callable, or a dict of callables whose keys are words"
+            self._require("use", is_named and all(map(callable, self.use.values())), expected)
+            object.__setattr__(self, "use", _NamedUses(self.use) if self.use else None)
+        for name in ("create_fn", "from_dense", "to_dense", "use", "setup", "invariant"):
             value = getattr(self, name)
             self._require(name, value is None or callable(value), "callable")
         for name in ("closed_under_ops", "views"):
@@ -121,6 +139,10 @@ class SubclassInfo:
         self._freeze("shapes", _is_shape, "a list of shapes, such as [(32, 64)]")
         self._freeze("dtypes", _is_dtype, "a list of dtypes, such as [torch.float32]")
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
+        self._freeze("redefines", _is_text, 'a list of operators, such as ["add", "mul"]')
+        object.__setattr__(
+            self, "redefines", tuple(_SYMBOLS.get(n, n.strip("_")) for n in self.redefines)
+        )
         self._freeze_options()
         if self.from_dense:
             usual = {name: values[0] for name, values in (self.options or {}).items()}
@@ -167,7 +189,7 @@ class SubclassInfo:
 
     def _freeze(self, name: str, is_item: Callable[[Any], bool], expected: str) -> None:
         value = getattr(self, name)
-        optional = name != "ignore"
+        optional = name not in ("ignore", "redefines")
         if value is None and optional:
             return
         self._require(name, isinstance(value, Iterable) and not isinstance(value, str), expected)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from subclass_lab import _notebook
-from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, SWEEP
+from subclass_lab.vocabulary.areas import SWEEP, VARYING
 from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.profiles import DEFAULT
 
@@ -270,7 +270,7 @@ def is_trap(result: Result) -> bool:
 
 def _how_roundabout(result: Result) -> int:
     """A cell of its finding with a lower number shows the mistake more plainly."""
-    if result.id.startswith(OF_EACH_HANDLER):
+    if result.id.startswith(tuple(VARYING)):
         return -1  # its call has been reduced
     is_traced = result.operator and result.kind == "wrong"
     return "form=" in result.id or bool(is_traced and result.area not in ("ops", "aliasing"))

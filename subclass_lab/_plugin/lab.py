@@ -52,7 +52,7 @@ class Lab:
     def run(self, target: Target, job: CellJob, name: str) -> list[tuple[Result, str | None]]:
         """Each verdict against the baseline, and the expected failure it shows to be stale."""
         cell, reasons = job.cell, {}
-        job = job._replace(earlier=lambda _: self._passed_handlers(name))
+        job = job._replace(earlier=lambda _: self._passed_by_name(name))
         try:
             results = self._scheduler.run_one(target, job)
             if cell.stands_for_several:
@@ -69,9 +69,9 @@ class Lab:
     def _catalogue_for(self, cell: Cell) -> Catalogue:
         return _catalogue(cell.check == SWEEP, self._own_ids)
 
-    def _passed_handlers(self, name: str) -> list[str]:
+    def _passed_by_name(self, name: str) -> list[str]:
         baseline = self._baseline
-        return comparing.passed_handlers(baseline, self._environment, name) if baseline else []
+        return comparing.passed_by_name(baseline, self._environment, name) if baseline else []
 
     def _judged(self, result: Result, catalogue: Catalogue) -> Result:
         if self._baseline is None:

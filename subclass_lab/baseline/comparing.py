@@ -10,7 +10,6 @@ from subclass_lab.baseline.document import Baseline
 from subclass_lab.baseline.entries import Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives, varies
 from subclass_lab.results import FINDINGS, Change, Report, Result, printable
-from subclass_lab.runner.selection import handlers_named
 
 
 class AcceptedCells(NamedTuple):
@@ -88,16 +87,16 @@ class Comparison:
         return [_changed(r, "fixed", entry) if entry else self.judge(r) for r, entry in pairs]
 
 
-def passed_handlers(
+def passed_by_name(
     baseline: Baseline | None, environment: Mapping[str, str], subject: str
 ) -> list[str]:
-    """Their cells run even if the class has them no longer, so that the loss shows."""
+    """The cells of handlers and methods. They run even if those are gone, so that the loss shows."""
     if baseline is None:
         return []
     comparison = Comparison(baseline, Catalogue([]), Report(environment, ()))
     coverage = comparison.accepted(subject).coverage
     globs = coverage.ids if coverage else ()
-    return handlers_named(one for glob in globs for one in alternatives(glob))
+    return [one for glob in globs for one in alternatives(glob) if varies(one)]
 
 
 def _changed(result: Result, change: Change, entry: Entry) -> Result:

@@ -9,7 +9,7 @@ from subclass_lab.baseline.diffing import is_worse, now_passes
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.results import FINDINGS, LabError, Result
 from subclass_lab.runner.selection import unknown_selector
-from subclass_lab.vocabulary.areas import SWEEP
+from subclass_lab.vocabulary.areas import SWEEP, VARYING
 from subclass_lab.vocabulary.cells import matches
 
 
@@ -18,11 +18,12 @@ def require_cells(subject: str, expected: Mapping[str, Any], catalogue: Catalogu
     areas = {check.partition(".")[0] for check in catalogue.by_check}
     for glob in (glob for glob in expected if not catalogue.matching(glob)):
         area, dot, _ = glob.partition(".")
-        is_for_sweep = ("op=" in glob and SWEEP in catalogue.ids) or "handler=" in glob
+        is_for_sweep = "op=" in glob and SWEEP in catalogue.ids
+        is_by_name = any(f"{parameter}=" in glob for parameter in VARYING.values())
         is_for_own_check = (
             dot and area.isidentifier() and not difflib.get_close_matches(area, areas, cutoff=0.8)
         )
-        if not (is_for_sweep or is_for_own_check):
+        if not (is_for_sweep or is_by_name or is_for_own_check):
             problem = unknown_selector(glob, catalogue.ids)
             raise LabError(f"in the expected_failures of {subject}, {problem}")
 

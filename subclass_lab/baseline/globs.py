@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from subclass_lab.vocabulary.areas import AFTER_THE_FIRST_RELEASE, OF_EACH_HANDLER, SWEEP
+from subclass_lab.vocabulary.areas import AFTER_THE_FIRST_RELEASE, SWEEP, VARYING
 from subclass_lab.vocabulary.cells import matches
 
 _WIDTH = 92
@@ -63,8 +63,8 @@ def _split(cell_id: str) -> tuple[str, list[str]]:
 
 
 def varies(cell_id: str) -> bool:
-    """Whether it is the cell of a handler, which one subject has and another does not."""
-    return _split(cell_id)[0] == OF_EACH_HANDLER
+    """Whether it is the cell of a handler or a method, which one subject has and another does not."""
+    return _split(cell_id)[0] in VARYING
 
 
 class Catalogue:
@@ -172,7 +172,7 @@ class Seen:
     def is_newer(self, cell_id: str) -> bool:
         """Whether a later release of the lab added it. A new operator or handler does not count."""
         check = _split(cell_id)[0]
-        return (check if check in (SWEEP, OF_EACH_HANDLER) else cell_id) not in self
+        return (check if check in (SWEEP, *VARYING) else cell_id) not in self
 
     def __str__(self) -> str:
         return base64.b64encode(b"".join(sorted(self._hashes))).decode()

@@ -6,6 +6,7 @@ import linecache
 import os
 import sysconfig
 from pathlib import Path
+from types import FunctionType
 
 from subclass_lab.processes import child
 from subclass_lab.vocabulary.outcomes import Frame, Stack
@@ -40,6 +41,14 @@ def user_line(stack: Stack, class_files: tuple[str, ...] = ()) -> str | None:
         return None
     source = linecache.getline(frame.file, frame.line).strip()
     return f"{short_path(frame.file)}:{frame.line}: {source}"
+
+
+def first_line_of(function: FunctionType | None) -> Stack:
+    if function is None:
+        return ()
+    code = function.__code__
+    lines = [line for *_, line in code.co_lines() if line and line > code.co_firstlineno]
+    return (Frame(code.co_filename, min(lines, default=code.co_firstlineno), code.co_name),)
 
 
 def short_path(file: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.location import function_of
+from subclass_lab.cell.location import first_line_of, function_of
 from subclass_lab.cell.paths import for_coverage
 from subclass_lab.cell.signals import (
     Inconclusive,
@@ -29,7 +29,6 @@ from subclass_lab.subject.traits import require_dense_twin, trait
 from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.vocabulary.driven import DrivenCall
-from subclass_lab.vocabulary.outcomes import Frame
 
 _PATIENCE = 30  # seconds, for the first cell, which fills the pool
 
@@ -104,25 +103,17 @@ def _expect_right(subject: Subject, handler: Handler, call: DrivenCall) -> None:
     _begin(call)
     with contextlib.suppress(Skip):  # a control may not take it
         tried = attempt(subject, call, traces=False)
-        what = judging.described(subject, tried)
+        what = judging.described(subject, call)
         if isinstance(tried.stop, Exception):
             pass_over(Raised.of(tried.stop).thrown, what, tried.stop)
         elif mistake := judging.mistake_in(subject, tried, is_a_product(handler.name)):
             problem, operand, cause, _ = mistake
-            line = _line_of(handler)
+            line = first_line_of(handler.function)
             where = Cause(Fault.WRONG_HANDLER, where=function_of(line[0])) if line else None
             cause = cause or where or Cause(Fault.WRONG_OPERATOR, handler.name)
             message = f"{f'{operand} after ' if operand else ''}{what}: {problem}"
             with gathered():
                 raise Violation(message, cause, problem.path, problem, line)
-
-
-def _line_of(handler: Handler) -> tuple[Frame, ...]:
-    if handler.function is None:
-        return ()
-    code = handler.function.__code__
-    lines = [line for *_, line in code.co_lines() if line and line > code.co_firstlineno]
-    return (Frame(code.co_filename, min(lines, default=code.co_firstlineno), code.co_name),)
 
 
 @check(level="optional", patience=_PATIENCE + 60, has_control=False)

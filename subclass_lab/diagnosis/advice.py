@@ -145,6 +145,25 @@ ADVICE = {
         "Raise, or fall back, for the cases that it cannot handle.",
     ),
     Fault.CUSTOM_OPERATOR: Advice("the custom operator {about} fails opcheck"),
+    Fault.OWN_CALL: Advice("its method `{about}` goes wrong"),
+    Fault.COPY_BEHAVES_OTHERWISE: Advice(
+        "its methods give something else on {about}",
+        "Carry every cache whole, or leave it out whole, so that the copy fills it again.",
+    ),
+    Fault.INCONSISTENT: Advice(
+        "an instance breaks its invariant",
+        "Work out the metadata that describes the values again in this operation, or drop it.",
+    ),
+    Fault.REDEFINES: Advice(
+        "it gives another meaning to arithmetic",
+        "If that is on purpose, list those operators in the info, as in "
+        '`redefines=["add", "mul"]`. They are then held to what its own methods are. If not, '
+        "make them give what they give for plain tensors.",
+    ),
+    Fault.ZERO_SCALE: Advice(
+        "a scale of zero turns zeros into NaN",
+        "Give the scale a floor, such as the smallest normal number of its dtype.",
+    ),
     Fault.WRONG_FALLBACK: Advice(
         "the general fallback gives wrong {about}",
         "The code that operators without a handler of their own share is at fault. Run the "

@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import io
+import pkgutil
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +55,11 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 _kept_values = functools.lru_cache(maxsize=64)(values)
-NAMES = schemas.NAMES | {"default_dtype": default_dtype}
+NAMES = schemas.NAMES | {
+    "default_dtype": default_dtype,
+    "np": np,
+    "resolve_name": pkgutil.resolve_name,
+}
 NAMES["values"] = lambda *shape, **options: _kept_values(*shape, **options).clone()
 _compiled = functools.lru_cache(maxsize=4096)(compile)
 _listeners: list[Callable[[DrivenCall], object]] = []
@@ -73,6 +81,25 @@ class Tried(NamedTuple):
     got: Any = None
     flaw: Flaw | None = None
     stop: Exception | Skip | None = None
+
+
+@contextlib.contextmanager
+def in_an_empty_folder() -> Iterator[None]:
+    """For a method of the class's own, which may write files and print."""
+    with (
+        tempfile.TemporaryDirectory(prefix="lab-") as folder,
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        yield
+
+
+def is_its_own(step: str) -> bool:
+    """Whether it calls the class's own method or its library's function, and so has no twin."""
+    method = re.match(r"\{x}\.(\w+)", step)
+    return step.startswith(("type(", "resolve_name(")) or bool(
+        method and not hasattr(Tensor, method[1])
+    )
 
 
 def evaluated(code: str, **variables: Any) -> Any:
@@ -111,7 +138,8 @@ def instance_of(subject: Subject, member: Member) -> Any:
     try:
         instance = recipe.build(evaluated(dense) if dense else None)
         for step in member.steps:
-            instance = evaluated(step.format(x="x"), x=instance)
+            with in_an_empty_folder() if is_its_own(step) else contextlib.nullcontext():
+                instance = evaluated(step.format(x="x"), x=instance)
     except Exception as error:
         raise Skip(f"it has no such instance ({summarize(error)[:80]})") from None
     if not isinstance(instance, subject.cls):
@@ -120,16 +148,22 @@ def instance_of(subject: Subject, member: Member) -> Any:
 
 
 def operands_of(subject: Subject, call: DrivenCall) -> list[Any]:
-    with torch.inference_mode(call.is_all_inference):
+    for listener in _listeners:
+        listener(call)
+    with torch.inference_mode() if call.is_all_inference else contextlib.nullcontext():
         return [
             instance_of(subject, one) if isinstance(one, Member) else evaluated(one)
             for _, one in call.operands
         ]
 
 
-def perform(call: DrivenCall, operands: list[Any]) -> Any:
+def perform(call: DrivenCall, operands: list[Any], owner: Subject | None = None) -> Any:
+    """With ``owner``, the call is of that subject's own method."""
     variables = {name: x for (name, _), x in zip(call.operands, operands, strict=True)}
     seed_torch(0)
+    if owner:
+        with in_an_empty_folder():
+            return programs.run(call.code, NAMES | variables | {"use": owner.info.use})
     with evaluated(call.condition) if call.condition else contextlib.nullcontext():
         return programs.run(call.code, NAMES | variables)
 
@@ -151,8 +185,6 @@ def announcing(listener: Callable[[DrivenCall], object]) -> Iterator[None]:
 
 def attempt(subject: Subject, call: DrivenCall, traces: bool = True) -> Tried:
     """Raises Skip if plain tensors do not take the call."""
-    for listener in _listeners:
-        listener(call)
     judges = [subject.configured(member.configuration) for member in call.members]
     judge = max(judges, key=lambda one: one.rounding_error(one.dtype))
     try:

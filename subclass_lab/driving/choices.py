@@ -203,6 +203,8 @@ def of_key(scene: Scene) -> Choices:
         written = [f":{half}", "0", "-1", f"{half}:", "1:", ":", ":1", ":0", "::2", f"-{half}:"]
         keys = dict(enumerate([*written, f"[{n - 1}, 0]", "[0]", "[]"]))
         found = {str(label): key for label, key in keys.items()}
+        arrays = {"array": f"np.array([{n - 1}, 0])", "NumPy's": "np.int64(0)"}
+        found |= arrays | {"array of bools": f"np.arange({n}) % 2 == 0"}
         found |= {label: tensors[label] for label in ("some", "one", "none", "0-d", "matrix")}
         return found | {f"mask, {label}": one for label, one in of_mask(scene, (n,)).items()}
 

@@ -29,6 +29,7 @@ class Form(NamedTuple):
     steps: tuple[str, ...]
     shape: Shape
     dtype: str
+    is_a_state: bool = False  # that the class's own methods or its library make
 
 
 class DoesNotFit(Exception):
@@ -181,7 +182,7 @@ class Composer:
                 rows[scene.dim] = 3
             found["picked"] = scene.values(tuple(rows), position + 1)
             found = {"0-d": found["0-d"]} | found
-        numbers = {"number": "2", "zero": "0", "negative": "-1.5"}
+        numbers = {"number": "2", "zero": "0", "negative": "-1.5", "NumPy's": "np.int64(2)"}
         found |= numbers if argument.name in ("other", "value", "exponent") else {}
         instance = {_INSTANCE: _INSTANCE}
         return found | instance if picks_a_part else instance | found
@@ -256,10 +257,14 @@ def _spelled(signature: Signature, values: dict[Argument, str], by_keyword: bool
         raise DoesNotFit
     if name in ("__getitem__", "__setitem__"):
         return " = ".join([f"{first}[{rest[0]}]", *rest[1:]])
+    called = f"{first}.{name}" + f"({', '.join(rest)})" * callable(named(signature.callee))
+    return spelled_as_an_operator(name, first, rest) or called
+
+
+def spelled_as_an_operator(name: str, first: str, rest: Sequence[str]) -> str | None:
     bare = name[2:-2] if name.startswith("__") and len(rest) == 1 else ""
     if bare in _OPERATORS:
         return f"{first} {_OPERATORS[bare]} {rest[0]}"
-    if bare[1:] in _OPERATORS:
-        symbol = _OPERATORS[bare[1:]]
+    if symbol := _OPERATORS.get(bare[1:]):
         return f"{rest[0]} {symbol} {first}" if bare[0] == "r" else f"{first} {symbol}= {rest[0]}"
-    return f"{first}.{name}" + f"({', '.join(rest)})" * callable(named(signature.callee))
+    return None

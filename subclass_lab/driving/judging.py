@@ -1,5 +1,6 @@
 """What is wrong with a call that has been tried, if anything."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import may_refuse
-from subclass_lab.driving.attempts import Tried, operands_of, perform
+from subclass_lab.driving.attempts import Tried, evaluated, operands_of, perform
 from subclass_lab.driving.pool import THERE, settings_of
 from subclass_lab.oracle.twins import cause_of
 from subclass_lab.oracle.values import Mismatch
@@ -123,22 +124,26 @@ def _is_kept(code: str, setting: Any) -> str:
     )
 
 
-def described(subject: Subject, tried: Tried) -> str:
+def described(subject: Subject, call: DrivenCall) -> str:
     """The call, and what its operands are."""
-    call, words = tried.call, []
+    words = []
     for name, one in call.operands:
         if isinstance(one, Member):
-            text = f"<instance {list(one.shape)}>"
-            if one.configuration != call.configuration:
-                text = f"{text[:-1]}, {subject.configured(one.configuration).recipe.label.short}>"
+            options = subject.configured(one.configuration).recipe.label.short
+            is_other = one.configuration != call.configuration
+            text = f"<instance {list(one.shape)}{f', {options}' if is_other else ''}>"
             for step in one.steps:
-                text = step.format(x=text)
+                text = (
+                    re.sub(r"resolve_name\('[\w.]+:([\w.]+)'\)", r"\1", step)
+                    .replace("{x}", text, 1)
+                    .replace("{x}", "it")
+                )
         else:
-            twin = tried.operands[name].before
-            kind = str(twin.dtype).removeprefix("torch.") + ", strided" * (
-                not tried.operands[name].twin.is_contiguous()
+            plain = evaluated(one)
+            kind = str(plain.dtype).removeprefix("torch.") + ", strided" * (
+                not plain.is_contiguous()
             )
-            text = f"<plain {list(twin.shape)}, {kind}>"
+            text = f"<plain {list(plain.shape)}, {kind}>"
         words.append(f"{name} = {text}")
     under = f" under {call.condition}" if call.condition else ""
     return f"`{call.code}`{under}, with {', '.join(words)}"

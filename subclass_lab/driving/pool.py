@@ -15,21 +15,32 @@ from subclass_lab import snapshot
 from subclass_lab._torch import schemas, shell
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.driving import products
-from subclass_lab.driving.attempts import Tried, attempt, instance_of
+from subclass_lab.driving.attempts import Tried, attempt, instance_of, is_its_own
+from subclass_lab.driving.batches import batching_steps
 from subclass_lab.driving.composing import Form
+from subclass_lab.driving.own_calls import OwnCalls, steps_to_results
 from subclass_lab.driving.steering import Driver, Ground
 from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.snapshot import walking
+from subclass_lab.subject import overrides
 from subclass_lab.subject.configurations import covering
 from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.traits import is_keyed, stands_for_another_tensor, trait, volatile_paths
+from subclass_lab.subject.own_methods import own_methods, why_never_called
+from subclass_lab.subject.traits import (
+    is_keyed,
+    stands_for_another_tensor,
+    trait,
+    volatile_paths,
+    why_no_dense_twin,
+)
 from subclass_lab.vocabulary.driven import DrivenCall, Member
 
 # Wide enough for blocks of 32. A square one hides a mix-up from torch, and so shows it as values.
 _SHAPES = ((32, 64), (64, 64), (4, 32, 64), (64,))
 _OF_KERNELS = {4: (16, 32, 2, 2), 5: (16, 32, 2, 2, 2)}
-_MOST_FORMS, _MOST_HANDLERS = 18, 40
+_MOST_FORMS, _MOST_STATES, _MOST_HANDLERS = 18, 5, 40
+_OF_GEOMETRY = ("rank", "is narrow", "one in front", "gaps", "turned")
 _CALLS, _FIRST_CALLS = 16, 4  # for each handler; and before it must have returned an instance
 _USUAL_ELEMENTS = 2**15
 THERE = object()  # in place of a part that is no flag
@@ -46,6 +57,8 @@ def why_not_driven(subject: Subject, name: str) -> str | None:
         return "it computes nothing that a plain tensor could be compared with"
     if (traits.makes_sparse or is_a_product(name)) and stands_for_another_tensor(subject):
         return "it works on the tensor that an instance stands for, not on its own elements"
+    if overrides.family_of(name.split(".")[1]) in subject.info.redefines:
+        return "it is declared to have another meaning, so the methods area checks it"
     if traits.picks_rows and is_keyed(subject):
         return "it looks rows up by key, not by position"
     return None if traits.is_unwritten else traits.why_not
@@ -72,7 +85,7 @@ def settings_of(subject: Subject, instance: Tensor) -> dict[str, Any]:
     }
 
 
-def _features(subject: Subject, instance: Tensor, member: Member) -> set[object]:
+def _features(subject: Subject, instance: Tensor, member: Member) -> set[tuple[Any, ...]]:
     """One that has a feature which no other has joins the pool."""
     usual = _usual_settings(subject.configured(member.configuration))
     changed = settings_of(subject, instance).items() - usual.items()
@@ -80,11 +93,14 @@ def _features(subject: Subject, instance: Tensor, member: Member) -> set[object]
     parts = map(shell.plain_alias, snapshot.tensors_with_memory(instance).values())
     loose = [x for x in parts if x.layout is torch.strided and not x.is_contiguous()]
     is_turned = any(x.dim() > 1 and x.mT.is_contiguous() for x in loose)
-    found: set[object] = {("rank", instance.dim()), ("is narrow", instance.dtype.itemsize < 4)}
+    found: set[tuple[Any, ...]] = {
+        ("rank", instance.dim()),
+        ("is narrow", instance.dtype.itemsize < 4),
+    }
     found |= {(change, member.shape) for change in [*changed, *["turned"] * is_turned]}
     if instance.shape[:1] == (1,):
         found.add(("one in front", min(instance.dim(), 3)))
-    return found | ({"gaps"} if loose and not is_turned else set())
+    return found | ({("gaps",)} if loose and not is_turned else set())
 
 
 @trait
@@ -120,6 +136,8 @@ class _Pool:
         if not member.steps:
             return True
         before = member._replace(steps=member.steps[:-1])
+        if is_its_own(member.steps[-1]):
+            return self._is_sound(before)
         with contextlib.suppress(Skip):
             tried = self._attempt(DrivenCall(member.steps[-1], (("x", before),)))
             return not (tried.stop or tried.flaw)
@@ -132,10 +150,37 @@ class _Pool:
             if all(form.given != shape for form in self.forms):
                 self._add(member, instance)
 
-    def _add(self, member: Member, instance: Tensor) -> None:
+    def _add(self, member: Member, instance: Tensor, is_a_state: bool = False) -> None:
         self._features |= _features(self._subject, instance, member)
         shape, dtype = tuple(instance.shape), str(instance.dtype)
-        self.forms.append(Form(member.shape, member.steps, shape, dtype))
+        self.forms.append(Form(member.shape, member.steps, shape, dtype, is_a_state))
+
+    def add_states(self) -> None:
+        """Batches, and what its own methods give or make of it, if they differ in their flags."""
+        subject, new = self._subject, self.forms[:1]
+        found: list[tuple[Member, Tensor]] = []
+        for form, step in itertools.product(new, batching_steps(subject)):
+            with may_refuse():
+                member = Member(0, form.given, 0, (step,))
+                found.append((member, instance_of(subject, member)))
+        for form, method in itertools.product(new, own_methods(subject).values()):
+            if method.kind in ("method", "classmethod") and not why_never_called(
+                subject, method.name, method.function
+            ):
+                calls = OwnCalls(subject, method)
+                calls.try_on(form, 0)
+                found += steps_to_results(calls)
+        for member, instance in found:
+            with may_refuse():
+                flags = {
+                    one
+                    for one in _features(subject, instance, member)
+                    if one[0] not in _OF_GEOMETRY
+                }
+                states = sum(form.is_a_state for form in self.forms)
+                if not flags <= self._features and states < _MOST_STATES and instance.numel():
+                    subject.read(instance)
+                    self._add(member, instance, is_a_state=True)
 
     def add_results_of(self, name: str, forms: list[Form], calls: int) -> None:
         returns_one = False
@@ -176,6 +221,8 @@ def _shapes_for(names: list[str]) -> list[tuple[int, ...]]:
 
 @trait
 def driven_handlers(subject: Subject) -> list[str]:
+    if why_no_dense_twin(subject):
+        return []
     return [name for name in handlers_of(subject.cls) if not why_not_driven(subject, name)]
 
 
@@ -192,6 +239,7 @@ def ground_of(subject: Subject) -> Ground:
     new, turning = list(pool.forms), [name for name in names if _turns(name)]
     for name, form in itertools.product(turning, new):
         pool.add_results_of(name, [form], min(calls, _FIRST_CALLS))
+    pool.add_states()
     for name in sorted(names, key=lambda name: not _is_a_view(name))[:_MOST_HANDLERS]:
         pool.add_results_of(name, new, calls)
     return pool.ground

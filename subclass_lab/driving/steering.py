@@ -169,6 +169,8 @@ class Driver:
                 starts.setdefault(len(form.shape), self._working.get(str(number), first))
         chosen = [*starts.values()][:2] if self._working.keys() & {"0"} else []
         chosen = chosen or [*self._working.values(), *starts.values()][:2]
+        states = (str(number) for number, form in enumerate(self.ground.forms) if form.is_a_state)
+        chosen[1:1] = [self._working[number] for number in states if number in self._working][:2]
         plans = (_varied(one, [s for s in one.slots if s != FORM]) for one in chosen)
         return deque(picks for plan in plans for picks in plan)
 

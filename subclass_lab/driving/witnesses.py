@@ -18,7 +18,7 @@ from subclass_lab.subject.handlers import Handler
 from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.driven import DrivenCall
 
-_MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 140, 30, 3500
+_MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 400, 30, 3000
 _THOROUGH = 6  # times as many
 _MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 8, 4, 5
 _UNDER_CONDITIONS = 2  # calls that work, each with a path of its own

@@ -1,9 +1,7 @@
 """Runs each step twice: on the subject's instances, and on plain twins of the same value."""
 
-import copy
 import functools
 import io
-import pickle
 from typing import Any, Literal
 
 import torch
@@ -37,7 +35,7 @@ def reloaded(obj: Any) -> Any:
 
 def names_for(subject: Subject) -> dict[str, Any]:
     """What a step may refer to, beside its variables."""
-    ours = {"copy": copy, "pickle": pickle, "reducers": reducers, "reloaded": reloaded}
+    ours = {"reducers": reducers, "reloaded": reloaded}
     return {**PROGRAM_GLOBALS, **ours, "use": subject.info.use}
 
 

@@ -5,16 +5,20 @@ A program is Python source; its last statement, if an expression, is its result.
     x, y   instances                  p   a plain tensor of their shape
     m      a plain matrix for x @ m   v   a plain vector of the length of a row
 
-and ``torch``, ``F``, ``nn`` and ``holder``. As text, a program is also its own bug report.
+and ``torch``, ``F``, ``nn``, ``np``, ``copy``, ``pickle`` and ``holder``.
+ As text, a program is also its own bug report.
 """
 
 import ast
 import contextlib
+import copy
 import dataclasses
 import functools
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +54,7 @@ from subclass_lab.subject.writes import holder
 from subclass_lab.vocabulary.causes import Fault
 
 PROGRAM_GLOBALS = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "holder": holder}
+PROGRAM_GLOBALS |= {"np": np, "copy": copy, "pickle": pickle}
 _OTHER_VALUES = (10, 20)  # added to the variant of each instance
 
 

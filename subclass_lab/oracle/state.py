@@ -82,6 +82,14 @@ def expect_same_state(
     return not _report(subject, changes, what, Fault.ROUND_TRIP_LOSES)
 
 
+def is_a_faithful_copy(subject: Subject, before: Snapshot, copy: Tensor) -> bool:
+    changes = [
+        c for c in snapshot.diff(before, subject.snapshot(copy)) if not _is_cache(subject, c)
+    ]
+    changes = [c for c in changes if c.aspect not in (*_JUDGED_ELSEWHERE, *_OF_THE_OUTER_ONLY)]
+    return all(snapshot.is_under(change.path, traits.volatile_paths(subject)) for change in changes)
+
+
 def _answers_device_itself(tensor: Tensor) -> bool:
     is_simple = shell.kind_of(tensor) is not shell.ShellKind.COMPOUND
     return is_simple and "dispatch_device" in shell.flags_of(tensor)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from subclass_lab import results as model
 from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
-from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
+from subclass_lab.vocabulary.areas import VARYING
 from subclass_lab.vocabulary.causes import BASIC_FACTS
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
@@ -122,7 +122,7 @@ def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
 
 def _check_or_handler(result: Result) -> str:
     check = result.id.partition("[")[0]
-    return result.id if check == OF_EACH_HANDLER else check
+    return result.id if check in VARYING else check
 
 
 def environment(report: Report) -> str:

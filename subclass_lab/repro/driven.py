@@ -2,15 +2,17 @@
 
 import ast
 import inspect
+import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
 from subclass_lab.cell.thrown import stack_of
-from subclass_lab.driving import attempts, custom_operators
+from subclass_lab.driving import attempts, custom_operators, laws
 from subclass_lab.driving.attempts import Tried
 from subclass_lab.driving.judging import Mistake, mistake_in
-from subclass_lab.oracle import twins
+from subclass_lab.oracle import own_results, twins
 from subclass_lab.repro import endings, layout
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.recording import Recording
@@ -18,23 +20,34 @@ from subclass_lab.repro.sources import new_namespace
 from subclass_lab.repro.subject_code import Origin, SubjectCode
 from subclass_lab.subject import inference
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.vocabulary.causes import Aspect
-from subclass_lab.vocabulary.driven import DrivenCall, Member
+from subclass_lab.vocabulary.driven import DrivenCall, Law, Member
 
 _DEFINITIONS = {
     "F": "import torch.nn.functional as F",
     "aten": "aten = torch.ops.aten",
     "tree_leaves": "from torch.utils._pytree import tree_leaves",
+    "np": "import numpy as np",
+    "copy": "import copy",
+    "pickle": "import pickle",
+    "Mapping": "from collections.abc import Mapping",
+    "resolve_name": "from pkgutil import resolve_name",
+    "seen": "def seen(result):\n return parts_of_a_result(result, read)",
     "Any": "from typing import Any",
     "TorchDispatchMode": "from torch.utils._python_dispatch import TorchDispatchMode",
 }
-_HELPERS = attempts.values, attempts.default_dtype, custom_operators.CustomCalls
+_HELPERS: tuple[Any, ...] = attempts.values, attempts.default_dtype, custom_operators.CustomCalls
+_HELPERS += own_results.parts_of_a_result, own_results.assert_alike, flattened_and_rebuilt
 
 
 def script_for(subject: Subject, origin: Origin, call: DrivenCall) -> str | None:
     """One that has been seen to fail."""
     script = _CallScript(subject, origin, call)
-    text = script.of_its_custom_operator() if call.operator else script.of_its_result()
+    if call.law:
+        text = script.of_its_law(call.law)
+    else:
+        text = script.of_its_custom_operator() if call.operator else script.of_its_result()
     try:
         exec(compile(text, "<script>", "exec"), new_namespace() | origin.given)
     except SystemExit:
@@ -46,7 +59,10 @@ def script_for(subject: Subject, origin: Origin, call: DrivenCall) -> str | None
 
 def draft_for(subject: Subject, origin: Origin, call: DrivenCall) -> str:
     """For a call that may not return."""
-    return _CallScript(subject, origin, call).of_the_call_alone()
+    script = _CallScript(subject, origin, call)
+    return (
+        script.of_its_law(call.law or laws.RUNS) if call.is_its_own else script.of_the_call_alone()
+    )
 
 
 class _CallScript:
@@ -61,7 +77,29 @@ class _CallScript:
         self._code = SubjectCode(recording, subject, origin, exact=True)
         self._lines = [step.code for step in recording.script.steps]
         made = [line for name, one in call.operands for line in self._operand(name, one)]
-        self._lines += _inside("torch.inference_mode()" * call.is_all_inference, made)
+        self._made = _inside("torch.inference_mode()" * call.is_all_inference, made)
+
+    def of_its_law(self, law: Law) -> str:
+        call, names = self._call, ", ".join(name for name, _ in self._call.operands)
+        other = self._operand("x", call.members[0]._replace(variant=1))
+        functions = {
+            "operands()": [*self._made, f"return [{names}]"],
+            "other()": [*other, "return x"],
+            f"call({names})": ["torch.manual_seed(0)", self._statement("result"), "return result"],
+        }
+        if call.code.startswith("use"):
+            self._recording.define("use", f"use = {self._code.field('use')}")
+        for head, body in functions.items():
+            source = "\n".join([f"def {head}:", *(f"    {line}" for line in body)])
+            self._recording.define(head.partition("(")[0], source)
+        self._made = []
+        refusable = [
+            "try:",
+            textwrap.indent(law.body, "    "),
+            "except NotImplementedError:",
+            "    sys.exit()",
+        ]
+        return self._text(refusable if law.may_refuse else [law.body])
 
     def of_its_result(self) -> str:
         """It ends in the class's exception, or in an assertion."""
@@ -155,7 +193,9 @@ class _CallScript:
         return endings.agreement(ours, codes[1], *values, problem.allowed)
 
     def _text(self, lines: list[str]) -> str:
-        return layout.with_definitions(self._recording.script, "\n".join([*self._lines, *lines]))
+        return layout.with_definitions(
+            self._recording.script, "\n".join([*self._lines, *self._made, *lines])
+        )
 
 
 def _inside(context: str, lines: list[str]) -> list[str]:

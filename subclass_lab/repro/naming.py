@@ -15,6 +15,7 @@ from subclass_lab.vocabulary.address import import_statement
 
 _IMPORTS = {
     "torch.nn.functional": ("F", "import torch.nn.functional as F"),
+    "numpy": ("np", "import numpy as np"),
     "torch.nn": ("nn", "from torch import nn"),
     "subclass_lab.reducers": ("reducers", "from subclass_lab import reducers"),
 }

@@ -13,7 +13,7 @@ from subclass_lab.results import FINDINGS, LabError, Result
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
-from subclass_lab.runner.selection import Selection, handlers_named, is_chosen
+from subclass_lab.runner.selection import Selection, is_chosen, names_in_ids
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Profile
@@ -25,7 +25,7 @@ _RUNS_THE_TWINS = "on_twins"
 class CellJob(NamedTuple):
     """Attributes:
     selection: chooses among the cells that it stands for.
-    earlier: the handlers that the subject should have, by its name. It may have lost one.
+    earlier: by a subject's name, the cells that it should have. It may have lost a handler.
     """
 
     cell: Cell
@@ -41,9 +41,10 @@ class CellJob(NamedTuple):
         if not self.cell.stands_for_several:
             return iter([runner.result_of(self.cell)])
         only, skip, _ = self.selection
-        names = {*runner.handlers(), *self.earlier(target.name), *handlers_named(only)}
-        cells = [*map(self.cell.of_handler, sorted(names))] or [self.cell]
-        return runner.of_each_handler([cell for cell in cells if is_chosen(cell, only, skip)])
+        named = names_in_ids(self.cell.check, [*self.earlier(target.name), *only])
+        names = {*runner.names_for(self.cell), *named}
+        cells = [*map(self.cell.named, sorted(names))] or [self.cell]
+        return runner.of_each([cell for cell in cells if is_chosen(cell, only, skip)])
 
 
 @dataclasses.dataclass
@@ -57,10 +58,10 @@ class CellRunner:
         assert self.target.profile
         return self.target.profile
 
-    def handlers(self) -> list[str]:
-        return self.executor.call("handlers", timeout=self.executor.settings.timeout)
+    def names_for(self, cell: Cell) -> list[str]:
+        return self.executor.call("names_for", cell, timeout=self.executor.settings.timeout)
 
-    def of_each_handler(self, cells: Sequence[Cell]) -> Iterator[Result]:
+    def of_each(self, cells: Sequence[Cell]) -> Iterator[Result]:
         """Every handler helps to fill the pool, so one that crashes there would fail them all."""
         for position, cell in enumerate(cells):
             if not (outcome := self._run(cell)).has_stopped:

@@ -137,5 +137,8 @@ def _stretches(
 
 def _why_uncalled(function: OwnFunction, results: Mapping[str, Result]) -> str:
     cells = (results.get(f"{OF_EACH_HANDLER}[handler={name}]") for name in function.serves)
+    method = results.get(f"methods.behaves-alike[method={function.name.rpartition('.')[2]}]")
+    if method and method.message:
+        return method.message
     said = next((cell.message for cell in cells if cell and cell.message), None)
     return said or ("this run left out its cell" if function.serves else _UNCALLED)

@@ -110,7 +110,14 @@ class Executor(abc.ABC):
     def _is_for_a_group(self, cell: Cell) -> bool:
         is_apart = cell.conduct.may_simulate and not cell.is_local
         simulates = is_apart and self.settings.device == "cpu"
-        return bool(cell.ranks or simulates) and not (self._ranks or self._is_beside)
+        needs_a_worker = cell.conduct.makes_up_calls and self._can_start_a_worker()
+        return bool(cell.ranks or simulates or needs_a_worker) and not (
+            self._ranks or self._is_beside
+        )
+
+    def _can_start_a_worker(self) -> bool:
+        """Whether it is itself none, and could have one."""
+        return False
 
     @abc.abstractmethod
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome: ...

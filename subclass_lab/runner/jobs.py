@@ -55,7 +55,7 @@ class SearchJob:
             executor.call("cell_of_each_handler", timeout=seconds + 60),
             time.monotonic() + seconds,
         )
-        cells = [each.of_handler(name) for name in runner.handlers()]
+        cells = [each.named(name) for name in runner.names_for(each)]
         for turn in itertools.takewhile(lambda _: cells, itertools.count(1)):
             for cell in list(cells):
                 if time.monotonic() > deadline:

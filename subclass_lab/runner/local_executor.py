@@ -49,6 +49,9 @@ class LocalExecutor(Executor):
 
         return self.settings.is_simulated and not simulated.is_registered()
 
+    def _can_start_a_worker(self) -> bool:
+        return not isinstance(self._source, Family)  # a control has no code of the user's
+
     def _on(self, ranks: int | None, origin: str = starting.USUAL) -> Executor:
         """Forks need no address, and no second import of torch."""
         from subclass_lab._torch import accelerators, distributed

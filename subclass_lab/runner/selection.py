@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from subclass_lab.results import LabError
-from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
+from subclass_lab.vocabulary.areas import VARYING
 from subclass_lab.vocabulary.cells import Cell, matches
 
 Selectors = str | Iterable[str] | None
@@ -37,14 +37,14 @@ def selects(selector: str, cell: Cell) -> bool:
 
 def _may_select(selector: str, cell: Cell) -> bool:
     """It, or one of the cells that it stands for."""
+    if not cell.stands_for_several:
+        return selects(selector, cell)
     is_wide = selector.startswith(f"{cell.area}.") and "*" in selector
-    return selects(selector, cell) or (
-        cell.stands_for_several and (is_wide or "handler=" in selector)
-    )
+    return selects(selector, cell) or is_wide or f"{VARYING[cell.check]}=" in selector
 
 
-def handlers_named(ids: Iterable[str]) -> list[str]:
-    form = re.compile(rf"{re.escape(OF_EACH_HANDLER)}\[handler=([\w.]+)]")
+def names_in_ids(check: str, ids: Iterable[str]) -> list[str]:
+    form = re.compile(rf"{re.escape(check)}\[\w+=([\w.-]+)]")
     return [found[1] for found in map(form.fullmatch, ids) if found]
 
 

@@ -17,6 +17,7 @@ from subclass_lab.results import LabError
 from subclass_lab.subject import inference
 from subclass_lab.subject.configurations import with_configurations
 from subclass_lab.subject.instances import Recipe, Subject
+from subclass_lab.subject.invariants import give_an_invariant
 from subclass_lab.subject.specimen import Specimen, error_of_its_codes
 from subclass_lab.zoo import subclass_db
 
@@ -24,7 +25,17 @@ Given = SubclassInfo | Specimen | Callable[..., Any]
 
 
 # What a registered info says of its class, however an instance was made.
-_OF_ANY_INSTANCE = ("to_dense", "rtol", "atol", "ignore", "views", "autograd", "masked", "keyed")
+_OF_ANY_INSTANCE: tuple[str, ...] = (
+    "to_dense",
+    "rtol",
+    "atol",
+    "ignore",
+    "views",
+    "autograd",
+    "masked",
+    "keyed",
+)
+_OF_ANY_INSTANCE += ("invariant", "redefines")
 
 
 class _Unusable(Exception):
@@ -48,7 +59,9 @@ def run_setup(given: Given) -> None:
 
 def build_subject(given: Given, device: str, seed: int) -> Subject:
     """``given`` is an info, a specimen, a class, or a ``from_dense`` function."""
-    return with_configurations(_in_its_default(given, device, seed))
+    subject = with_configurations(_in_its_default(given, device, seed))
+    give_an_invariant(subject)
+    return subject
 
 
 def _in_its_default(given: Given, device: str, seed: int) -> Subject:

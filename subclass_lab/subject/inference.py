@@ -50,7 +50,7 @@ def factories(cls: type) -> Iterator[tuple[str, Callable[[Tensor], Any]]]:
     """The ways in which ``cls`` may take a plain tensor."""
     yield f"{cls.__name__}(dense)", cls
     for name in _factory_names(cls):
-        if _takes_one_argument(method := getattr(cls, name)):
+        if takes_one_argument(method := getattr(cls, name)):
             yield f"{cls.__name__}.{name}(dense)", method
     if _is_classmethod(cls, "zeros"):
         yield cls.__name__ + ZEROS_THEN_COPY, ZerosThenCopy(cls)
@@ -97,7 +97,7 @@ def _required(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind not in variable]
 
 
-def _takes_one_argument(function: Callable[..., Any]) -> bool:
+def takes_one_argument(function: Callable[..., Any]) -> bool:
     try:
         inspect.signature(function).bind(None)
     except (TypeError, ValueError):

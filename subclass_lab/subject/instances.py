@@ -107,6 +107,10 @@ class Subject:
         # Builds this subject again in another process, once that has imported it.
         self.importer: Callable[[], Callable[[], Subject]] | None = None
         self.thorough = False
+        self.invariant: Callable[[Any], object] | None = None
+        self.on_reading: Callable[[Tensor, Tensor], None] | None = (
+            None  # an instance, and its value
+        )
         self.configurations = [self]  # of one class, the default first
         self.factory_label = ""  # how a bare class was built
         self.is_live = False  # its instances are copies of a specimen
@@ -306,7 +310,10 @@ class Subject:
             if not self.has_values:
                 raise Skip("it holds no values")
             _note_comparison()
-            return inference.read_with(self._reader, tensor)
+            value = inference.read_with(self._reader, tensor)
+            if self.on_reading and current_ledger():
+                self.on_reading(tensor, value)
+            return value
         if type(tensor) in (Tensor, torch.nn.Parameter):
             return inference.read_with(lambda plain: plain, tensor)
         for _, _, value in inference.working_readers(tensor):

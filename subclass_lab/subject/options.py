@@ -84,11 +84,11 @@ def _open_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter
 def _values_of(parameter: inspect.Parameter) -> Iterator[Any]:
     if parameter.name in _DIMENSIONS and type(parameter.default) in (int, type(None)):
         yield from (0, -1)
-    yield from _members_of(type(parameter.default))
-    yield from _members_of(parameter.annotation)
+    yield from members_of(type(parameter.default))
+    yield from members_of(parameter.annotation)
 
 
-def _members_of(annotation: Any) -> Iterator[Any]:
+def members_of(annotation: Any) -> Iterator[Any]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is bool:
         yield from (False, True)
@@ -98,4 +98,4 @@ def _members_of(annotation: Any) -> Iterator[Any]:
         yield from arguments
     elif origin in (typing.Union, type(int | str)):
         for argument in arguments:
-            yield from _members_of(argument)
+            yield from members_of(argument)

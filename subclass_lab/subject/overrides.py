@@ -89,6 +89,13 @@ def methods(cls: type) -> list[str]:
     return [n for n in own if inspect.isfunction(own[n]) and callable(getattr(Tensor, n, None))]
 
 
+def family_of(method: str) -> str:
+    """``add`` for ``add_``, ``__add__``, ``__radd__`` and ``__iadd__``."""
+    bare = method.strip("_")
+    is_reflected = method.startswith(("__r", "__i")) and hasattr(Tensor, f"__{bare[1:]}__")
+    return (bare[1:] if is_reflected else bare).replace("truediv", "div")
+
+
 def ordinary(cls: type) -> list[str]:
     """The other methods of Tensor that it overrides."""
     names = dict.fromkeys(name for base in own_bases(cls) for name in vars(base))

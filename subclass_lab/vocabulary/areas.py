@@ -19,6 +19,7 @@ class Conduct(NamedTuple):
         libraries: their imports, for a fork server apart, since libraries may change torch.
         is_preloaded: ``runner/worker/preload.py`` has a step for their slow start.
         makes_up_calls: they search for calls, in every configuration, and print their scripts.
+            Some are of the class's own methods, so they never run in the caller's process.
         easier: the parameter and label of a cell that gets a control as far as any input would.
     """
 
@@ -55,10 +56,13 @@ CONDUCTS = {
     "training": Conduct(),
     "libraries": Conduct(may_simulate=True, libraries=_LIBRARIES),
     "handlers": Conduct(may_copy=False, makes_up_calls=True),
+    "methods": Conduct(may_copy=False, makes_up_calls=True),
 }
 AREAS = tuple(CONDUCTS)
 SWEEP = "ops.opinfo"  # the one check whose cells take seconds to list
-OF_EACH_HANDLER = "handlers.agrees-with-plain"  # the one whose cells vary with the subject
+OF_EACH_HANDLER = "handlers.agrees-with-plain"
+# The checks whose cells vary with the subject, and the parameter that tells those apart.
+VARYING = {OF_EACH_HANDLER: "handler", "methods.behaves-alike": "method"}
 
 # For a baseline with no [catalogue], which tells what else was added after it was written.
 AFTER_THE_FIRST_RELEASE = (
@@ -67,6 +71,13 @@ AFTER_THE_FIRST_RELEASE = (
     "training.*",
     "libraries.*",
     "handlers.*",
+    "methods.*",
+    "interop.numpy-*",
+    "metadata.conversions-can-be-repeated",
+    "metadata.joins-ignore-the-order",
+    "metadata.*-keep-the-same",
+    "ops.wider-copies-lose-no-bits",
+    "parameter.shards-keep-their-state",
     "aliasing.own-value-changes-nothing",
     "aliasing.running-statistics-land",
     "compile.one-graph-for-many-sizes",

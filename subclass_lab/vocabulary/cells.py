@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from subclass_lab.vocabulary.address import Address
-from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, SIMULATED, Conduct
+from subclass_lab.vocabulary.areas import SIMULATED, VARYING, Conduct
 from subclass_lab.vocabulary.checks import Check
 from subclass_lab.vocabulary.profiles import Profile
 
@@ -84,11 +84,11 @@ class Cell:
 
     @property
     def stands_for_several(self) -> bool:
-        """Whether it is yet to become one cell for each of a subject's handlers."""
-        return self.check == OF_EACH_HANDLER and not self.labels
+        """Whether it is yet to become one cell for each of a subject's handlers or methods."""
+        return self.check in VARYING and not self.labels
 
-    def of_handler(self, name: str) -> "Cell":
-        return replace(self, labels=(("handler", name),))
+    def named(self, name: str) -> "Cell":
+        return replace(self, labels=((VARYING[self.check], name),))
 
     def given(self, **keywords: Any) -> "Cell":
         return replace(self, keywords=tuple((dict(self.keywords) | keywords).items()))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from subclass_lab.vocabulary.causes import Cause
+
 
 class Member(NamedTuple):
     """How to get an instance of the pool.
@@ -17,6 +19,20 @@ class Member(NamedTuple):
     steps: tuple[str, ...] = ()
 
 
+class Law(NamedTuple):
+    """What must hold of a call with no dense twin. ``body`` raises if it does not.
+
+    Attributes:
+        cause: joins the methods that break it into one finding.
+        may_refuse: whether the class may raise on purpose.
+    """
+
+    claim: str
+    body: str
+    cause: Cause | None = None
+    may_refuse: bool = False
+
+
 class DrivenCall(NamedTuple):
     """Attributes:
     template: an expression with ``{name}`` for each operand.
@@ -25,6 +41,7 @@ class DrivenCall(NamedTuple):
     is_all_inference: the operands are made under ``inference_mode`` too.
     handler: the name of what it calls.
     operator: the custom operator that fails opcheck in this call.
+    is_its_own: it is of a method that no plain tensor has, and is held to its ``law``.
     shows_in: for a call that goes wrong, each configuration in which it does.
     """
 
@@ -34,6 +51,8 @@ class DrivenCall(NamedTuple):
     is_all_inference: bool = False
     handler: str = ""
     operator: str = ""
+    is_its_own: bool = False
+    law: Law | None = None
     shows_in: tuple[int, ...] = ()
 
     @property

@@ -34,7 +34,6 @@ from subclass_lab.runner.worker.describing import Describer, of_ranks_apart
 from subclass_lab.runner.worker.profiling import profile_of
 from subclass_lab.subject import targets
 from subclass_lab.subject.building import Given, build_subject, name_of, run_setup
-from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
 from subclass_lab.subject.own_code import files_of_its_classes, own_functions
@@ -111,8 +110,11 @@ class SubjectHost:
         with self.clean_slate():
             return switched_off(self._subject)
 
-    def handlers(self) -> list[str]:
-        return list(handlers_of(self._subject.cls))
+    def names_for(self, cell: Cell) -> list[str]:
+        [param] = check_for(cell).params
+        assert param.of_subject
+        with self.clean_slate():
+            return list(param.of_subject(self._subject))
 
     def cell_of_each_handler(self) -> Cell:
         return cells_of(OF_EACH_HANDLER)[0]

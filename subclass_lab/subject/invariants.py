@@ -1,0 +1,73 @@
+"""What must hold of every instance: the info's ``invariant``, or the class's ``validate``."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from subclass_lab.cell.signals import Violation, gathered, may_refuse
+from subclass_lab.cell.thrown import Thrown, described
+from subclass_lab.results import LabError
+from subclass_lab.subject.inference import takes_one_argument
+from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.replicas import replica
+from subclass_lab.vocabulary.causes import Cause, Fault
+
+VALIDATE = "validate"
+
+
+def give_an_invariant(subject: Subject) -> None:
+    """From then on, each instance that a cell reads is held to it."""
+    info, method = subject.info, inspect.getattr_static(subject.cls, VALIDATE, None)
+    is_usable = inspect.isfunction(method) and takes_one_argument(method)
+    is_ignored = VALIDATE in (path.removeprefix(".") for path in info.ignore)
+    invariant = info.invariant or (method if is_usable and not is_ignored else None)
+    if invariant is None:
+        return
+    for configured in subject.configurations:
+        error = error_of(invariant, configured.make())
+        if error and info.invariant:
+            raise LabError(
+                f"the invariant of {info.name} fails on a new instance: {described(error)}"
+            )
+        if error:
+            subject.notes.append(f"its {VALIDATE} fails on a new instance, so it is not used")
+            return
+    subject.notes += [f"its {VALIDATE} is taken for an invariant"] * (not info.invariant)
+    for configured in subject.configurations:
+        configured.invariant = invariant
+        configured.on_reading = _holding_to(invariant, configured)
+
+
+def error_of(invariant: Callable[[Any], object], instance: Tensor) -> Exception | None:
+    """On a copy, since it may fill a cache."""
+    with probing():
+        with may_refuse():
+            instance = replica(instance)
+        try:
+            is_false = invariant(instance) is False
+        except Exception as error:
+            return error
+    return AssertionError("its invariant is False") if is_false else None
+
+
+def _holding_to(invariant: Any, subject: Subject) -> Callable[[Tensor, Tensor], None]:
+    def hold(instance: Tensor, value: Tensor) -> None:
+        if not value.is_meta and (error := error_of(invariant, instance)):
+            thrown = Thrown.of(error)
+            if _can_be_consistent(invariant, subject, value):
+                with gathered():
+                    cause = Cause(Fault.INCONSISTENT, thrown.gist.partition(" (")[0])
+                    raise Violation(f"an instance is inconsistent: {thrown}", cause, None, thrown)
+
+    return hold
+
+
+def _can_be_consistent(invariant: Any, subject: Subject, value: Tensor) -> bool:
+    """A negative index is no fault of the subtraction that gave it, as the factory shows."""
+    with may_refuse(), probing():
+        if subject.info.from_dense and not subject.is_live:
+            return error_of(invariant, subject.recipe.build(value.clone())) is None
+        return True
+    return False

@@ -1,0 +1,72 @@
+"""The public methods and properties that a class adds to Tensor's, and that are safe to call."""
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from subclass_lab.subject import overrides
+from subclass_lab.subject.handlers import function_in
+from subclass_lab.subject.inference import READER_NAMES
+from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.own_code import own_functions
+from subclass_lab.subject.traits import stands_for_another_tensor, trait
+
+USE = "use"
+# The words of a parameter's name or annotation that say that it names a place outside the process.
+_PLACES = {"path", "paths", "pathlike", "file", "files", "filename", "filepath", "fname", "f", "fp"}
+_PLACES |= {"dir", "directory", "dirname", "folder", "url", "uri", "host", "address", "repo", "io"}
+_PLACES |= {"stream", "binaryio", "textio", "destination", "dest", "location", "checkpoint"}
+_OF_PROTOCOLS = ("fsdp_",)
+_ON_WHAT_IT_STANDS_FOR = ("matmul", "sparse_resize_")
+
+
+class OwnMethod(NamedTuple):
+    """``kind`` is "method", "property", "classmethod" (a static one too) or "use"."""
+
+    name: str
+    kind: str
+    function: FunctionType | None = None
+
+
+@trait
+def own_methods(subject: Subject) -> dict[str, OwnMethod]:
+    """By name. Overrides count where a plain tensor is no yardstick for them."""
+    cls, files = subject.cls, {one.file for one in own_functions(subject.cls)}
+    found = {}
+    for name in sorted({name for base in overrides.own_bases(cls) for name in vars(base)}):
+        member = inspect.getattr_static(cls, name)
+        is_a_property = isinstance(member, property | functools.cached_property)
+        function = function_in(getattr(member, "fget", None) or getattr(member, "func", member))
+        if function and function.__code__.co_filename in files and _is_its_own(subject, name):
+            is_static = isinstance(member, classmethod | staticmethod)
+            kind = "property" if is_a_property else "classmethod" if is_static else "method"
+            found[name] = OwnMethod(name, kind, function)
+    use = subject.info.use
+    names = [f"{USE}.{name}" for name in use] if isinstance(use, Mapping) else [USE] * bool(use)
+    return found | {name: OwnMethod(name, USE) for name in names}
+
+
+def _is_its_own(subject: Subject, name: str) -> bool:
+    if overrides.family_of(name) in subject.info.redefines:
+        return True
+    if name.startswith(("_", *_OF_PROTOCOLS)):
+        return False
+    if name in READER_NAMES or not hasattr(Tensor, name):
+        return True
+    is_sparse = name.startswith("to_sparse") or name in _ON_WHAT_IT_STANDS_FOR
+    return is_sparse and stands_for_another_tensor(subject)
+
+
+def why_never_called(subject: Subject, name: str, function: Any) -> str | None:
+    if name in (path.removeprefix(".") for path in subject.info.ignore):
+        return "it is named in `ignore`, so it is never called"
+    for parameter in inspect.signature(function).parameters.values() if function else ():
+        annotation = "" if parameter.annotation is parameter.empty else parameter.annotation
+        if _PLACES & set(re.findall("[a-z]+", f"{parameter.name} {annotation}".lower())):
+            return f"its `{parameter.name}` may be a path, so it is never called"
+    return None
