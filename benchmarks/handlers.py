@@ -17,7 +17,7 @@ DEFAULT_ALONE = """\
 import dataclasses, sys
 sys.path.insert(0, {folder!r})
 from {module} import {name} as info
-ONE = dataclasses.replace(info, options={{name: values[:1] for name, values in info.options.items()}})
+ONE = dataclasses.replace(info, options={{key: every[:1] for key, every in info.options.items()}})
 """
 
 

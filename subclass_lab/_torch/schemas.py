@@ -20,6 +20,7 @@ _KINDS |= {"MemoryFormat": "memory_format", "Scalar": "number", "SymBool": "bool
 _BY_HAND = {
     "__getitem__": "(Tensor self, Any key)",
     "__setitem__": "(Tensor self, Any key, Tensor value)",
+    "einsum": "(str equation, Tensor first, Tensor second)",
     "type": "(Tensor self, ScalarType dtype)",
     "_has_compatible_shallow_copy_type": "(Tensor self, Tensor other)",
 }

@@ -90,7 +90,7 @@ class Comparison:
 def passed_by_name(
     baseline: Baseline | None, environment: Mapping[str, str], subject: str
 ) -> list[str]:
-    """The cells of handlers and methods. They run even if those are gone, so that the loss shows."""
+    """Cells of handlers and methods. They run even if those are gone, so that the loss shows."""
     if baseline is None:
         return []
     comparison = Comparison(baseline, Catalogue([]), Report(environment, ()))

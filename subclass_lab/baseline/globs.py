@@ -63,7 +63,7 @@ def _split(cell_id: str) -> tuple[str, list[str]]:
 
 
 def varies(cell_id: str) -> bool:
-    """Whether it is the cell of a handler or a method, which one subject has and another does not."""
+    """Whether it is the cell of a handler or a method, which not every subject has."""
     return _split(cell_id)[0] in VARYING
 
 

@@ -21,6 +21,7 @@ class Ledger:
         lines: the record. A line that is tried on several inputs keeps its strongest evidence.
         program: the line of torch code under way, and ``call`` its operands if they were made up.
         has_compared: whether the check has looked at an instance's values.
+        asks_the_invariant: the check does so by itself, so reading an instance need not.
         others_raise_too: for a subject with ranks, whether they all meet the exception at hand.
         read_apart: the first value that they read differently: rank 0's, the others', the program.
     """
@@ -32,6 +33,7 @@ class Ledger:
     program: str = ""
     call: DrivenCall | None = None
     has_compared: bool = False
+    asks_the_invariant: bool = False
     on_problem: Callable[[], object] = bool
     others_raise_too: Callable[[], bool] | None = None
     lines: dict[str, Line] = field(default_factory=dict)

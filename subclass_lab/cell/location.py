@@ -32,7 +32,15 @@ def user_frame(stack: Stack, class_files: tuple[str, ...] = ()) -> Frame | None:
             break  # a forked worker still has the frames of whoever started it
         called_by_lab.append(frame)
     own = [frame for frame in called_by_lab if frame.file.startswith(class_files)]
-    return next(iter(own or [frame for frame in called_by_lab if is_users(frame.file)]), None)
+    return next(
+        iter(
+            own
+            or sorted(
+                (f for f in called_by_lab if is_users(f.file)), key=lambda f: f.file == "<string>"
+            )
+        ),
+        None,
+    )
 
 
 def user_line(stack: Stack, class_files: tuple[str, ...] = ()) -> str | None:

@@ -18,7 +18,7 @@ from subclass_lab.cell.signals import (
     record,
     settle,
 )
-from subclass_lab.cell.thrown import summarize
+from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.driving import custom_operators, judging, witnesses
 from subclass_lab.driving.attempts import attempt
 from subclass_lab.driving.pool import ground_of, is_a_product, of_the_factory, why_not_driven
@@ -29,6 +29,7 @@ from subclass_lab.subject.traits import require_dense_twin, trait
 from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.vocabulary.driven import DrivenCall
+from subclass_lab.vocabulary.outcomes import Frame
 
 _PATIENCE = 30  # seconds, for the first cell, which fills the pool
 
@@ -108,12 +109,30 @@ def _expect_right(subject: Subject, handler: Handler, call: DrivenCall) -> None:
             pass_over(Raised.of(tried.stop).thrown, what, tried.stop)
         elif mistake := judging.mistake_in(subject, tried, is_a_product(handler.name)):
             problem, operand, cause, _ = mistake
-            line = first_line_of(handler.function)
+            branches = (Frame(file, lines.start, "") for file, lines in handler.branches[:1])
+            line = first_line_of(handler.function) or tuple(branches)
             where = Cause(Fault.WRONG_HANDLER, where=function_of(line[0])) if line else None
             cause = cause or where or Cause(Fault.WRONG_OPERATOR, handler.name)
             message = f"{f'{operand} after ' if operand else ''}{what}: {problem}"
             with gathered():
                 raise Violation(message, cause, problem.path, problem, line)
+
+
+@check(level="optional", has_control=False)
+def factory_takes_its_options(subject: Subject) -> None:
+    """The factory builds an instance of each combination of ``options``, or refuses it.
+
+    Why: a combination that it trips over is left out of every other check.
+    Fix: mend that line, or raise ValueError for the combination.
+    """
+    if not (subject.configurations[1:] or subject.slips):
+        raise Skip("its factory has no options")
+    for recipe in subject.slips:
+        try:
+            recipe.build()
+        except Exception as error:
+            pass_over(Thrown.of(error), f"its factory, with {recipe.label.short}", error)
+    record("the others", None)
 
 
 @check(level="optional", patience=_PATIENCE + 60, has_control=False)

@@ -18,6 +18,7 @@ from subclass_lab.cell.signals import (
 )
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.driving import laws
+from subclass_lab.driving.composing import Form
 from subclass_lab.driving.judging import described
 from subclass_lab.driving.own_calls import OwnCalls
 from subclass_lab.driving.pool import ground_of, of_the_factory
@@ -74,7 +75,8 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
         OwnCalls(subject, method),
     )
     numbers = [0, *ground.covering][:_MOST_CONFIGURATIONS]
-    for number, form in itertools.product(numbers, ground.forms):
+    forms = [form for form in ground.forms if form.is_a_state or _could_be_new(subject, form)]
+    for number, form in itertools.product(numbers, forms):
         found.try_on(form, number)
     working = [call for call, _ in found.working.values()]
     # What raises on a new instance whatever it is given is not for such instances.
@@ -82,9 +84,7 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
     if not (working or surprises):
         if found.error is None:
             raise Skip("the lab cannot supply its arguments; a `use` could")
-        raise Skip(
-            f"no arguments that the lab tried fit; a `use` could ({Thrown.of(found.error[1]).summary[:80]})"
-        )
+        raise Skip(f"no arguments fit; a `use` could ({Thrown.of(found.error[1]).summary[:80]})")
     yield from (call._replace(law=laws.RUNS) for call in [*working, *surprises])
     if not working:
         raise Raised.of(found.error[1], found.error[0].code) if found.error else Inconclusive("")
@@ -93,6 +93,16 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
         with may_refuse():
             applying += laws.laws_for(subject, call)
         yield from (call._replace(law=law) for law in applying)
+
+
+def _could_be_new(subject: Subject, form: Form) -> bool:
+    """A transposed quaternion keeps its class, and is no quaternion."""
+    with may_refuse():
+        return (
+            not form.member.steps
+            or subject.recipe._replace(shape=form.shape).build().shape == form.shape
+        )
+    return False
 
 
 def _is_broken(subject: Subject, method: OwnMethod, call: DrivenCall, law: Law) -> bool:
@@ -124,8 +134,9 @@ def _is_broken(subject: Subject, method: OwnMethod, call: DrivenCall, law: Law) 
 
 
 _EVERY_KIND = lines("""
-    x.clone() | x.detach() | x.to(x.device, copy=True) | x.t() | x.flip(0) | x.flip(-1) | x.roll(1, -1)
-    x[1:] | x[..., 1:] | x[..., ::2] | x[..., :0] | x[..., [1, 0]] | x[0] | x.chunk(2, -1) | x.unbind()
+    x.clone() | x.detach() | x.to(x.device, copy=True) | x.t()
+    x.flip(0) | x.flip(-1) | x.roll(1, -1) | x.chunk(2, -1) | x.unbind()
+    x[1:] | x[..., 1:] | x[..., ::2] | x[..., :0] | x[..., [1, 0]] | x[0]
     torch.cat([x, y]) | torch.cat([x, y], -1) | torch.cat([y, x], -1) | torch.stack([x, y])
     x + 1 | x + y | x * 2 | x - x | x.add_(1) | x.add_(y) | x.mul_(2) | x.copy_(y) | x.zero_()
     x.copy_(x.flip(-1)) | copy.deepcopy(x) | pickle.loads(pickle.dumps(x))

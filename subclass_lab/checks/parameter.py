@@ -318,3 +318,22 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     if shell.has_dispatch(subject.cls) and not snapshot.attributes(loaded):
         raise Violation("the loaded Parameter has none of its attributes")
     expect_close(subject.read(loaded), subject.read(parameter), "the loaded value", VALUE_LOST)
+
+
+@check(level="optional")
+def shards_keep_their_state(subject: Subject) -> None:
+    """If a Parameter's value depends on its attributes, its ``chunk`` keeps them, or raises.
+
+    Why: FSDP2 shards with them, and the bare bytes of a quantized weight mean nothing.
+    Fix: handle them in ``__torch_function__``, and give each shard the class and its state.
+    """
+    x = subject.make()
+    if not isinstance(x, nn.Parameter) or shell.kind_of(x) is not shell.ShellKind.STORAGE:
+        raise Skip("it is no subclass of Parameter with storage of its own")
+    if identical(shell.plain_alias(x), subject.read(x)):
+        raise Skip("its storage is its value")
+    for program, _, _, shard in supported_results(
+        subject, ("torch.chunk(x, 2)", "torch.split(x, 1)")
+    ):
+        message = f"`{program}` gives its storage as a {type(shard).__name__}, without its state"
+        expect(isinstance(shard, subject.cls), message, Fault.SHARDS_ARE_PLAIN)

@@ -106,6 +106,14 @@ def the_faulty_call(p: Problem) -> Outcome:
     return p.repeats(cause.fault) or found
 
 
+def the_redefinition(p: Problem) -> Outcome:
+    assert p.redefinition
+    family, is_declared = p.redefinition
+    if is_declared:
+        return Outcome("skip", f"it uses `{family}`, which is declared to have another meaning")
+    return p.because(Cause(Fault.REDEFINES), message=f"{p.seen.message}; it overrides `{family}`")
+
+
 def the_faulty_override(p: Problem) -> Outcome:
     line = p.faulty_override
     assert line

@@ -12,7 +12,7 @@ from subclass_lab.vocabulary.causes import BASIC_FACTS, PROTOCOLS, Aspect, Cause
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import FaultyCall, Frame, Outcome, Stack, repeating
 from subclass_lab.vocabulary.profiles import MIRRORS_BITS, Family, Profile
-from subclass_lab.vocabulary.workflows import is_in_a_workflow
+from subclass_lab.vocabulary.workflows import is_in_a_workflow, spoils_a_workflow
 
 _REFERENCES = {
     "wrapper": "ForwardingTensor",
@@ -194,6 +194,12 @@ class Problem:
         is_traced = is_misplaced or (self._is_open and is_about_values)
         return self.trace("faulty_call", problem) if is_traced else None
 
+    @cached_property
+    def redefinition(self) -> tuple[str, bool] | None:
+        is_own_call = self.seen.call and self.seen.call.is_its_own
+        is_traced = self.profile.may_redefine and self.is_the_classes and not is_own_call
+        return self.trace("redefinition_behind", self.seen) if is_traced else None
+
     @property
     def faulty_override(self) -> Frame | None:
         is_traced = not self.cell.ranks and (self._is_open or self.sign.fault is Fault.MOVE_CHANGES)
@@ -286,6 +292,15 @@ class Problem:
             return True
         reference = _REFERENCES.get(self.profile.family.name)
         return reference is not None and self.passes_on(reference)
+
+    @property
+    def is_a_trap_to_mend(self) -> bool:
+        """Silently wrong in a workflow, where the method to override is known and does help."""
+        is_met = (
+            self.seen.ending == "wrong" and self.cell.methods and spoils_a_workflow(self.cell.id)
+        )
+        reference = _REFERENCES.get(self.profile.family.name)
+        return bool(is_met and reference and self.passes_on(reference))
 
     def offering(self, fix: str | None) -> str | None:
         """The fix, and the class's base too if a class on that passes."""

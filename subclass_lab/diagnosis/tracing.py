@@ -10,7 +10,8 @@ from subclass_lab._torch import compiler, dispatch
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.diagnosis.auditor import Auditor, Culprit
 from subclass_lab.oracle.operators import traits_of
-from subclass_lab.oracle.programs import error_in, operands
+from subclass_lab.oracle.programs import error_in, operands, run
+from subclass_lab.oracle.twins import difference
 from subclass_lab.subject import overrides, traits
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject, probing
@@ -26,6 +27,7 @@ Attempt = Callable[..., Outcome]
 _OBSCURE = ["torch.atan(x)", "torch.hypot(x, y)", "torch.nextafter(p, x)", "x.aminmax(dim=0)"]
 _OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "p.hypot_(x)"]
 _OBSCURE_WRITES = ["x.atan_()", "torch.atan(p, out=x)", "torch._foreach_atan_([x])"]
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"}
 _MOST_OVERRIDES_TRIED = 4
 
 
@@ -106,6 +108,31 @@ class Tracer:
     def faulty_call(self, problem: Outcome) -> FaultyCall | None:
         found = (self._faulty_call_at(level, problem) for level in self._comparable_levels())
         return next(filter(None, found), None)
+
+    def redefinition_behind(self, problem: Outcome) -> tuple[str, bool] | None:
+        """An operator with another meaning that ran on the way, and whether that is declared."""
+        cls, declared = self.subject.cls, self.subject.info.redefines
+        families = {*declared, *_redefined(self.subject)}
+        names = [name for name in overrides.methods(cls) if overrides.family_of(name) in families]
+        own = {
+            overrides.label(code): name for code, name in overrides.definitions(cls, names).items()
+        }
+        trail: list[Frame] = []
+        ends: list[int] = [0]
+        if own and not (self.cell.ranks or self.cell.conduct.compiles):
+            self.attempt([self._tracing(trail)], problem.number, lambda: ends.append(len(trail)))
+        frames = [*trail[ends[-2:][0] :], *problem.stack]
+        ran = [overrides.family_of(own[f.function]) for f in frames if f.function in own]
+        ran += [overrides.family_of(f.function) for f in problem.stack if f.function in names]
+        if (
+            declared
+            and not ran
+            and (call := problem.ending == "wrong" and self.faulty_call(problem))
+        ):
+            ran = [call.family] * (call.family in declared)
+        return next(
+            ((one, one in declared) for one in sorted(ran, key=declared.__contains__)), None
+        )
 
     def faulty_call_relied_on(self) -> FaultyCall | None:
         """For a cell on several ranks: an operator that it needs, and that is wrong on one too."""
@@ -189,6 +216,26 @@ class Tracer:
         return FaultyCall(
             name, operator.family, symptom, fault, is_write, is_by_key, line, served_by
         )
+
+
+@traits.trait
+def _redefined(subject: Subject) -> set[str]:
+    """The arithmetic that it overrides, and that is wrong in the plainest call that it takes."""
+    found = set()
+    for family in set(map(overrides.family_of, overrides.arithmetic(subject.cls))):
+        for other in ("y", "p", "y.mT"):
+            with may_refuse():
+                variables = operands(subject, program := f"x {_SYMBOLS[family]} {other}")
+                got = subject.read_all(run(program, variables))
+                plain = {name: subject.read(x) for name, x in operands(subject, program).items()}
+                is_alike = not error_in(program, plain) and not difference(
+                    subject, got, run(program, plain)
+                )
+                found |= set() if is_alike else {family}
+                break
+        else:
+            found.add(family)
+    return found
 
 
 @traits.trait

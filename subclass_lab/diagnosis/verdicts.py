@@ -64,6 +64,9 @@ def _handler(problem: Problem) -> str:
     """The one that was called, unless the call went wrong in another."""
     called, faulty = dict(problem.cell.labels).get("handler", ""), problem.explained.operator
     is_same = faulty is None or faulty.rpartition(".")[2] == called.rpartition(".")[2]
+    is_same = is_same or bool(
+        called and not called.startswith("aten.") and str(faulty).startswith("torch.")
+    )
     return called if is_same else faulty or ""
 
 

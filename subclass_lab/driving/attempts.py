@@ -32,10 +32,12 @@ from subclass_lab.subject.traits import trait
 from subclass_lab.vocabulary.driven import DrivenCall, Member
 
 
-def values(*shape: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+def values(
+    *shape: int, seed: int = 0, dtype: torch.dtype = torch.float32, shift: float = 0
+) -> Tensor:
     """Rows and columns differ in size, so that a scale which is used for the wrong ones shows."""
     generator = torch.Generator().manual_seed(seed)
-    dense = 2.5 * torch.rand(shape, generator=generator, dtype=torch.float32) - 1
+    dense = 2 * torch.rand(shape, generator=generator, dtype=torch.float32) - 1 + shift
     dense *= 3 if seed % 2 else 1
     for dim, size in enumerate(shape):
         factors = 2 ** (2 * torch.rand(size, generator=generator, dtype=torch.float32) - 1)
@@ -54,6 +56,7 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+_OFF_CENTRE = 0.25  # of an instance's values, so that a lost zero point shows
 _kept_values = functools.lru_cache(maxsize=64)(values)
 NAMES = schemas.NAMES | {
     "default_dtype": default_dtype,
@@ -122,11 +125,12 @@ def recipe_of(subject: Subject, member: Member) -> tuple[Recipe, str]:
     configured = subject.configured(member.configuration)
     seed = configured.recipe.seed + VARIANT_SEED * member.variant
     recipe = configured.recipe._replace(shape=member.shape, seed=seed)
+    recipe = recipe._replace(dtype=getattr(torch, member.dtype)) if member.dtype else recipe
     if not takes_uneven_values(configured):
         return recipe, ""
     scene = Scene(member.shape, str(recipe.dtype), str(recipe.device))
     return recipe, scene.values(
-        member.shape, (2 * configured.recipe.seed + 10 + member.variant) % 2**63
+        member.shape, (2 * configured.recipe.seed + 10 + member.variant) % 2**63, shift=_OFF_CENTRE
     )
 
 

@@ -16,6 +16,7 @@ OTHER_DTYPE = "other dtype"
 _SIZES = ("size", "shape", "sizes", "output_size", "normalized_shape")
 _ORDERS = ("dims", "dim", "source", "destination")
 _TEXTS = {
+    "equation": ("mk,kn->mn", "mk,kn->nm", "ij,jk"),
     "reduce": ("sum", "mean", "amax"),
     "reduction": ("mean", "sum", "none"),
     "rounding_mode": ("floor", "trunc"),
@@ -39,10 +40,11 @@ class Scene(NamedTuple):
     def length(self) -> int:
         return self.shape[self.dim] if -len(self.shape) <= self.dim < len(self.shape) else 1
 
-    def values(self, shape: Shape, seed: int, dtype: str = "") -> str:
+    def values(self, shape: Shape, seed: int, dtype: str = "", shift: float = 0) -> str:
         options = f"seed={seed}" + f", dtype={dtype or self.dtype}" * (
             (dtype or self.dtype) != "torch.float32"
         )
+        options += f", shift={shift}" * bool(shift)
         return self.placed(f"values({', '.join([*map(str, shape), options])})")
 
     def tensor(self, numbers: object, dtype: str = "") -> str:

@@ -19,14 +19,13 @@ _POSITIONS, _MASKS = ("index", "indices"), ("mask", "condition")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@", "pow": "**"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "mod": "%"}
 _OPERATORS |= {"floordiv": "//", "and": "&", "or": "|", "xor": "^"}
-_INDEXED = (16, 6)  # by an instance, whose whole numbers are small
+_INDEXED = (16, 12)  # by an instance, whose whole numbers are small
 
 
 class Form(NamedTuple):
     """A way to get an instance in any configuration, and the shape that it gives."""
 
-    given: Shape
-    steps: tuple[str, ...]
+    member: Member
     shape: Shape
     dtype: str
     is_a_state: bool = False  # that the class's own methods or its library make
@@ -60,8 +59,8 @@ class Composer:
         """Of the configurations, only the first ``leaders`` are tried as the first instance."""
         signature = signatures[self._pick("overload", range(len(signatures)))]
         form = self._forms[self._pick(FORM, range(len(self._forms)))]
-        self._lead = Member(self._pick(CONFIGURATION, range(leaders)), form.given, 0, form.steps)
-        self._scene = Scene(form.shape, form.dtype, self._device, not form.steps)
+        self._lead = form.member._replace(configuration=self._pick(CONFIGURATION, range(leaders)))
+        self._scene = Scene(form.shape, form.dtype, self._device, not form.member.steps)
         if trusts_its_arguments(signature) and not products.is_a_product(signature.family):
             raise DoesNotFit
         self._signature, self._shapes = signature, list[Shape]()
@@ -79,7 +78,6 @@ class Composer:
         """A weight first: that is where most classes expect an instance."""
         is_whole = "int" in self._scene.dtype or "bool" in self._scene.dtype
         places = [one for one in self._tensors if is_whole or self._holds_data(one)]
-        places = [one for one in places if one.kind != "List[Optional[Tensor]]"]
         family, shape = self._signature.family, self._scene.shape
         if products.is_a_product(family):
             places = [p for p in places if products.layouts(family, self._tensors.index(p), shape)]
@@ -122,6 +120,9 @@ class Composer:
     def _value_of(self, argument: Argument, is_second: bool) -> str:
         if argument.kind == "List[Tensor]":
             return self._list(argument)
+        if argument is self._place and argument.kind == "List[Optional[Tensor]]":
+            x = self._operand(argument.name, self._lead)
+            return self._choose(argument.name, {"rows": f"[{x}]", "columns": f"[None, {x}]"})
         if argument is self._place:
             return self._operand(argument.name, self._lead)
         if argument.kind == "Tensor":
@@ -174,6 +175,7 @@ class Composer:
         if self._shapes:
             if argument.name == "bias":  # which torch takes in another dtype only by chance
                 del found[choices.OTHER_DTYPE]
+                found["usual"] += " * 8"  # or a narrow dtype's rounding would hide its loss
             return found | {_INSTANCE: _INSTANCE}
         picks_a_part = any(map(self._is_positions, self._tensors)) or family == "setitem"
         if picks_a_part:
@@ -202,7 +204,7 @@ class Composer:
         chosen = self._pick("partner's form", ["alike", *(n for n, _ in alike)])
         if not chosen:
             return partner
-        return partner._replace(shape=alike[chosen - 1][1].given, steps=alike[chosen - 1][1].steps)
+        return alike[chosen - 1][1].member._replace(configuration=partner.configuration, variant=1)
 
     def _list(self, argument: Argument) -> str:
         shape = self._scene.shape
@@ -214,7 +216,7 @@ class Composer:
         empty = tuple(
             0 if n == self._scene.dim % len(shape) else size for n, size in enumerate(shape)
         )
-        lists = ["xy", "x", "xp", "px", "xyx", "xe"]
+        lists = ["xy", "x", "xp", "px", "xyx", "xxy", "xe"]
         words = []
         for letter in lists[self._pick(argument.name, lists)]:
             plain = self._scene.values(empty if letter == "e" else shape, 5)

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import may_refuse
+from subclass_lab.driving.activations import only_rounds_its_inputs
 from subclass_lab.driving.attempts import Tried, evaluated, operands_of, perform
 from subclass_lab.driving.pool import THERE, settings_of
+from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.oracle.twins import cause_of
 from subclass_lab.oracle.values import Mismatch
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
 from subclass_lab.vocabulary.driven import DrivenCall, Member
 
-# Of a product's length. Activations in float8 are off by about half of it.
-ROUNDED_ACTIVATIONS = 0.05
+_KEEP_EVERY_VALUE = ("alias", "clone", "contiguous", "detach", "to", "to_copy")
 
 
 class Mistake(NamedTuple):
@@ -36,19 +38,29 @@ class Mistake(NamedTuple):
 def mistake_in(subject: Subject, tried: Tried, is_a_product: bool) -> Mistake | None:
     if tried.stop:
         return None
-    if (flaw := tried.flaw) and not (is_a_product and only_rounds_its_inputs(tried)):
+    if (flaw := tried.flaw) and not (is_a_product and only_rounds_its_inputs(subject, tried)):
         return Mistake(flaw.problem, flaw.operand, cause_of(subject, flaw.problem))
     with may_refuse():
-        return _beside_its_usual_result(subject, tried) or _lost_option(subject, tried)
+        return (
+            _inconsistency(tried)
+            or _beside_its_usual_result(subject, tried)
+            or _lost_option(subject, tried)
+        )
     return None
 
 
-def only_rounds_its_inputs(tried: Tried) -> bool:
-    """Dynamic quantization does so by design. The oracle has found no bias in the errors."""
-    got, due = tried.got, tried.expected
-    if not (tried.flaw and tried.flaw.is_mild and type(got) is type(due) is Tensor):
-        return False
-    return bool((got.float() - due.float()).norm() <= ROUNDED_ACTIVATIONS * due.float().norm())
+def _inconsistency(tried: Tried) -> Mistake | None:
+    results = [(f"got{place}", got) for place, got, _ in _pairs(tried.got, tried.got)]
+    for code, instance in [*results, *((name, one.ours) for name, one in tried.operands.items())]:
+        if thrown := inconsistency_of(tried.judge, instance):
+            text = (
+                f"{'its result' if code.startswith('got') else code} is then inconsistent: {thrown}"
+            )
+            cause = Cause(Fault.INCONSISTENT, tried.call.handler)
+            return Mistake(
+                Mismatch(Aspect.VALUE, text), None, cause, f"assert invariant({code}) is not False"
+            )
+    return None
 
 
 def _result_of(subject: Subject, call: DrivenCall) -> Any:
@@ -80,12 +92,14 @@ def _beside_its_usual_result(subject: Subject, tried: Tried) -> Mistake | None:
 def _lost_option(subject: Subject, tried: Tried) -> Mistake | None:
     """A format's option that the result has as in the default configuration.
 
-    In a class that is not lossy it may describe the values, as an order does, and rightly go.
+    In a class that is not lossy it may describe the values, as an order does, so only a copy
+    must keep it.
     """
     call, x = tried.call, tried.operands["x"].ours
     is_of_one_kind = len({member.configuration for member in call.members}) == 1
+    must_keep = tried.judge.is_lossy or traits_by_name(call.handler).family in _KEEP_EVERY_VALUE
     results = [r for r in dispatch.tensors_in(tried.got) if isinstance(r, subject.cls)]
-    if not (results and call.configuration and is_of_one_kind and tried.judge.is_lossy):
+    if not (results and call.configuration and is_of_one_kind and must_keep):
         return None
     before = settings_of(subject, x)
     if all(settings_of(subject, result) == before for result in results):
@@ -130,8 +144,9 @@ def described(subject: Subject, call: DrivenCall) -> str:
     for name, one in call.operands:
         if isinstance(one, Member):
             options = subject.configured(one.configuration).recipe.label.short
-            is_other = one.configuration != call.configuration
-            text = f"<instance {list(one.shape)}{f', {options}' if is_other else ''}>"
+            is_other = one.configuration or call.configuration
+            facts = filter(None, [str(list(one.shape)), one.dtype, options if is_other else ""])
+            text = f"<instance {', '.join(facts)}>"
             for step in one.steps:
                 text = (
                     re.sub(r"resolve_name\('[\w.]+:([\w.]+)'\)", r"\1", step)

@@ -7,10 +7,12 @@ They may use ``operands()`` for new operands, ``other()`` for an instance with o
 import copy
 import functools
 import pickle
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
@@ -20,12 +22,14 @@ from subclass_lab.oracle.own_results import assert_alike, parts_of_a_result
 from subclass_lab.oracle.state import is_a_faithful_copy, lost_metadata
 from subclass_lab.subject.inference import READER_NAMES, identical
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.subject.traits import trait
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
 from subclass_lab.vocabulary.driven import DrivenCall, Law, Member
 
 RUNS = Law("", "seen(call(*operands()))", may_refuse=True)
+_CALLING = "x, *rest = operands()\ngot = call(x, *rest)\n"
 _COPIES = {
     "a deep copy": "copy.deepcopy(x)",
     "a clone": "x.clone()",
@@ -48,8 +52,10 @@ def obey(subject: Subject, call: DrivenCall, law: Law) -> dict[str, Any]:
     )
     variables["call"] = lambda *operands: perform(call, list(operands), subject)
     variables["seen"] = functools.partial(parts_of_a_result, read=judge.read)
-    variables["assert_alike"] = assert_alike
-    exec(compile(law.body, __file__, "exec"), variables)
+    variables["assert_alike"], variables["invariant"] = assert_alike, subject.invariant
+    # Or a sparse result with a stale size would be written out past the end of its memory.
+    with torch.sparse.check_sparse_tensor_invariants():
+        exec(compile(law.body, __file__, "exec"), variables)
     return variables
 
 
@@ -72,10 +78,17 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
     is_a_command = (
         result is None or result is operands[0] or (name.endswith("_") and "__" not in name)
     )
+    # The lab's own number may be no size or index that the instance can have.
+    has_numbers = re.search(r"[(, ]-?\d", call.code)
+    for code, instance in () if has_numbers else (("got", result), ("x", operands[0])):
+        if inconsistency_of(subject.configured(call.configuration), instance):
+            body = f"{_CALLING}assert invariant({code}) is not False"
+            yield _law("must leave a consistent instance", body, Cause(Fault.INCONSISTENT, name))
     if not is_a_command:
         yield _law(
             "must leave its operands alone",
-            "given = operands()\nbefore = seen(given)\ncall(*given)\nassert_alike(seen(given), before, 0)",
+            "given = operands()\nbefore = seen(given)\ncall(*given)\n"
+            "assert_alike(seen(given), before, 0)",
         )
         yield from _of_its_result(subject, call, operands, result)
     seeing = "seen([call(x, *rest), x])" if is_a_command else "seen(call(x, *rest))"
@@ -145,16 +158,16 @@ def _of_its_result(
     if not isinstance(result, Tensor) or call.handler in READER_NAMES:
         return
     judge, x = subject.configured(call.configuration), operands[0]
-    start = "x, *rest = operands()\ngot = call(x, *rest)\n"
+    start = _CALLING
     with may_refuse():
         is_a_cast = "(torch.float" in call.code and not call.code.startswith("type(")
-        if is_a_cast and type(x.to(result.dtype)) is type(x) and not judge.is_lossy:
-            if identical(judge.read(result), judge.read(x).to(result.dtype)):
-                yield _law(
-                    "must keep the type, as `to` does",
-                    f"{start}assert type(got) is type(x), type(got)",
-                    TYPE_LOST,
-                )
+        is_kept = is_a_cast and type(x.to(result.dtype)) is type(x) and not judge.is_lossy
+        if is_kept and identical(judge.read(result), judge.read(x).to(result.dtype)):
+            yield _law(
+                "must keep the type, as `to` does",
+                f"{start}assert type(got) is type(x), type(got)",
+                TYPE_LOST,
+            )
     with may_refuse():
         if type(result) is type(x) and result.shape == x.shape and "type(" not in call.code:
             yield from _keeping_metadata(judge, operands_of(subject, call)[0], result, start)

@@ -41,7 +41,7 @@ class OwnCalls:
     def try_on(self, form: Form, configuration: int) -> None:
         with may_refuse():
             supplier = self._supplier(form, configuration)
-            fits = []
+            fits: list[dict[str, Value]] = []
             for given in supplier.with_the_required():
                 is_sure = all(map(supplier.is_well_defined, supplier.required))
                 if self._works(supplier.call(given), is_sure and (bool(fits) or not given)):
@@ -52,7 +52,7 @@ class OwnCalls:
                 self._vary(supplier, given)
 
     def _supplier(self, form: Form, configuration: int) -> Supplier:
-        subject, x = self.subject, Member(configuration, form.given, 0, form.steps)
+        subject, x = self.subject, form.member._replace(configuration=configuration)
         instance = instance_of(subject, x)
         other = tuple(instance.to_dense().shape) if stands_for_another_tensor(subject) else ()
         scene = Scene(form.shape, form.dtype, str(subject.device))

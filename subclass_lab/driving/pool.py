@@ -40,7 +40,7 @@ from subclass_lab.vocabulary.driven import DrivenCall, Member
 _SHAPES = ((32, 64), (64, 64), (4, 32, 64), (64,))
 _OF_KERNELS = {4: (16, 32, 2, 2), 5: (16, 32, 2, 2, 2)}
 _MOST_FORMS, _MOST_STATES, _MOST_HANDLERS = 18, 5, 40
-_OF_GEOMETRY = ("rank", "is narrow", "one in front", "gaps", "turned")
+_OF_GEOMETRY = ("rank", "is narrow", "one in front", "gaps", "turned", "square")
 _CALLS, _FIRST_CALLS = 16, 4  # for each handler; and before it must have returned an instance
 _USUAL_ELEMENTS = 2**15
 THERE = object()  # in place of a part that is no flag
@@ -98,6 +98,8 @@ def _features(subject: Subject, instance: Tensor, member: Member) -> set[tuple[A
         ("is narrow", instance.dtype.itemsize < 4),
     }
     found |= {(change, member.shape) for change in [*changed, *["turned"] * is_turned]}
+    if instance.dim() == 2 and instance.shape[0] == instance.shape[1] > 1:
+        found.add(("square",))
     if instance.shape[:1] == (1,):
         found.add(("one in front", min(instance.dim(), 3)))
     return found | ({("gaps",)} if loose and not is_turned else set())
@@ -125,6 +127,11 @@ class _Pool:
             own = subject.recipe.shape
             for shape in (own, *[(*own[:-1], 2 * n) for n in own[-1:]]):
                 self._add_new_one(shape)
+        usual = subject.recipe.dtype
+        others = subject.info.dtypes or [torch.bfloat16] * usual.is_floating_point
+        for form, dtype in itertools.product(self.forms[:1], others):
+            if dtype is not usual and subject.info.from_dense:
+                self._add_new_one(form.member.shape, str(dtype).removeprefix("torch."))
 
     def _attempt(self, call: DrivenCall) -> Tried:
         if not all(self._is_sound(member._replace(variant=0)) for member in call.members):
@@ -143,17 +150,18 @@ class _Pool:
             return not (tried.stop or tried.flaw)
         return False
 
-    def _add_new_one(self, shape: tuple[int, ...]) -> None:
+    def _add_new_one(self, shape: tuple[int, ...], dtype: str = "") -> None:
         with may_refuse():
-            instance = instance_of(self._subject, member := Member(0, shape))
+            instance = instance_of(self._subject, member := Member(0, shape, dtype=dtype))
             self._subject.read(instance)
-            if all(form.given != shape for form in self.forms):
+            is_as_asked = not dtype or str(instance.dtype) == f"torch.{dtype}"
+            if is_as_asked and all(form.member != member for form in self.forms):
                 self._add(member, instance)
 
     def _add(self, member: Member, instance: Tensor, is_a_state: bool = False) -> None:
         self._features |= _features(self._subject, instance, member)
         shape, dtype = tuple(instance.shape), str(instance.dtype)
-        self.forms.append(Form(member.shape, member.steps, shape, dtype, is_a_state))
+        self.forms.append(Form(member._replace(configuration=0), shape, dtype, is_a_state))
 
     def add_states(self) -> None:
         """Batches, and what its own methods give or make of it, if they differ in their flags."""
@@ -161,7 +169,7 @@ class _Pool:
         found: list[tuple[Member, Tensor]] = []
         for form, step in itertools.product(new, batching_steps(subject)):
             with may_refuse():
-                member = Member(0, form.given, 0, (step,))
+                member = form.member._replace(steps=(step,))
                 found.append((member, instance_of(subject, member)))
         for form, method in itertools.product(new, own_methods(subject).values()):
             if method.kind in ("method", "classmethod") and not why_never_called(
@@ -236,7 +244,10 @@ def ground_of(subject: Subject) -> Ground:
     """Transposing comes first: the flag that it sets is what other handlers most often forget."""
     names = driven_handlers(subject)
     pool, calls = _Pool(subject, names), budget_for(subject, _CALLS)
-    new, turning = list(pool.forms), [name for name in names if _turns(name)]
+    new, turning = (
+        [form for form in pool.forms if not form.member.dtype],
+        [name for name in names if _turns(name)],
+    )
     for name, form in itertools.product(turning, new):
         pool.add_results_of(name, [form], min(calls, _FIRST_CALLS))
     pool.add_states()

@@ -16,6 +16,7 @@ _PRODUCTS = {
     "mv": ["mk k"],
     "addmv": ["m mk k"],
     "dot": ["k k"],
+    "einsum": ["mk kn"],
     "outer": ["m n"],
     "grouped_mm": ["mk bkn b", "bmk bkn", "bmk kn b"],
     "scaled_mm": ["mk kn . . n", "mk kn m1 1n n"],

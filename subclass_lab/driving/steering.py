@@ -62,12 +62,19 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Driver:
-    """The same seed gives the same calls. ``misfit`` says why the first one could not be made."""
+    """The same seed gives the same calls.
+
+    Attributes:
+        is_complete: each choice is tried alone, which then takes half as much from the budget.
+        misfit: why the first call could not be made, that could not.
+    """
 
     name: str
     ground: Ground
     seed: str
+    is_complete: bool = False
     misfit: Skip | None = None
+    _is_owed: bool = False
     _arcs: set[Arc] = field(default_factory=set)
     _paths: int = 0  # calls after the first that ran new code
     _counts: dict[object, float] = field(default_factory=lambda: defaultdict(float))
@@ -98,7 +105,7 @@ class Driver:
             for pick in {(s, one) for s, labels in draft.slots.items() for one in labels} - known:
                 known.add(pick)
                 worth += depth / 4 if pick[0] in (CONFIGURATION, FORM) else depth
-            if spent >= min(budget, worth + depth * 2 * self._paths):
+            if spent >= min(budget, worth + depth * 2 * self._paths) and not self._is_owed:
                 return
             self._made.add(draft.call)
             try:
@@ -132,7 +139,7 @@ class Driver:
         if weight:
             self._parents.append(draft)
             self._weights.append(weight)
-        return share
+        return share / 2 if self._is_owed else share
 
     def _drafts(self) -> Iterator[Candidate]:
         for picks in self._plans():
@@ -145,13 +152,21 @@ class Driver:
         return [draft] if draft and draft.call not in self._made else []
 
     def _plans(self) -> Iterator[Picks]:
-        """The usual call on each form; then in turn one choice alone, and one made at random."""
+        """Each choice alone on the first form; each other form; then others, and random ones."""
         firsts = [self.draft({FORM: str(number)}) for number in range(len(self.ground.forms))]
         for first in filter(None, firsts):
+            is_the_start = not self._working
             yield first.picks
             if first.picks.get(FORM, "0") not in self._working:
                 yield from _varied(first, _OF_THE_STRUCTURE)
-        alone, idle = self._each_choice_alone(firsts), 0
+            if is_the_start and self._working and self.is_complete:
+                self._is_owed = True
+                yield from self._each_choice_alone(next(iter(self._working.values())))
+                self._is_owed = False
+        alone, idle = (
+            deque(p for one in self._other_starts(firsts) for p in self._each_choice_alone(one)),
+            0,
+        )
         while self._parents and (idle < _IDLE or alone):
             if alone:
                 yield alone.popleft()
@@ -161,18 +176,28 @@ class Driver:
                 yield best
             idle = 0 if len(self._made) > count else idle + 1
 
-    def _each_choice_alone(self, firsts: list[Candidate | None]) -> deque[Picks]:
-        """On a new instance of each rank. The first ones that a call works on come first."""
-        starts: dict[int, Candidate] = {}
-        for number, (form, first) in enumerate(zip(self.ground.forms, firsts, strict=True)):
-            if first and not form.steps:
-                starts.setdefault(len(form.shape), self._working.get(str(number), first))
-        chosen = [*starts.values()][:2] if self._working.keys() & {"0"} else []
-        chosen = chosen or [*self._working.values(), *starts.values()][:2]
-        states = (str(number) for number, form in enumerate(self.ground.forms) if form.is_a_state)
-        chosen[1:1] = [self._working[number] for number in states if number in self._working][:2]
-        plans = (_varied(one, [s for s in one.slots if s != FORM]) for one in chosen)
-        return deque(picks for plan in plans for picks in plan)
+    def _each_choice_alone(self, start: Candidate) -> Iterator[Picks]:
+        """With what each choice opens: an optional argument, for one, can go by keyword."""
+        opened = set[frozenset[str]]()
+        for picks in _varied(start, [slot for slot in start.slots if slot != FORM]):
+            yield picks
+            if (draft := self.draft(picks)) and draft.unusual not in opened:
+                opened.add(draft.unusual)
+                yield from _varied(draft, [slot for slot in draft.slots if slot not in start.slots])
+
+    def _other_starts(self, firsts: list[Candidate | None]) -> list[Candidate]:
+        """The library's own states, the other places, and a new instance of another rank."""
+        forms, working = self.ground.forms, self._working
+        states = [
+            working[str(n)] for n, form in enumerate(forms) if form.is_a_state and str(n) in working
+        ]
+        by_rank: dict[int, Candidate] = {}
+        for number, (form, first) in enumerate(zip(forms, firsts, strict=True)):
+            if first and not form.member.steps:
+                by_rank.setdefault(len(form.shape), working.get(str(number), first))
+        usual = [*working.values()][:1]
+        places = [self.draft(picks) for one in usual for picks in _varied(one, ["place"])]
+        return [*states[:2], *[*by_rank.values()][:2], *filter(None, places)]
 
     def _changed(self) -> Picks:
         """One choice that has been tried little, and perhaps another instance for it."""

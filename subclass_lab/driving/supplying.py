@@ -69,7 +69,7 @@ class Supplier:
             return [
                 "torch.float64",
                 "torch.float16",
-                *["np.float32", "'float32'"] * (not written.strip(" NoneType")),
+                *["np.float32", "'float32'"] * (_words(written) <= {"NoneType"}),
             ]
         if "layout" in written:
             return ["torch.sparse_coo", "torch.sparse_csr", "torch.sparse_csc", "torch.strided"]
@@ -83,7 +83,7 @@ class Supplier:
             return ["0.5"]
         if "str" in _words(written) and "Tensor" not in written:
             return ["'key'"] * (name in _TEXTS)
-        is_open = not written.strip(" NoneType") and parameter.default is parameter.empty
+        is_open = _words(written) <= {"NoneType"} and parameter.default is parameter.empty
         instance = [self._x._replace(variant=1)] * (
             is_open or self._cls.__name__ in written or "Self" in written
         )
@@ -94,7 +94,7 @@ class Supplier:
         scene, shape = self._scene, self._scene.shape or (1,)
         dtype = scene.dtype if "float" in scene.dtype else "torch.float32"
         widths = dict.fromkeys([shape[-1], 3, shape[-1] - 1, 2, 1])
-        shapes = [(size, 3) for size in self._other_shape[::-1]]
+        shapes: list[Shape] = [(size, 3) for size in self._other_shape[::-1]]
         shapes += [(*shape[:-1], width) for width in widths if width and len(shape) > 1]
         shapes += [(_ROWS, width) for width in widths if width] + [shape[-1:], shape[:1]]
         return [scene.values(one, 2, dtype) for one in dict.fromkeys(shapes)]

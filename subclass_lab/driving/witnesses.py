@@ -4,13 +4,16 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Raised, Signal, Skip
 from subclass_lab.cell.thrown import stack_of
+from subclass_lab.driving.activations import MOST
 from subclass_lab.driving.attempts import Tried
 from subclass_lab.driving.choices import OTHER_DTYPE
-from subclass_lab.driving.judging import ROUNDED_ACTIVATIONS, mistake_in, only_rounds_its_inputs
+from subclass_lab.driving.composing import CONFIGURATION
+from subclass_lab.driving.judging import mistake_in
 from subclass_lab.driving.pool import budget_for, driven_handlers, is_a_product
 from subclass_lab.driving.samples import sampled_calls
 from subclass_lab.driving.steering import Candidate, Driver, Ground
@@ -20,10 +23,10 @@ from subclass_lab.vocabulary.driven import DrivenCall
 
 _MOST_CALLS, _FEWEST_CALLS, _CALLS_OF_A_CLASS = 400, 30, 3000
 _THOROUGH = 6  # times as many
-_MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 8, 4, 5
+_MOST_REDUCED, _MOST_WITNESSES, _MOST_REASONS = 10, 6, 5
 _UNDER_CONDITIONS = 2  # calls that work, each with a path of its own
 _CONDITIONS = ("torch.inference_mode()", "torch.no_grad()", "default_dtype(torch.float64)")
-_ROUNDS = f"it seems to round its plain operands too, which may cost {ROUNDED_ACTIVATIONS:.0%}"
+_ROUNDS = f"it seems to round its plain operands too, which may cost {MOST:.0%}"
 
 
 @dataclass
@@ -38,7 +41,12 @@ class Hunt:
     _stops: dict[object, tuple[int, str, Signal]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._driver = Driver(self.handler.name, self.ground, self.seed)
+        self._driver = Driver(
+            self.handler.name,
+            self.ground,
+            self.seed,
+            budget_for(self.subject, 2 * _FEWEST_CALLS) > _FEWEST_CALLS,
+        )
         self._is_a_product = is_a_product(self.handler.name)
 
     @property
@@ -51,16 +59,15 @@ class Hunt:
         working: dict[object, Candidate] = {}
         for draft, tried in self._tried():
             if sign := self._sign_of(tried):
-                failures.setdefault((sign, tried.arcs), (draft, sign))
+                failures.setdefault((sign, tried.arcs, draft.unusual), (draft, sign))
             elif tried.stop is None:
                 working.setdefault(tried.arcs, draft)
             self._note(tried, bool(sign))
-        found: dict[object, DrivenCall] = {}
+        found: dict[Any, DrivenCall] = {}
         for draft, kind in _varied(list(failures.values())):
             plainest = self._reduced(draft, kind)
             found.setdefault((kind, plainest.unusual), plainest.call)
-        calls = sorted(found.items(), key=lambda item: item[0][0][0] == "raised")  # type: ignore[index]
-        witnesses = [call for _, call in calls][:_MOST_WITNESSES]
+        witnesses = [found[key] for key in sorted(found, key=_how_exotic)][:_MOST_WITNESSES]
         witnesses += self._under_conditions(_plainest(working.values()))
         return [call._replace(shows_in=self._shows_in(call)) for call in dict.fromkeys(witnesses)]
 
@@ -91,11 +98,11 @@ class Hunt:
                 yield Candidate({}, {}, tried.call), tried
 
     def _note(self, tried: Tried, is_a_problem: bool) -> None:
-        function, stop = self.handler.function, tried.stop
-        if not stop and function and all(code is not function.__code__ for code, *_ in tried.arcs):
-            stop = Skip("torch or another handler served the call")
+        stop = tried.stop
+        if not (stop or self.handler.has_run(tried.arcs)):
+            stop = Skip("the call was served, but not by this handler")
         self.compared += stop is None
-        if stop is None and self._is_a_product and only_rounds_its_inputs(tried):
+        if stop is None and tried.flaw and not is_a_problem:
             stop = Skip(_ROUNDS)
         if stop and not is_a_problem:
             reason = stack_of(stop)[:1] if isinstance(stop, Exception) else str(stop)
@@ -160,8 +167,19 @@ def _plainest(drafts: Iterable[Candidate]) -> list[Candidate]:
     return sorted(drafts, key=lambda draft: len(draft.unusual))[:_UNDER_CONDITIONS]
 
 
-def _varied(failures: list[tuple[Candidate, object]]) -> list[tuple[Candidate, object]]:
-    """One of each sign, before a second one of any."""
-    signs = [sign for _, sign in failures]
-    order = sorted(range(len(failures)), key=lambda n: signs[:n].count(signs[n]))
-    return [failures[n] for n in order[:_MOST_REDUCED]]
+def _how_exotic(key: tuple[tuple[object, ...], frozenset[str]]) -> tuple[bool, bool, int]:
+    sign, unusual = key
+    return sign[0] == "raised", CONFIGURATION in unusual, len(unusual)
+
+
+def _varied(failures: list[tuple[Candidate, Any]]) -> list[tuple[Candidate, Any]]:
+    """The plainest of each sign first. One with an earlier one's choices, and more, is alike."""
+    chosen: list[tuple[Candidate, Any]] = []
+    for draft, sign in sorted(failures, key=lambda one: len(one[0].unusual)):
+        picks = {(slot, draft.picks[slot]) for slot in draft.unusual}
+        earlier = (one for one, its_sign in chosen if its_sign == sign)
+        if not any({(slot, one.picks[slot]) for slot in one.unusual} <= picks for one in earlier):
+            chosen.append((draft, sign))
+    signs = [sign for _, sign in chosen]
+    order = sorted(range(len(chosen)), key=lambda n: signs[:n].count(signs[n]))
+    return [chosen[n] for n in order[:_MOST_REDUCED]]

@@ -1,7 +1,7 @@
 """Compare decoded values."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Mismatch:
     path: str | None = None
     thrown: Thrown | None = None
     allowed: Tolerance = field(default=NO_TOLERANCE, compare=False)
+    is_nan_for_zeros: bool = False
 
     def __str__(self) -> str:
         return self.text
@@ -76,6 +77,8 @@ def _tensor_mismatch(actual: Tensor, expected: Tensor, allowed: Tolerance) -> Mi
             where = f" at {index}; {int(apart.sum())} of {among} differ" if index else ""
             due, seen = (_number(tensor[first].item()) for tensor in (wanted, got))
             problem = Mismatch(aspect, f"expected {due}, got {seen}{where}", allowed=allowed)
+            if aspect is Aspect.NON_FINITE and not wanted[apart].ne(0).any():
+                problem = replace(problem, is_nan_for_zeros=bool(got[apart].isnan().all()))
             is_all = len(got) == expected.numel() or aspect is Aspect.NON_FINITE
             if is_all or not is_inexact(expected) or all(map(is_finite, (actual, expected))):
                 break  # nothing worse can follow

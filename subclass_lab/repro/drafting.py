@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class Scripter:
         def keep(texts: list[str]) -> None:
             Path(path).write_text(json.dumps(texts))
 
-        if self.conduct.makes_up_calls:
+        if "calls" in inspect.signature(call.func).parameters:
             draft = functools.partial(driven.draft_for, self.subject, self.origin)
             with self.clean_slate(), announcing(lambda one: keep([draft(one)])):
                 call()

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from subclass_lab._torch import dispatch, opinfo, shell, simulated
+from subclass_lab.cell.signals import Violation
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Value, home_of, is_copied_class
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
+from subclass_lab.subject.invariants import VALIDATE
 
 _SHORT_LITERAL = 32
 _RANDOM_VALUES = """
@@ -61,6 +63,10 @@ class SubjectCode:
             recording.namespace[recording.spell(Value(subject.cls))] = subject.cls
         recording.define("values", _RANDOM_VALUES)
         recording.define("read", self._reader())
+        if subject.invariant:
+            is_declared = subject.info.invariant
+            asked = f"{self.field('invariant')}(x)" if is_declared else f"x.{VALIDATE}()"
+            recording.define("invariant", f"def invariant(x):\n    return {asked}")
         if simulated.is_registered():
             recording.define("simulated_device", "from subclass_lab import simulated_device")
             recording.add("simulated_device()", role="action")
@@ -129,7 +135,14 @@ class SubjectCode:
         code = self._recording.spell(tensor)
         if type(held) in (Tensor, torch.nn.Parameter) and held.layout is not torch.strided:
             code += ".to_dense()"
-        return self._recording.run(f"read({code})", lambda: subject.read(held))
+        try:
+            return self._recording.run(f"read({code})", lambda: subject.read(held))
+        except Violation as error:  # of its invariant
+            ending = self._recording.ending(
+                error.evidence, f"assert invariant({code}) is not False"
+            )
+            self._recording.endings.append(ending)
+            raise
 
     def values(self, shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Value:
         is_simple = dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from subclass_lab.cell.signals import Signal
-from subclass_lab.cell.thrown import summarize
+from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.results import first_of, plural
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Subject
@@ -66,7 +66,7 @@ def own_labels(subject: Subject) -> tuple[ConfigurationLabel, ...]:
 
 def _configured(usual: Subject, combination: Combination, is_inferred: bool) -> Subject | str:
     """Or why there is none."""
-    reasons = []
+    reasons, slips = [], []
     for shape in dict.fromkeys([usual.recipe.shape, *(usual.info.shapes or inference.SHAPES)]):
         recipe = usual.recipe._replace(shape=tuple(shape), combination=combination)
         try:
@@ -75,10 +75,14 @@ def _configured(usual: Subject, combination: Combination, is_inferred: bool) -> 
             subject = usual.like(recipe)
         except (Exception, Signal) as error:
             reasons.append(f"{recipe.label.short} raises {summarize(error)[:100]}")
+            slips.append(
+                recipe if isinstance(error, Exception) and Thrown.of(error).is_slip else None
+            )
             continue
         # A constructor's flag may describe its input, such as one that is packed already.
         is_off = usual.encoding_error < inference.LOSSY_LIMIT <= subject.encoding_error
         return f"{recipe.label.short} holds other values" if is_inferred and is_off else subject
+    usual.slips += filter(None, slips[:1] if all(slips) and not is_inferred else [])
     return max(reasons, key=reasons.count)
 
 

@@ -21,6 +21,8 @@ from subclass_lab.subject.inference import READER_NAMES
 
 DISPATCHERS = ("__torch_dispatch__", "__torch_function__")
 _OF_THE_BASES = os.path.join(bases.__path__[0], "")
+_COMPUTING_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
+_COLLECTIONS = (tuple, list, set, frozenset)
 _DEPTH = 3  # of calls from a dispatcher, and of tables within tables
 # Other areas check these, and they compute nothing.
 _PROTOCOL = re.compile(
@@ -30,10 +32,19 @@ _PROTOCOL = re.compile(
 
 
 class Handler(NamedTuple):
-    """``function`` is None for a branch of a dispatcher."""
+    """A function, or branches of a dispatcher by the file and lines of their first statement."""
 
     name: str
-    function: FunctionType | None = None
+    function: Any = None
+    branches: tuple[tuple[str, range], ...] = ()
+
+    def has_run(self, arcs: Iterable[tuple[CodeType, int, int]]) -> bool:
+        """Taken for true where its code is not known, as after ``if func not in SKIPPED``."""
+        if self.function:
+            return any(code is self.function.__code__ for code, _, _ in arcs)
+        ran = {(code.co_filename, line) for code, _, line in arcs}
+        lines = {(file, line) for file, span in self.branches for line in span}
+        return not lines or not lines.isdisjoint(ran)
 
 
 def handlers_of(cls: type) -> dict[str, Handler]:
@@ -53,7 +64,12 @@ def handlers_of(cls: type) -> dict[str, Handler]:
         is_own = function and not function.__code__.co_filename.startswith(_OF_THE_BASES)
         if is_own and name not in READER_NAMES and not _PROTOCOL.fullmatch(name):
             found[f"Tensor.{name}"] = function
-    return {name: Handler(name, found[name]) for name in sorted(found)}
+    for name in _COMPUTING_PROPERTIES:
+        member = inspect.getattr_static(cls, name)
+        if isinstance(member, property) and (function := function_in(member.fget)):
+            found[f"Tensor.{name}"] = function
+    branches = {name: tuple(spans) for name, spans in finder.branches.items() if all(spans)}
+    return {name: Handler(name, found[name], branches.get(name, ())) for name in sorted(found)}
 
 
 def function_in(member: Any) -> FunctionType | None:
@@ -89,6 +105,7 @@ class _Finder:
         self.is_for_operators = True  # which decides what a name in a string stands for
         self._seen: dict[int, Any] = {}
         self.found: dict[str, FunctionType | None] = {}
+        self.branches: dict[str, list[Any]] = {}
 
     def visit(self, obj: Any, depth: int) -> None:
         """Something that a dispatcher uses: a table, a helper, or an object that holds those."""
@@ -96,31 +113,51 @@ class _Finder:
             return
         self._seen[id(obj)] = obj
         if isinstance(obj, Mapping):
-            self._read_table(obj, depth)
+            self._read_table(list(obj.items()), depth)
+        elif isinstance(obj, list | tuple):
+            for entry in (one for one in obj if isinstance(one, list | tuple) and len(one) == 2):
+                keys = entry[0] if isinstance(entry[0], _COLLECTIONS) else entry[:1]
+                self._read_table([(key, entry[1]) for key in keys], depth)
         elif function := function_in(obj):
             file = function.__code__.co_filename
             if file.startswith(self._files) and not file.startswith(_OF_THE_BASES):
                 self._read_function(function, depth)
         elif self._is_own(type(obj)) and not isinstance(obj, Tensor):
             for part in getattr(obj, "__dict__", {}).values():
-                if isinstance(part, Mapping):
+                if isinstance(part, Mapping | list):
                     self.visit(part, depth)
 
     def _is_own(self, cls: type) -> bool:
         return (getattr(inspect.getmodule(cls), "__file__", None) or "").startswith(self._files)
 
-    def _read_table(self, table: Mapping[Any, Any], depth: int) -> None:
-        for key, value in list(table.items()):
+    def _read_table(self, table: list[tuple[Any, Any]], depth: int) -> None:
+        for key, value in table:
             if isinstance(key, type) and issubclass(self._cls, key):
                 self.visit(value, depth)
                 continue
-            function = function_in(value)
+            function = self._function_behind(value)
             is_foreign = function and not function.__code__.co_filename.startswith(self._files)
             if is_foreign and str(function.__module__).startswith("torch."):
                 continue  # torch's own decompositions
-            for name in self._names(key, by_text=function is not None):
+            for name in self._names(
+                key, by_text=function is not None and not isinstance(value, str)
+            ):
                 if self.found.get(name) is None:
                     self.found[name] = function
+
+    def _function_behind(self, entry: Any) -> FunctionType | None:
+        """An entry may be the name of a method, or a record that holds the function."""
+        if isinstance(entry, str):
+            return function_in(inspect.getattr_static(self._cls, entry, None))
+        is_a_record = self._is_own(type(entry)) and not isinstance(entry, type)
+        parts = (
+            entry
+            if isinstance(entry, tuple)
+            else vars(entry).values()
+            if is_a_record and hasattr(entry, "__dict__")
+            else ()
+        )
+        return next(filter(None, map(function_in, [entry, *parts])), None)
 
     def _names(self, key: Any, by_text: bool) -> list[str]:
         if not isinstance(key, str):
@@ -136,26 +173,75 @@ class _Finder:
         scope = scope_of(function, self._cls)
         for name in names_in(function.__code__):  # which needs no source
             self.visit(scope.get(name, inspect.getattr_static(self._cls, name, None)), depth - 1)
+        bodies = _bodies_in(function)
         for node in ast.walk(tree_of(function)):
             if isinstance(node, ast.Attribute):
                 self.visit(value_of(node, scope), depth - 1)
             elif isinstance(node, ast.Compare):
-                self._read_comparison([node.left, *node.comparators], scope, function)
+                sides = [node.left, *node.comparators]
+                self._read_comparison(sides, scope, function, bodies.get(node))
             elif isinstance(node, ast.Match):
-                patterns = (one for case in node.cases for one in ast.walk(case.pattern))
-                values = [one.value for one in patterns if isinstance(one, ast.MatchValue)]
-                self._read_comparison([node.subject, *values], scope, function)
+                for case in node.cases:
+                    values = [
+                        one.value
+                        for one in ast.walk(case.pattern)
+                        if isinstance(one, ast.MatchValue)
+                    ]
+                    self._read_comparison(
+                        [node.subject, *values], scope, function, bodies.get(case)
+                    )
             elif isinstance(node, ast.Dict):
-                self._read_comparison([key for key in node.keys if key], scope, None)
+                self._read_comparison([key for key in node.keys if key], scope, None, None)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
+                self._read_getattr(node, scope)
 
     def _read_comparison(
-        self, sides: list[ast.expr], scope: dict[str, Any], function: FunctionType | None
+        self, sides: list[ast.expr], scope: dict[str, Any], function: FunctionType | None, body: Any
     ) -> None:
         by_text = function is not None and any(_is_a_name(side, function) for side in sides)
-        for side in sides:
-            for key in _members(side, scope):
-                for name in self._names(key, by_text):
-                    self.found.setdefault(name, None)
+        for key in (key for side in sides for key in _members(side, scope)):
+            for name in self._names(key, by_text):
+                self.found.setdefault(name, None)
+                self.branches.setdefault(name, []).append(body)
+
+    def _read_getattr(self, call: ast.Call, scope: dict[str, Any]) -> None:
+        """As in ``getattr(cls, "on_" + name)``."""
+        texts = (
+            [n.value for n in ast.walk(call.args[1]) if isinstance(n, ast.Constant)]
+            if call.args[1:]
+            else []
+        )
+        owner = value_of(call.args[0], scope) if texts else None
+        if owner is not None and isinstance(call.args[1], ast.BinOp | ast.JoinedStr):
+            prefix = str(texts[0])
+            names = [name for name in dir(owner) if name.startswith(prefix)]
+            self._read_table(
+                [(n.removeprefix(prefix), inspect.getattr_static(owner, n)) for n in names], 0
+            )
+
+
+def _bodies_in(function: FunctionType) -> dict[ast.AST, tuple[str, range]]:
+    """By a comparison that must hold for a branch to run, the lines of its first statement."""
+    code, found = function.__code__, dict[ast.AST, tuple[str, range]]()
+    for node in ast.walk(tree_of(function)):
+        if isinstance(node, ast.If | ast.match_case):
+            first, shift = node.body[0], code.co_firstlineno - 2  # the tree starts with `if 1:`
+            body = (
+                code.co_filename,
+                range(first.lineno + shift, (first.end_lineno or 0) + shift + 1),
+            )
+            tests = _required_by(node.test) if isinstance(node, ast.If) else [node]
+            found |= dict.fromkeys(tests, body)
+    return found
+
+
+def _required_by(test: ast.expr) -> list[Any]:
+    if isinstance(test, ast.BoolOp):
+        return [one for value in test.values for one in _required_by(value)]
+    is_positive = isinstance(test, ast.Compare) and isinstance(
+        test.ops[0], ast.Is | ast.Eq | ast.In
+    )
+    return [test] if is_positive else []
 
 
 def _is_a_name(side: ast.expr, function: FunctionType) -> bool:
@@ -173,7 +259,7 @@ def _members(node: ast.expr, scope: dict[str, Any]) -> Iterable[Any]:
     if isinstance(node, ast.Starred):
         return _members(node.value, scope)
     value = node.value if isinstance(node, ast.Constant) else value_of(node, scope)
-    return value if isinstance(value, tuple | list | set | frozenset) else [value]
+    return value if isinstance(value, _COLLECTIONS) else [value]
 
 
 def names_in(code: CodeType) -> Iterator[str]:

@@ -71,7 +71,13 @@ class Recipe(NamedTuple):
     def factory(self) -> Callable[[Any], Any]:
         """``from_dense`` or ``create_fn``, with its options."""
         factory: Any = self.info.from_dense or self.info.create_fn
-        return functools.partial(factory, **self.keywords) if self.info.options else factory
+        if not self.info.options:
+            return factory
+        # A factory may pop from a dict that it is given.
+        given = {
+            k: v.copy() if type(v) in (dict, list, set) else v for k, v in self.keywords.items()
+        }
+        return functools.partial(factory, **given)
 
     def dense(self) -> Tensor:
         return inference.dense_values(self.shape, self.dtype, self.seed).to(self.device)
@@ -107,10 +113,9 @@ class Subject:
         # Builds this subject again in another process, once that has imported it.
         self.importer: Callable[[], Callable[[], Subject]] | None = None
         self.thorough = False
+        self.slips: list[Recipe] = []  # of options that the factory trips over
         self.invariant: Callable[[Any], object] | None = None
-        self.on_reading: Callable[[Tensor, Tensor], None] | None = (
-            None  # an instance, and its value
-        )
+        self.on_reading: Callable[[Tensor], None] | None = None
         self.configurations = [self]  # of one class, the default first
         self.factory_label = ""  # how a bare class was built
         self.is_live = False  # its instances are copies of a specimen
@@ -311,8 +316,8 @@ class Subject:
                 raise Skip("it holds no values")
             _note_comparison()
             value = inference.read_with(self._reader, tensor)
-            if self.on_reading and current_ledger():
-                self.on_reading(tensor, value)
+            if self.on_reading:
+                self.on_reading(tensor)
             return value
         if type(tensor) in (Tensor, torch.nn.Parameter):
             return inference.read_with(lambda plain: plain, tensor)

@@ -1,11 +1,13 @@
 """What must hold of every instance: the info's ``invariant``, or the class's ``validate``."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Violation, gathered, may_refuse
 from subclass_lab.cell.thrown import Thrown, described
 from subclass_lab.results import LabError
@@ -37,7 +39,7 @@ def give_an_invariant(subject: Subject) -> None:
     subject.notes += [f"its {VALIDATE} is taken for an invariant"] * (not info.invariant)
     for configured in subject.configurations:
         configured.invariant = invariant
-        configured.on_reading = _holding_to(invariant, configured)
+        configured.on_reading = functools.partial(_hold, configured)
 
 
 def error_of(invariant: Callable[[Any], object], instance: Tensor) -> Exception | None:
@@ -52,22 +54,27 @@ def error_of(invariant: Callable[[Any], object], instance: Tensor) -> Exception 
     return AssertionError("its invariant is False") if is_false else None
 
 
-def _holding_to(invariant: Any, subject: Subject) -> Callable[[Tensor, Tensor], None]:
-    def hold(instance: Tensor, value: Tensor) -> None:
-        if not value.is_meta and (error := error_of(invariant, instance)):
-            thrown = Thrown.of(error)
-            if _can_be_consistent(invariant, subject, value):
-                with gathered():
-                    cause = Cause(Fault.INCONSISTENT, thrown.gist.partition(" (")[0])
-                    raise Violation(f"an instance is inconsistent: {thrown}", cause, None, thrown)
-
-    return hold
+def inconsistency_of(subject: Subject, instance: Any) -> Thrown | None:
+    invariant = subject.invariant
+    if not (invariant and isinstance(instance, subject.cls)) or instance.is_meta:
+        return None
+    error = error_of(invariant, instance)
+    return Thrown.of(error) if error and _can_be_consistent(invariant, subject, instance) else None
 
 
-def _can_be_consistent(invariant: Any, subject: Subject, value: Tensor) -> bool:
+def _hold(subject: Subject, instance: Tensor) -> None:
+    ledger = current_ledger()
+    if ledger and not ledger.asks_the_invariant and (thrown := inconsistency_of(subject, instance)):
+        after = f" after `{ledger.program}`" * bool(ledger.program)
+        with gathered():
+            cause = Cause(Fault.INCONSISTENT)
+            raise Violation(f"an instance is inconsistent{after}: {thrown}", cause, None, thrown)
+
+
+def _can_be_consistent(invariant: Any, subject: Subject, instance: Tensor) -> bool:
     """A negative index is no fault of the subtraction that gave it, as the factory shows."""
     with may_refuse(), probing():
         if subject.info.from_dense and not subject.is_live:
-            return error_of(invariant, subject.recipe.build(value.clone())) is None
+            return error_of(invariant, subject.recipe.build(subject.read(instance))) is None
         return True
     return False

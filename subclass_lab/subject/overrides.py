@@ -17,6 +17,7 @@ from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.vocabulary.causes import PROTOCOLS
 from subclass_lab.vocabulary.outcomes import Frame, Stack
 
+_ARITHMETIC = ("add", "sub", "mul", "div", "matmul", "pow")
 # Without these there is no class left to test.
 _ESSENTIAL = ["__new__", "__init__", "__torch_dispatch__", "__torch_function__", "new_empty"]
 _ESSENTIAL += ["__init_subclass__", "__setattr__", "__getattribute__", "__repr__", "data_ptr"]
@@ -94,6 +95,10 @@ def family_of(method: str) -> str:
     bare = method.strip("_")
     is_reflected = method.startswith(("__r", "__i")) and hasattr(Tensor, f"__{bare[1:]}__")
     return (bare[1:] if is_reflected else bare).replace("truediv", "div")
+
+
+def arithmetic(cls: type) -> list[str]:
+    return [name for name in methods(cls) if family_of(name) in _ARITHMETIC]
 
 
 def ordinary(cls: type) -> list[str]:

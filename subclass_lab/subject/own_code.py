@@ -23,7 +23,7 @@ def own_functions(cls: type) -> list[OwnFunction]:
     defined = [functions for functions in defined if functions and not _is_ours(functions[0])]
     own = _files_of(defined[0] if defined else [])
     inherited = _files_of([one for functions in defined[1:] for one in functions]) - own
-    served: dict[str, Any] = {n: f for n, f in handlers_of(cls).values() if f}
+    served: dict[str, Any] = {n: f for n, f, _ in handlers_of(cls).values() if f}
     pending = [one for functions in defined for one in functions]
     pending += served.values()
     files = own | (_files_of(pending) - inherited if defined else _files_of(pending))

@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -30,7 +29,7 @@ class OwnMethod(NamedTuple):
 
     name: str
     kind: str
-    function: FunctionType | None = None
+    function: Any = None
 
 
 @trait

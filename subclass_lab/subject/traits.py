@@ -139,6 +139,14 @@ def require_a_linear_weight(subject: Subject) -> None:
 
 
 @trait
+def zeros_become_nan(subject: Subject) -> bool:
+    """Whether its factory divides by a scale of zero."""
+    with may_refuse():
+        return bool(subject.read(subject.wrap(subject.recipe.dense() * 0)).isnan().any())
+    return False
+
+
+@trait
 def drops_keywords(subject: Subject) -> bool:
     """Whether unrelated operators all ignore theirs, which no one handler can explain."""
     x, read = subject.make(), subject.read

@@ -11,12 +11,14 @@ class Member(NamedTuple):
     Attributes:
         configuration: its position among the subject's.
         steps: expressions in ``{x}``, each applied to the result of the one before.
+        dtype: of the factory's input, unless that is the usual one.
     """
 
     configuration: int
     shape: tuple[int, ...]
     variant: int = 0
     steps: tuple[str, ...] = ()
+    dtype: str = ""
 
 
 class Law(NamedTuple):

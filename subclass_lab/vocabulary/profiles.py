@@ -45,6 +45,7 @@ class Profile(NamedTuple):
         base: the name of the base class that it could inherit.
         misreports: it reports another shape or dtype than that of its value.
         configurations: the label of each of its own, if its factory has options.
+        may_redefine: it declares so, or overrides an arithmetic method of Tensor.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Profile(NamedTuple):
     elements: int = 0  # of its usual instance
     misreports: bool = False
     configurations: tuple[ConfigurationLabel, ...] = ()
+    may_redefine: bool = False
 
 
 class OwnFunction(NamedTuple):

@@ -59,7 +59,12 @@ RESTS_ON = {
     "fsdp2": _A_STEP,
     "tensor-parallel": _A_STEP[:1],
     "checkpoint": ("devices.map-location[*reducer=torch]",),
-    "offload": ("devices.pins", "devices.empty-like-*", "devices.gradients-follow"),
+    "offload": (
+        "devices.pins",
+        "devices.empty-like-*",
+        "devices.gradients-follow",
+        "module.data-assignment[pair=instance,via=data]",
+    ),
 }
 # A workflow is not shown to work by its other cells alone.
 DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
@@ -67,6 +72,12 @@ DECISIVE = {"training": "parameter.optimizer-moves-the-value"}
 
 def is_in_a_workflow(cell_id: str) -> bool:
     return any(matches(glob, cell_id) for globs in WORKFLOWS.values() for glob in globs)
+
+
+def spoils_a_workflow(cell_id: str) -> bool:
+    """Whether a wrong result in it does."""
+    rests_on_it = any(matches(glob, cell_id) for globs in RESTS_ON.values() for glob in globs)
+    return rests_on_it or is_in_a_workflow(cell_id)
 
 
 def workflows_named(names: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -59,12 +59,45 @@ class Anything(ForwardingTensor):
 
 @pytest.mark.parametrize(
     "name",
-    """F.linear aten.mm aten.addmm aten.addmm_ aten.bmm aten.baddbmm torch.matmul aten._grouped_mm
-    aten._scaled_mm aten.convolution aten.conv2d F.conv3d F.conv_transpose2d F.embedding aten.embedding
-    aten.slice aten.select aten.view aten.expand aten.permute aten.cat aten.stack aten.split
-    aten.split_with_sizes aten.index aten.index_select aten.index_put_ Tensor.__getitem__
-    Tensor.__setitem__ aten.copy_ aten._to_copy Tensor.to aten.where Tensor.__rsub__ Tensor.T
-    aten._foreach_add_ aten._softmax""".split(),
+    [
+        "F.linear",
+        "aten.mm",
+        "aten.addmm",
+        "aten.addmm_",
+        "aten.bmm",
+        "aten.baddbmm",
+        "torch.matmul",
+        "aten._grouped_mm",
+        "aten._scaled_mm",
+        "aten.convolution",
+        "aten.conv2d",
+        "F.conv3d",
+        "F.conv_transpose2d",
+        "F.embedding",
+        "aten.embedding",
+        "aten.slice",
+        "aten.select",
+        "aten.view",
+        "aten.expand",
+        "aten.permute",
+        "aten.cat",
+        "aten.stack",
+        "aten.split",
+        "aten.split_with_sizes",
+        "aten.index",
+        "aten.index_select",
+        "aten.index_put_",
+        "Tensor.__getitem__",
+        "Tensor.__setitem__",
+        "aten.copy_",
+        "aten._to_copy",
+        "Tensor.to",
+        "aten.where",
+        "Tensor.__rsub__",
+        "Tensor.T",
+        "aten._foreach_add_",
+        "aten._softmax",
+    ],
 )
 def test_calls_fit(name):
     packet = getattr(aten, name.partition(".")[2], None)

@@ -8,6 +8,7 @@ from subclass_lab.checks.metadata import (  # noqa: F401
     lineage,
     reported,
     rows,
+    spellings,
 )
 
 __all__ = ["carried", "reported"]

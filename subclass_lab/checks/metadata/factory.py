@@ -21,6 +21,7 @@ from subclass_lab.vocabulary.checks import Param, check
 _DTYPE = Param("dtype", {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")})
 _OF_A_WEIGHT, _OUTLIER = 0.02, 50
 _SMALL = "small values, as those of a real weight are"
+_ZERO_ROW = "a row of zeros"
 _AS_GOOD = 3  # the error on small values, over that on the usual ones
 
 
@@ -34,7 +35,7 @@ _INPUTS: dict[str, Any] = {
     _SMALL: lambda dense: dense * _OF_A_WEIGHT,
     "values around 3": lambda dense: dense / 2 + 3,
     "values around -3": lambda dense: dense / 2 - 3,
-    "a row of zeros": _with_a_row_of_zeros,
+    _ZERO_ROW: _with_a_row_of_zeros,
 }
 
 
@@ -60,7 +61,9 @@ def _expect_near(subject: Subject, format: Fidelity, dtype: torch.dtype, name: s
         error = error_on(subject, format, dense)
     except Skip as reason:
         return reason
-    expect(error <= allowed, _message(format, dtype, name, error, allowed), Fault.FACTORY_IS_OFF)
+    is_of_zeros = name == _ZERO_ROW and not error < float("inf")
+    fault = Fault.ZERO_SCALE if is_of_zeros else Fault.FACTORY_IS_OFF
+    expect(error <= allowed, _message(format, dtype, name, error, allowed), fault)
     return None
 
 
@@ -93,7 +96,7 @@ def _expect_zeros(subject: Subject, format: Fidelity, dtype: torch.dtype) -> Ski
     allowed = format.allowed * (1 if format.has_a_fixed_scale else _OF_A_WEIGHT)
     message = "built from zeros, it holds other values, such as the NaN of a scale of zero"
     is_near = value.float().abs().max() <= allowed + (subject.info.atol or 0)
-    expect(is_near, message, Fault.FACTORY_IS_OFF)
+    expect(is_near, message, Fault.ZERO_SCALE if value.isnan().any() else Fault.FACTORY_IS_OFF)
     return None
 
 

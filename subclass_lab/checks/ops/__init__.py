@@ -14,7 +14,7 @@ from subclass_lab.cell.signals import (
     gathered,
     settle,
 )
-from subclass_lab.checks.ops import costs, methods, shapes, sweep  # noqa: F401
+from subclass_lab.checks.ops import costs, methods, shapes, sweep, widening  # noqa: F401
 from subclass_lab.checks.ops.trials import OPERATORS
 from subclass_lab.oracle.encodings import lean_of
 from subclass_lab.oracle.programs import Twins, error_in, lines, operands, supported

@@ -25,6 +25,7 @@ from subclass_lab.oracle.values import Mismatch, mismatch
 from subclass_lab.processes.stops import Died, RemoteError, TimedOut, stopped
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.overrides import passes_through
+from subclass_lab.subject.traits import zeros_become_nan
 from subclass_lab.vocabulary.causes import OF_GEOMETRY, Aspect, Cause, Fault
 from subclass_lab.vocabulary.outcomes import Outcome, Symptom, inconclusive, not_run
 
@@ -79,7 +80,11 @@ class Describer:
         if isinstance(evidence, Mismatch) and aspect in _OF_A_VALUE:
             alike = Aspect.ELEMENTS  # which of these shows depends on how the class is read
         stack = stack_of(error) if self.is_own_check else error.stack
-        seen = Outcome("wrong", error.message, error.cause, error.path, stack, aspect=aspect)
+        is_of_zeros = getattr(evidence, "is_nan_for_zeros", False) and zeros_become_nan(
+            self.subject
+        )
+        cause = Cause(Fault.ZERO_SCALE) if is_of_zeros else error.cause
+        seen = Outcome("wrong", error.message, cause, error.path, stack, aspect=aspect)
         return seen._replace(symptom=Symptom((*error.lines, program), alike))
 
     def _of_thrown(self, thrown: Thrown, message: str) -> Outcome:

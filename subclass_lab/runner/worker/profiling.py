@@ -46,6 +46,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         math.prod(subject.shape),
         subject.misreports,
         own_labels(subject),
+        bool(info.redefines or overrides.arithmetic(cls)),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 

@@ -38,7 +38,7 @@ from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
 from subclass_lab.subject.own_code import files_of_its_classes, own_functions
 from subclass_lab.vocabulary.address import Address
-from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
+from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, VARYING
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Family, InfoSource, OwnFunction, Profile
@@ -203,7 +203,8 @@ class SubjectHost:
     def _ledger_for(self, cell: Cell, stop_at: int | None) -> Ledger:
         is_own = cell.source is not None  # whose author counts on expect() to end it
         describer = Describer(self._subject_of(cell), self._class_files, is_own)
-        return Ledger(describer, 0 if is_own else stop_at)
+        asks = cell.conduct.makes_up_calls and cell.check in VARYING
+        return Ledger(describer, 0 if is_own else stop_at, asks_the_invariant=asks)
 
     def _call_of(self, cell: Cell) -> functools.partial[Any]:
         check = check_for(cell)
