@@ -77,7 +77,8 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
     numbers = [0, *ground.covering][:_MOST_CONFIGURATIONS]
     forms = [form for form in ground.forms if form.is_a_state or _could_be_new(subject, form)]
     for number, form in itertools.product(numbers, forms):
-        found.try_on(form, number)
+        # A method for a batch of points need not take a single one.
+        found.try_on(form, number, form.is_a_state or len(form.shape) == len(subject.shape))
     working = [call for call, _ in found.working.values()]
     # What raises on a new instance whatever it is given is not for such instances.
     surprises = [one for one in found.expected if working or not one.members[0].steps]

@@ -160,7 +160,7 @@ def _of_its_result(
     judge, x = subject.configured(call.configuration), operands[0]
     start = _CALLING
     with may_refuse():
-        is_a_cast = "(torch.float" in call.code and not call.code.startswith("type(")
+        is_a_cast = "(torch.float" in call.code and not _is_of_the_class(call)
         is_kept = is_a_cast and type(x.to(result.dtype)) is type(x) and not judge.is_lossy
         if is_kept and identical(judge.read(result), judge.read(x).to(result.dtype)):
             yield _law(
@@ -169,9 +169,13 @@ def _of_its_result(
                 TYPE_LOST,
             )
     with may_refuse():
-        if type(result) is type(x) and result.shape == x.shape and "type(" not in call.code:
+        if type(result) is type(x) and result.shape == x.shape and not _is_of_the_class(call):
             yield from _keeping_metadata(judge, operands_of(subject, call)[0], result, start)
     yield from _passing_gradients(subject, call, operands, result)
+
+
+def _is_of_the_class(call: DrivenCall) -> bool:
+    return call.code.startswith("type(")
 
 
 def _keeping_metadata(subject: Subject, x: Tensor, result: Tensor, start: str) -> Iterator[Law]:
@@ -191,7 +195,7 @@ def _passing_gradients(
     subject: Subject, call: DrivenCall, operands: list[Any], result: Tensor
 ) -> Iterator[Law]:
     is_a_method = call.code.endswith(")") or " " in call.code
-    is_cut = not _CUT_BY_NAME.isdisjoint(call.handler.split("_")) or call.code.startswith("type(")
+    is_cut = not _CUT_BY_NAME.isdisjoint(call.handler.split("_")) or _is_of_the_class(call)
     if is_cut or not (is_a_method and result.is_floating_point()) or subject.is_lossy:
         return
     for position, ((name, one), operand) in enumerate(zip(call.operands, operands, strict=True)):

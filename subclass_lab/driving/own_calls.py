@@ -38,18 +38,19 @@ class OwnCalls:
     expected: list[DrivenCall] = field(default_factory=list)
     error: tuple[DrivenCall, Exception] | None = None
 
-    def try_on(self, form: Form, configuration: int) -> None:
+    def try_on(self, form: Form, configuration: int, is_usual: bool = False) -> None:
+        """Only a usual instance is one that the method is surely for."""
         with may_refuse():
             supplier = self._supplier(form, configuration)
             fits: list[dict[str, Value]] = []
             for given in supplier.with_the_required():
-                is_sure = all(map(supplier.is_well_defined, supplier.required))
+                is_sure = is_usual and all(map(supplier.is_well_defined, supplier.required))
                 if self._works(supplier.call(given), is_sure and (bool(fits) or not given)):
                     fits.append(given)
                 if len(fits) == _OF_EACH_STATE and not is_sure:
                     break
             for given in fits[:1] + fits[1:][-1:]:
-                self._vary(supplier, given)
+                self._vary(supplier, given, is_usual)
 
     def _supplier(self, form: Form, configuration: int) -> Supplier:
         subject, x = self.subject, form.member._replace(configuration=configuration)
@@ -58,9 +59,9 @@ class OwnCalls:
         scene = Scene(form.shape, form.dtype, str(subject.device))
         return Supplier(self.method, x, scene, subject.cls, other)
 
-    def _vary(self, supplier: Supplier, given: dict[str, Value]) -> None:
+    def _vary(self, supplier: Supplier, given: dict[str, Value], is_usual: bool) -> None:
         for parameter in supplier.optional:
-            is_sure = supplier.is_well_defined(parameter)
+            is_sure = is_usual and supplier.is_well_defined(parameter)
             calls = (
                 supplier.call(given | {parameter.name: v}) for v in supplier.values_of(parameter)
             )

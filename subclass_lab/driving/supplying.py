@@ -76,7 +76,8 @@ class Supplier:
         if "device" in name:
             return [repr(self._scene.device)]
         if name.rstrip("012") in _DIMENSIONS:
-            return ["0", "1", "-1", "-2"]
+            count = len(self._scene.shape)
+            return [str(dim) for dim in (0, 1, -1, -2) if -count <= dim < count]
         if "int" in _words(written) or (not written and name in _COUNTS):
             return ["2", "1", "0", "12"]
         if "float" in _words(written) or (not written and name in _NUMBERS):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from subclass_lab.cell.signals import may_refuse
 from subclass_lab.cell.thrown import stack_of
 from subclass_lab.driving import attempts, custom_operators, laws
 from subclass_lab.driving.attempts import Tried
@@ -37,6 +38,7 @@ _DEFINITIONS = {
     "Any": "from typing import Any",
     "TorchDispatchMode": "from torch.utils._python_dispatch import TorchDispatchMode",
 }
+_SEEN_OF_TENSORS = "def seen(result):\n return [read(x).to_dense() for x in tree_leaves(result)]"
 _HELPERS: tuple[Any, ...] = attempts.values, attempts.default_dtype, custom_operators.CustomCalls
 _HELPERS += own_results.parts_of_a_result, own_results.assert_alike, flattened_and_rebuilt
 
@@ -87,6 +89,8 @@ class _CallScript:
             "other()": [*other, "return x"],
             f"call({names})": ["torch.manual_seed(0)", self._statement("result"), "return result"],
         }
+        if self._gives_only_tensors():
+            self._recording.script.definitions["seen"] = _SEEN_OF_TENSORS
         if call.code.startswith("use"):
             self._recording.define("use", f"use = {self._code.field('use')}")
         for head, body in functions.items():
@@ -100,6 +104,14 @@ class _CallScript:
             "    sys.exit()",
         ]
         return self._text(refusable if law.may_refuse else [law.body])
+
+    def _gives_only_tensors(self) -> bool:
+        if self._call.law and self._call.law.claim:  # then the call is known to return
+            with may_refuse():
+                operands = attempts.operands_of(self._subject, self._call)
+                result = attempts.perform(self._call, operands, self._subject)
+                return isinstance(result, Tensor)
+        return False
 
     def of_its_result(self) -> str:
         """It ends in the class's exception, or in an assertion."""

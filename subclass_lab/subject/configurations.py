@@ -8,7 +8,7 @@ from subclass_lab.cell.signals import Signal
 from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.results import first_of, plural
 from subclass_lab.subject import inference, options
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, Combination, combinations
 from subclass_lab.vocabulary.profiles import ConfigurationLabel
 
@@ -36,7 +36,10 @@ def with_configurations(subject: Subject) -> Subject:
 
     every = combinations([len(values) for values in varied.values()], accepts)
     list(itertools.islice(every, _MOST_INFERRED if is_inferred else MOST_CONFIGURATIONS))
-    subject.configurations.sort(key=lambda one: len(_unusual(one)))  # the plainest first
+    subject.configurations.sort(key=lambda one: len(_unusual(one.recipe)))  # the plainest first
+    if is_inferred:  # a flag that never works may need another input than ours
+        working = set().union(*(_unusual(one.recipe) for one in subject.configurations))
+        subject.slips[:] = [recipe for recipe in subject.slips if _unusual(recipe) <= working]
     never = [name for name in options.defaults_of(factory) if name not in varied]
     if not subject.is_live:
         subject.notes += _notes(subject, is_inferred, refusals, never)
@@ -45,7 +48,7 @@ def with_configurations(subject: Subject) -> Subject:
 
 def covering(subject: Subject) -> list[int]:
     """Few of its configurations, among which each option has each of its other values."""
-    unseen = [_unusual(one) for one in subject.configurations] if own_labels(subject) else []
+    unseen = [_unusual(one.recipe) for one in subject.configurations] if own_labels(subject) else []
     chosen = []
     while any(unseen):
         best = max(unseen, key=len)
@@ -54,8 +57,8 @@ def covering(subject: Subject) -> list[int]:
     return chosen
 
 
-def _unusual(subject: Subject) -> set[tuple[int, int]]:
-    return {(option, n) for option, n in enumerate(subject.recipe.combination) if n}
+def _unusual(recipe: Recipe) -> set[tuple[int, int]]:
+    return {(option, n) for option, n in enumerate(recipe.combination) if n}
 
 
 def own_labels(subject: Subject) -> tuple[ConfigurationLabel, ...]:
@@ -82,7 +85,7 @@ def _configured(usual: Subject, combination: Combination, is_inferred: bool) -> 
         # A constructor's flag may describe its input, such as one that is packed already.
         is_off = usual.encoding_error < inference.LOSSY_LIMIT <= subject.encoding_error
         return f"{recipe.label.short} holds other values" if is_inferred and is_off else subject
-    usual.slips += filter(None, slips[:1] if all(slips) and not is_inferred else [])
+    usual.slips += filter(None, slips[:1] if all(slips) else [])
     return max(reasons, key=reasons.count)
 
 

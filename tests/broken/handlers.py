@@ -107,3 +107,12 @@ class WithAKernel(Tabled):
 @with_handler(F.linear, kernel("broken", lambda x, w: x.new_empty(len(x), len(w))))
 class FakeKernelKnowsOnlyMatrices(WithAKernel):
     pass
+
+
+@caught_by("factory-takes-its-options")
+class TripsOverTwoOptions(Tabled):
+    @classmethod
+    def from_dense(cls, dense, shifted=False, rounds_inputs=False):
+        if shifted and rounds_inputs:
+            return dense.shift
+        return super().from_dense(dense, shifted, rounds_inputs)

@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 
 from broken.registry import caught_by
@@ -81,3 +82,24 @@ class RefusesOtherSubclasses(Grouped):
         assert all(issubclass(other, cls) or other is torch.Tensor for other in types)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+@caught_by("numpy-operands")
+class TakesOnlyIntsForRows(Labelled):
+    def __getitem__(self, index):
+        is_of_numpy = isinstance(index, np.integer)
+        return super().__getitem__(slice(index, index + 1) if is_of_numpy else index)
+
+
+class SpeaksNumPy(Measured):
+    """Sound: NumPy's functions see its values."""
+
+    def __array_function__(self, func, types, args, kwargs):
+        args, kwargs = dispatch.tree_map_only(Measured, lambda x: x.wrapped.numpy(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+@caught_by("numpy-protocols")
+class DropsNumPysKeywords(SpeaksNumPy):
+    def __array_function__(self, func, types, args, kwargs):
+        return super().__array_function__(func, types, args, {})

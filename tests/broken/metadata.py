@@ -220,3 +220,40 @@ class ScaleHasAHighFloor(Quantized):
     def encode(dense):
         scales = (dense.abs().amax(-1, keepdim=True) / 127).clamp(min=2**-7)
         return {"codes": (dense / scales).round().to(torch.int8), "scales": scales}
+
+
+@caught_by("spellings-keep-the-same")
+class OnlyTheFunctionKeepsTheType(Labelled):
+    def chunk(self, chunks, dim=0):
+        return self.as_subclass(torch.Tensor).chunk(chunks, dim)
+
+
+@caught_by("modes-keep-the-same[mode=inference_mode]")
+class ServesWithoutItsUnit(Measured):
+    def inherit(self, source, func):
+        self.unit = None if torch.is_inference_mode_enabled() else source.unit
+
+
+@caught_by("conversions-can-be-repeated")
+class MovesForgetThatItIsScaled(Labelled):
+    is_scaled = True
+
+    def to(self, *args, **kwargs):
+        moved = super().to(*args, **kwargs).clone()
+        moved.is_scaled = False
+        return moved if self.is_scaled else moved * 2
+
+
+class Largest(Measured):
+    """Sound: it knows its largest magnitude."""
+
+    def __init__(self, inner, requires_grad=False):
+        super().__init__(inner)
+        self.largest = float(inner.abs().max()) if inner.numel() else None
+
+
+@caught_by("joins-ignore-the-order")
+class JoinsTakeTheFirstOnesLargest(Largest):
+    def inherit(self, source, func):
+        super().inherit(source, func)
+        self.largest = source.largest

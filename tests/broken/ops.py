@@ -1,5 +1,6 @@
 import torch
 
+import tabled
 from broken.registry import caught_by
 from broken.rewriting import Rewriting, without_keywords
 from sound import Labelled, Measured
@@ -125,3 +126,26 @@ class OverridesContiguous(Measured):
 class ContiguousTakesNoFormat(OverridesContiguous):
     def contiguous(self):
         return super().contiguous()
+
+
+def copies_in_the_targets_dtype(target, source, non_blocking=False):
+    return tabled.copy_(target, source.dequantize(target.dtype))
+
+
+class Widened(tabled.Tabled):
+    """Sound: it decodes straight to the dtype that is asked for."""
+
+    def dequantize(self, dtype=None):
+        dtype = dtype or self.dtype
+        return self.codes.to(dtype) * self.scale.to(dtype)
+
+    def float(self):
+        return self.dequantize(torch.float32)
+
+    operators = tabled.Tabled.operators | {tabled.aten.copy_.default: copies_in_the_targets_dtype}
+
+
+@caught_by("wider-copies-lose-no-bits")
+class RoundsBeforeItWidens(Widened):
+    def float(self):
+        return self.dequantize().float()

@@ -72,3 +72,27 @@ class KeepsHookHandles(Measured):
         self.handle = self.register_hook(print)
         self.handle.remove()
         return super().view_as(other)
+
+
+class Scaled(torch.nn.Parameter):
+    """Sound: its storage means nothing without its scale, which its shards keep."""
+
+    def __new__(cls, dense, requires_grad=False):
+        parameter = super().__new__(cls, dense / 4, requires_grad)
+        parameter.scale = 4
+        return parameter
+
+    def dequantize(self):
+        return self.data * self.scale
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        is_a_shard = func in (torch.chunk, torch.split)
+        return [cls(shard * args[0].scale) for shard in result] if is_a_shard else result
+
+
+@caught_by("shards-keep-their-state")
+class ShardsAreBareStorage(Scaled):
+    __torch_function__ = torch.nn.Parameter.__torch_function__

@@ -7,6 +7,7 @@ import torch
 
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
+from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import Skip, expect, refusable
 from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import lost_metadata
@@ -134,6 +135,27 @@ def conversions_can_be_repeated(subject: Subject) -> None:
         raise Skip("none of these gives an instance of the same value")
 
 
+@InScripts.LEFT_OUT
+def _following_the_values(subject: Subject, program: str, x: Any, y: Any) -> dict[str, str]:
+    """The attributes that a new instance of the joined value has alike in both orders.
+
+    Each comes with what to say if the results of the join differ in it.
+    """
+    try:
+        results = [run(program, {"x": x, "y": y}), run(program, {"x": y, "y": x})]
+        new = [subject.recipe.build(subject.read(result)) for result in results]
+    except Exception:  # it or its factory takes no such shape
+        return {}
+    found, of_y = {}, labels_of(subject, y)
+    for name, label in labels_of(subject, x).items() if type(results[0]) is subject.cls else ():
+        is_plain = all(isinstance(one, int | float | None) for one in dispatch.tree_leaves(label))
+        first, second, due, other = (getattr(one, name, None) for one in (*results, *new))
+        if is_plain and label != of_y.get(name) and due == other:
+            found[name] = f"`{program}` has the {name} {first!r:.40}, or {second!r:.40} in the "
+            found[name] += f"other order; a new instance of that value has {due!r:.40}"
+    return found
+
+
 @check(level="optional")
 def joins_ignore_the_order(subject: Subject) -> None:
     """Metadata that follows from the values, such as a size, is that of all that was joined.
@@ -143,28 +165,14 @@ def joins_ignore_the_order(subject: Subject) -> None:
     """
     subject.require_a_factory()
     dense = subject.recipe.dense()
-    small = dense // 4 if not dense.is_floating_point() else dense / 4
+    small = dense / 4 if subject.recipe.dtype.is_floating_point else dense // 4
     x, y = subject.wrap(dense.clone()), subject.wrap(small.clone())
-    of_x, of_y = labels_of(subject, x), labels_of(subject, y)
-    names = [name for name in of_x if repr(of_x[name]) != repr(of_y.get(name))]
     compared = 0
-    for program in ("torch.cat([x, y], -1)", "torch.cat([x, y])") if names else ():
-        try:
-            results = [run(program, {"x": x, "y": y}), run(program, {"x": y, "y": x})]
-            new = [subject.recipe.build(subject.read(result)) for result in results]
-        except Exception:  # it or its factory takes no such shape
-            continue
-        for name in names if all(type(result) is subject.cls for result in results) else ():
-            first, second = (getattr(result, name, None) for result in results)
-            due, other = (getattr(one, name, None) for one in new)
-            if repr(due) == repr(other):
-                compared += 1
-                message = f"`{program}` has the {name} {first!r:.40}, or {second!r:.40} "
-                message += f"in the other order; a new instance of that value has {due!r:.40}"
-                expect(
-                    repr(first) == repr(second),
-                    message,
-                    Cause(Fault.TAKES_ONE_FOR_BOTH, where=f".{name}"),
-                )
+    for program in ("torch.cat([x, y], -1)", "torch.cat([x, y])"):
+        for name, message in _following_the_values(subject, program, x, y).items():
+            first, second = run(program, {"x": x, "y": y}), run(program, {"x": y, "y": x})
+            is_alike = getattr(first, name, None) == getattr(second, name, None)
+            expect(is_alike, message, Cause(Fault.TAKES_ONE_FOR_BOTH, where=f".{name}"))
+            compared += 1
     if not compared:
         raise Skip("it has no metadata that follows from the values, or joins give plain tensors")
