@@ -32,7 +32,8 @@ class Tabled(torch.Tensor):
         shift = dense.detach().mean(1, keepdim=True) if shifted else None
         centred = dense.detach() - shift if shifted else dense.detach()
         scale = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
-        return cls((centred / scale).round().to(torch.int8), scale, shift, rounds_inputs)
+        codes = (centred / scale).round().clamp(-127, 127).to(torch.int8)
+        return cls(codes, scale, shift, rounds_inputs)
 
     def dequantize(self):
         value = self.codes * self.scale

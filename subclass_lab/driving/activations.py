@@ -23,11 +23,10 @@ def only_rounds_its_inputs(subject: Subject, tried: Tried) -> bool:
     if not (flaw and is_of_values and flaw.operand is None and type(got) is type(due) is Tensor):
         return False
     errors, due = (got.double() - due.double()).flatten(), due.double().flatten()
-    inputs = [n for n, x in enumerate(tried.operands.values()) if type(x.ours) is Tensor]
     if not tried.judge.rounding_error(tried.judge.dtype) or errors.norm() > MOST * due.norm():
         return False
-    for position in inputs:
-        count = [*tried.operands.values()][position].before.numel()
+    for position, operand in enumerate(tried.operands.values()):  # an instance may be the input
+        count = operand.before.numel()
         ways = (due, torch.ones_like(due)) if min(count, len(due)) >= _ENOUGH else ()
         leans = any(abs(errors @ way) > _LEANING * errors.norm() * way.norm() for way in ways)
         slack = 1 if ways else 4
@@ -46,5 +45,6 @@ def _curvature(subject: Subject, tried: Tried, position: int) -> Tensor:
     first = [*tried.operands.values()][position].before
     others = [values(*first.shape, seed=seed, dtype=first.dtype) for seed in (5, 7)]
     others = [other.to(first.device) * (first.norm() / other.norm()) for other in others]
-    gaps = (tried.got + product_of(one) - 2 * product_of((first + one) / 2) for one in others)
+    own = product_of(first)
+    gaps = (own + product_of(one) - 2 * product_of((first + one) / 2) for one in others)
     return torch.stack([gap.norm() for gap in gaps]).max()

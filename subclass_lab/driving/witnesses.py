@@ -67,7 +67,7 @@ class Hunt:
         for draft, kind in _varied(list(failures.values())):
             plainest = self._reduced(draft, kind)
             found.setdefault((kind, plainest.unusual), plainest.call)
-        witnesses = [found[key] for key in sorted(found, key=_how_exotic)][:_MOST_WITNESSES]
+        witnesses = [call for _, call in sorted(found.items(), key=_how_exotic)][:_MOST_WITNESSES]
         witnesses += self._under_conditions(_plainest(working.values()))
         return [call._replace(shows_in=self._shows_in(call)) for call in dict.fromkeys(witnesses)]
 
@@ -167,9 +167,10 @@ def _plainest(drafts: Iterable[Candidate]) -> list[Candidate]:
     return sorted(drafts, key=lambda draft: len(draft.unusual))[:_UNDER_CONDITIONS]
 
 
-def _how_exotic(key: tuple[tuple[object, ...], frozenset[str]]) -> tuple[bool, bool, int]:
-    sign, unusual = key
-    return sign[0] == "raised", CONFIGURATION in unusual, len(unusual)
+def _how_exotic(witness: tuple[Any, DrivenCall]) -> tuple[int, ...]:
+    (sign, unusual), call = witness
+    kinds = len({member.configuration for member in call.members})
+    return sign[0] == "raised", kinds, CONFIGURATION in unusual, len(unusual)
 
 
 def _varied(failures: list[tuple[Candidate, Any]]) -> list[tuple[Candidate, Any]]:

@@ -60,6 +60,9 @@ def run_setup(given: Given) -> None:
 def build_subject(given: Given, device: str, seed: int) -> Subject:
     """``given`` is an info, a specimen, a class, or a ``from_dense`` function."""
     subject = with_configurations(_in_its_default(given, device, seed))
+    for name in subject.info.redefines:
+        if not (hasattr(torch.Tensor, name) or hasattr(torch.Tensor, f"__{name}__")):
+            raise LabError(f"{subject.info.name} redefines {name!r}, which is no method of Tensor")
     give_an_invariant(subject)
     return subject
 

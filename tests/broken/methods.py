@@ -99,8 +99,9 @@ class Bounded(Measured):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            args[0].written()
+        target = (kwargs or {}).get("out", args[0])
+        if func._schema.is_mutable and isinstance(target, cls):
+            target.written()
         return result
 
     def written(self):

@@ -31,7 +31,7 @@ class Own(tabled.Tabled):
     operators = {aten.slice.Tensor: rows, aten.detach.default: tabled.Tabled.operators[aten.detach.default]}
     functions = {}
 
-    def summary(self):
+    def summary(self, names: dict):
         return 0
 """
 
@@ -104,7 +104,7 @@ def test_a_users_own_coverage_goes_on():
     measured = coverage.Coverage(data_file=None, config_file=False, include=[tabled.__file__])
     with measured.collect():
         tracer = sys.gettrace()
-        [result] = judged(tabled.info_of(tabled.Tabled), "handlers.*[handler=aten.cat.default]")
+        [result] = judged(tabled.info_of(tabled.Tabled), "ops.opinfo[op=cat]")
         assert sys.gettrace() is tracer
     assert result.status == "pass"
     assert tabled.cat.__code__.co_firstlineno + 1 in measured.get_data().lines(tabled.__file__)

@@ -98,6 +98,31 @@ class Overriding(torch.Tensor):
     def of_its_own(self): ...
 
 
+class Entry:
+    def __init__(self, function):
+        self.function = function
+
+
+class InAList(torch.Tensor):
+    table = [(aten.neg.default, serve), ((aten.abs.default, aten.t.default), Entry(serve_another))]
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return next(entry for key, entry in cls.table if key is func)(*args)
+
+
+class ByMethodName(torch.Tensor):
+    @staticmethod
+    def on_flip(*args): ...
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return getattr(cls, "on_" + func.overloadpacket.__name__)(*args)
+
+    @property
+    def T(self): ...
+
+
 class OnOurBase(EncodedTensor):
     pass
 
@@ -118,6 +143,8 @@ OnOurBase.implements(aten.mm.default, aten.embedding)(serve)
             "aten.slice.Tensor aten.t.default torch.embedding",
         ),
         (Overriding, "Tensor.__getitem__ Tensor.chunk"),
+        (InAList, "aten.abs.default aten.neg.default aten.t.default"),
+        (ByMethodName, "Tensor.T aten.flip"),
         (OnOurBase, "aten.embedding aten.mm.default"),
         (torch.nn.Parameter, ""),
     ],
@@ -129,6 +156,7 @@ def test_handlers_are_found(cls, names):
 
 def test_a_handler_is_known_by_its_own_function():
     assert handlers_of(InAModule)["aten.select.int"].function is serve_another
+    assert handlers_of(InAList)["aten.t.default"].function is serve_another
     assert handlers_of(BehindAHelper)["aten.view"].function is serve
 
 

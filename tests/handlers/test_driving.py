@@ -129,12 +129,24 @@ class RoundsInputsCoarsely(Tabled):
     pass
 
 
+def linear_with_noisy_codes(x, w, bias=None):
+    weight = dense(w)
+    noise = torch.sin(torch.arange(weight.numel())).view(weight.shape).to(weight.dtype)
+    return tabled.linear(x, weight * (1 + 0.02 * noise), bias)
+
+
+@with_handler(F.linear, linear_with_noisy_codes)
+class TwoPercentOfNoise(Tabled):
+    """Its errors are as small and as even as those of rounding, but the input is not rounded."""
+
+
 def test_rounded_activations_are_excused_in_words_and_within_a_bound():
     assert any(
         "round its plain operands" in line.reason
         for line in result_for(Tabled, "F.linear").untested
     )
     assert result_for(OnePercentOff, "F.linear").status == "fail"
+    assert result_for(TwoPercentOfNoise, "F.linear").status == "fail"
     assert result_for(RoundsInputsCoarsely, "F.linear").status in ("fail", "warn")
 
 
@@ -185,6 +197,19 @@ def test_a_handler_that_no_call_fits_is_named_and_does_not_pass():
     assert (unreached.status, unreached.cause) == ("skip", "inconclusive")
     assert "no call could be made" in unreached.message
     assert refusing.status == "unsupported"
+
+
+class HasADeadBranch(Labelled):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.flip and len(args) > 9:
+            return None
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.slow
+def test_a_branch_that_never_ran_does_not_pass():
+    assert result_for(HasADeadBranch, "torch.flip").status == "skip"
 
 
 def test_a_handler_that_the_class_lacks_is_no_pass():

@@ -168,6 +168,5 @@ def test_the_kinds_of_a_live_model_meet_each_other():
     cls, only = CopiesFromAnotherConfiguration, "handlers.*[handler=aten.copy_.default]"
     weights = {str(flag): cls.from_dense(torch.randn(8, 16) + 2, flag) for flag in (False, True)}
     assert check_subclass(weights["False"], only=only).ok
-    [failure] = check_subclass(weights, only=only).failures
-    assert "like='True'" in failure.message
+    assert "like='True'" in check_subclass(weights, only=only).failures[0].message
     assert tabled.dense(weights["True"]).mean() > 1
