@@ -20,7 +20,7 @@ def batching_steps(subject: Subject) -> Iterator[str]:
     for home in (".".join(parts[:length]) for length in range(1, len(parts) + 1)):
         for name, function in list(vars(sys.modules[home]).items()) if home in sys.modules else ():
             is_its_own = (
-                inspect.isfunction(function) and function.__module__.split(".")[0] == parts[0]
+                inspect.isfunction(function) and str(function.__module__).split(".")[0] == parts[0]
             )
             is_a_collator = is_its_own and "collate" in name.split("_") and home != "__main__"
             if is_a_collator and id(function) not in seen and takes_one_argument(function):

@@ -10,6 +10,7 @@ from subclass_lab.driving.attempts import instance_of, operands_of, perform
 from subclass_lab.driving.choices import Scene
 from subclass_lab.driving.composing import Form
 from subclass_lab.driving.supplying import Supplier, Value
+from subclass_lab.oracle.own_results import parts_of_a_result
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.own_code import files_of_its_classes
 from subclass_lab.subject.own_methods import OwnMethod
@@ -75,6 +76,7 @@ class OwnCalls:
             operands = operands_of(self.subject, call)
             with noting_arcs(_files(self.subject), arcs):
                 result = perform(call, operands, self.subject)
+            parts_of_a_result(result, self.subject.configured(call.configuration).read)
         except Skip:
             return False
         except Exception as error:
@@ -89,11 +91,11 @@ class OwnCalls:
 
 
 def steps_to_results(calls: OwnCalls) -> Iterator[tuple[Member, Any]]:
-    """The instances that its calls give, for the pool."""
+    """The instances that its calls give, for the pool. None is built from parts that we guess."""
     for call, result in calls.working.values():
         written = {n: "{x}" if isinstance(one, Member) else one for n, one in call.operands}
         step = call.template.format(**written)
         if isinstance(result, tuple | list) and result:
             step, result = f"{step}[0]", result[0]
-        if isinstance(result, calls.subject.cls) and len(call.members) == 1:
+        if isinstance(result, calls.subject.cls) and len(call.operands) == 1:
             yield call.members[0]._replace(steps=(*call.members[0].steps, step)), result

@@ -20,6 +20,7 @@ _ROWS = 5  # of a batch that is not as long as the instance
 _DIMENSIONS = ("dim", "axis")
 _COUNTS = ("index", "start", "length", "size", "n", "k", "count", "steps")
 _NUMBERS = ("alpha", "eps", "factor", "scale", "t")
+_LISTS = {"list", "List", "Sequence", "Iterable"}
 _TEXTS = ("key", "name", "prefix", "label")
 
 
@@ -89,7 +90,9 @@ class Supplier:
             is_open or self._cls.__name__ in written or "Self" in written
         )
         is_plain = is_open or bool({"Tensor", "ndarray"} & _words(written))
-        return [*(self._tensors() if is_plain else ()), *instance]
+        is_a_list = is_open or not _LISTS.isdisjoint(_words(written))
+        several = ["[{x}, {x}.clone()]"] * (is_a_list and (name.endswith("s") or name == "batch"))
+        return [*(self._tensors() if is_plain else ()), *instance, *several]
 
     def _tensors(self) -> list[str]:
         scene, shape = self._scene, self._scene.shape or (1,)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from subclass_lab.subject import overrides
-from subclass_lab.subject.handlers import function_in
+from subclass_lab.subject.handlers import function_in, handlers_of
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.own_code import own_functions
+from subclass_lab.subject.own_code import files_of_its_classes
 from subclass_lab.subject.traits import stands_for_another_tensor, trait
 
 USE = "use"
@@ -35,13 +35,15 @@ class OwnMethod(NamedTuple):
 @trait
 def own_methods(subject: Subject) -> dict[str, OwnMethod]:
     """By name. Overrides count where a plain tensor is no yardstick for them."""
-    cls, files = subject.cls, {one.file for one in own_functions(subject.cls)}
-    found = {}
+    cls, files = subject.cls, files_of_its_classes(subject.cls)
+    found, handlers = {}, {one.function for one in handlers_of(cls).values()}
     for name in sorted({name for base in overrides.own_bases(cls) for name in vars(base)}):
         member = inspect.getattr_static(cls, name)
         is_a_property = isinstance(member, property | functools.cached_property)
         function = function_in(getattr(member, "fget", None) or getattr(member, "func", member))
-        if function and function.__code__.co_filename in files and _is_its_own(subject, name):
+        is_a_handler = function in handlers and not hasattr(Tensor, name)
+        is_written = function and function.__code__.co_filename in files and not is_a_handler
+        if is_written and _is_its_own(subject, name):
             is_static = isinstance(member, classmethod | staticmethod)
             kind = "property" if is_a_property else "classmethod" if is_static else "method"
             found[name] = OwnMethod(name, kind, function)

@@ -30,7 +30,24 @@ def error_for(info):
 def test_a_sound_class_has_a_passing_cell_for_each_method():
     results = {r.id: r.status for r in judged(Points, "methods.behaves-alike")}
     names = ["astype", "centred", "lengths", "moved", "plain"]
-    assert results == dict.fromkeys(map(cell, names), "pass")
+    assert [id for id, status in results.items() if status != "skip"] == [*map(cell, names)]
+    assert "fail" not in results.values()
+
+
+class Inherits(Points):
+    table = {torch.flip: "on_flip"}
+
+    @classmethod
+    def on_flip(cls, *args): ...
+
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        return cls.table.get(None) or super().call(func, types, args, kwargs)
+
+
+def test_inherited_methods_count_and_handlers_do_not():
+    names = {result.id for result in judged(Inherits, "methods.behaves-alike")}
+    assert (cell("lengths") in names, cell("on_flip") in names) == (True, False)
 
 
 def leave_a_note(*words):

@@ -8,7 +8,8 @@ import torch
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
-from subclass_lab.cell.signals import Skip, expect, refusable
+from subclass_lab.cell.signals import Skip, Violation, expect
+from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import lost_metadata
 from subclass_lab.oracle.values import expect_close
@@ -124,10 +125,12 @@ def conversions_can_be_repeated(subject: Subject) -> None:
         if type(once) is not subject.cls or not identical(subject.read(once), value):
             continue
         changes = [str(one) for one in snapshot.diff(state, subject.snapshot(once)) if one.path]
-        with refusable():
-            twice = run(program, variables | {"x": once})
         compared += 1
         what = ", where the first changes ".join([f"`{program}`, done twice", *changes[:1]])
+        try:
+            twice = run(program, variables | {"x": once})
+        except Exception as error:  # no refusal: it has just taken an instance of the same value
+            raise Violation(f"{what}: {summarize(error)}", Cause(Fault.ENCODES_AGAIN)) from error
         expect(twice.shape == once.shape, f"{what}: its shape changes", Fault.ENCODES_AGAIN)
         if twice.shape == once.shape:
             expect_close(subject.read(twice), value, what, Fault.ENCODES_AGAIN)
