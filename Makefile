@@ -3,6 +3,7 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
+HISTORY_VENV ?= .venv-history
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -13,7 +14,7 @@ INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' 
 # The tests start hundreds of interpreters, which should not each compile the lab again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all baseline lint bench ecosystem
+.PHONY: run test test-all baseline lint bench ecosystem history
 
 run: $(INSTALLED)
 	$(BIN)/subclass-lab check
@@ -45,6 +46,11 @@ ecosystem:
 	test -x $(ECOSYSTEM_VENV)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM_VENV)
 	$(ECOSYSTEM_VENV)/bin/python -m pip install --quiet -r examples/ecosystem/requirements.txt -e '.[libraries]'
 	$(ECOSYSTEM_VENV)/bin/python examples/ecosystem/survey.py
+
+history:
+	test -x $(HISTORY_VENV)/bin/python || $(PYTHON) -m venv $(HISTORY_VENV)
+	$(HISTORY_VENV)/bin/python -m pip install --quiet -r examples/history/requirements.txt -e .
+	$(HISTORY_VENV)/bin/python examples/history/run.py
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -16,14 +16,18 @@ INDEX = SubclassInfo(
 )
 
 
-def sorted_by_row(dense):
-    edges = dense[:, dense[0].argsort(stable=True)]
-    return EdgeIndex(edges, sparse_size=(NODES, NODES), sort_order="row").fill_cache_()
+def sorted_edges(dense, order="row", is_undirected=False):
+    half = dense[:, : dense.shape[1] // 2]
+    edges = torch.cat([half, half.flip(0)], 1) if is_undirected else dense
+    edges = edges[:, edges[int(order == "col")].argsort(stable=True)]
+    flags = {"sort_order": order, "is_undirected": is_undirected}
+    return EdgeIndex(edges, sparse_size=(NODES, NODES), **flags).fill_cache_()
 
 
 EDGES = SubclassInfo(
     "EdgeIndex",
-    from_dense=sorted_by_row,
+    from_dense=sorted_edges,
+    options={"order": ["row", "col"], "is_undirected": [False, True]},
     use=lambda edges: (edges.get_csr(), edges.get_csc()),
     shapes=[(2, 6)],
     dtypes=[torch.int64],

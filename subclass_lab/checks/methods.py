@@ -78,10 +78,10 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
     forms = [form for form in ground.forms if form.is_a_state or _could_be_new(subject, form)]
     for number, form in itertools.product(numbers, forms):
         # A method for a batch of points need not take a single one.
-        found.try_on(form, number, form.is_a_state or len(form.shape) == len(subject.shape))
+        has_the_rank = form.is_a_state or len(form.shape) == len(subject.shape)
+        found.try_on(form, number, has_the_rank and not form.member.dtype)
     working = [call for call, _ in found.working.values()]
-    # What raises on a new instance whatever it is given is not for such instances.
-    surprises = [one for one in found.expected if working or not one.members[0].steps]
+    surprises = list(found.surprises())
     if not (working or surprises):
         if found.error is None:
             raise Skip("the lab cannot supply its arguments; a `use` could")

@@ -160,6 +160,7 @@ ADVICE = {
         '`redefines=["add", "mul"]`. They are then held to what its own methods are. If not, '
         "make them give what they give for plain tensors.",
     ),
+    Fault.DEFAULT_DTYPE: Advice("what its factory makes depends on the default dtype"),
     Fault.ZERO_SCALE: Advice(
         "a scale of zero turns zeros into NaN",
         "Give the scale a floor, such as the smallest normal number of its dtype.",

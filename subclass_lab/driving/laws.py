@@ -6,6 +6,7 @@ They may use ``operands()`` for new operands, ``other()`` for an instance with o
 
 import copy
 import functools
+import inspect
 import pickle
 import re
 import textwrap
@@ -91,6 +92,7 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
             "assert_alike(seen(given), before, 0)",
         )
         yield from _of_its_result(subject, call, operands, result)
+        yield from _when_it_is_set(subject, call, result)
     seeing = "seen([call(x, *rest), x])" if is_a_command else "seen(call(x, *rest))"
     usual = f"x, *rest = operands()\nexpected = {seeing}\n"
     if holds(subject, call, f"{usual}x, *rest = operands()\nassert_alike({seeing}, expected)"):
@@ -150,6 +152,20 @@ def _after_a_write(subject: Subject, call: DrivenCall) -> Iterator[Law]:
         yield _law(
             "must see a write, also if it was called before", cold + warm, Cause(Fault.STALE)
         )
+
+
+def _when_it_is_set(subject: Subject, call: DrivenCall, result: Any) -> Iterator[Law]:
+    member = inspect.getattr_static(subject.cls, call.handler, None)
+    if not (getattr(member, "fset", None) and type(result) is Tensor):
+        return
+    setting = f"""
+        [x], [y] = operands(), operands()
+        value = call(x).double() + 1 / 3
+        x.{call.handler}, y.{call.handler} = value, value.tolist()"""
+    premise = "assert torch.equal(call(x), value) and isinstance(call(y), torch.Tensor)"
+    if holds(subject, call, f"{textwrap.dedent(setting)}\n{premise}"):
+        body = f"{textwrap.dedent(setting)}\nassert_alike(seen(call(y)), seen(call(x)), 0)"
+        yield _law("must keep the digits of a list, as it does those of a tensor", body)
 
 
 def _of_its_result(

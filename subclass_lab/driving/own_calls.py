@@ -36,7 +36,7 @@ class OwnCalls:
     subject: Subject
     method: OwnMethod
     working: dict[object, tuple[DrivenCall, Any]] = field(default_factory=dict)
-    expected: list[DrivenCall] = field(default_factory=list)
+    expected: list[tuple[DrivenCall, Exception]] = field(default_factory=list)
     error: tuple[DrivenCall, Exception] | None = None
 
     def try_on(self, form: Form, configuration: int, is_usual: bool = False) -> None:
@@ -52,6 +52,13 @@ class OwnCalls:
                     break
             for given in fits[:1] + fits[1:][-1:]:
                 self._vary(supplier, given, is_usual)
+
+    def surprises(self) -> Iterator[DrivenCall]:
+        """A method that no new instance suits may need a state, as ``pop`` needs a ``push``."""
+        suits_a_new_one = any(not call.members[0].steps for call, _ in self.working.values())
+        for call, error in self.expected:
+            if suits_a_new_one or not (call.members[0].steps or isinstance(error, LookupError)):
+                yield call
 
     def _supplier(self, form: Form, configuration: int) -> Supplier:
         subject, x = self.subject, form.member._replace(configuration=configuration)
@@ -81,7 +88,7 @@ class OwnCalls:
             return False
         except Exception as error:
             self.error = self.error or (call, error)
-            self.expected += [call] * is_expected
+            self.expected += [(call, error)] * is_expected
             return False
         finally:
             add_to_coverage(arcs)

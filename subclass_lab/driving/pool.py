@@ -26,6 +26,7 @@ from subclass_lab.subject import overrides
 from subclass_lab.subject.configurations import covering
 from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.subject.own_methods import own_methods, why_never_called
 from subclass_lab.subject.traits import (
     is_keyed,
@@ -178,17 +179,26 @@ class _Pool:
                 calls = OwnCalls(subject, method)
                 calls.try_on(form, 0)
                 found += steps_to_results(calls)
+        usable = []
         for member, instance in found:
             with may_refuse():
-                flags = {
-                    one
-                    for one in _features(subject, instance, member)
-                    if one[0] not in _OF_GEOMETRY
-                }
-                states = sum(form.is_a_state for form in self.forms)
-                if not flags <= self._features and states < _MOST_STATES and instance.numel():
-                    subject.read(instance)
-                    self._add(member, instance, is_a_state=True)
+                subject.read(instance)
+                if instance.numel() and not inconsistency_of(subject, instance):
+                    features = _features(subject, instance, member)
+                    flags = {one for one in features if one[0] not in _OF_GEOMETRY}
+                    usable.append((flags, member, instance))
+        for _ in range(_MOST_STATES if usable else 0):
+            flags, member, instance = max(usable, key=lambda one: len(one[0] - self._features))
+            if not flags <= self._features:
+                self._add(member, instance, is_a_state=True)
+        for form in [form for form in self.forms if form.is_a_state][:1]:
+            self._add_an_empty_one(form.member._replace(steps=(*form.member.steps, "{x}[:0]")))
+
+    def _add_an_empty_one(self, member: Member) -> None:
+        with may_refuse():
+            instance = instance_of(self._subject, member)
+            if isinstance(instance, self._subject.cls) and self._is_sound(member):
+                self.forms.append(Form(member, tuple(instance.shape), str(instance.dtype)))
 
     def add_results_of(self, name: str, forms: list[Form], calls: int) -> None:
         returns_one = False

@@ -16,7 +16,10 @@ _UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _UNWRITTEN |= {"new_empty", "new_empty_strided"}
 _RESIZE = {"resize", "resize_as", "resize_output", "reshape_alias"}
 _ITS_OWN_MEANING = {"to_dense", "dequantize", "values", "indices", "coalesce", "set", "data"}
-_TO_SPARSE = {"to_sparse", *(f"to_sparse_{layout}" for layout in ("csr", "csc", "bsr", "bsc"))}
+_TO_SPARSE = {
+    "to_sparse",
+    *(f"to_sparse_{layout}" for layout in ("coo", "csr", "csc", "bsr", "bsc")),
+}
 _ALIAS_UNSAID = {"unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _PICK_ROWS = {"select", "index", "index_select", "getitem"}
 _WITH_A_WORKSPACE = {"mkldnn_rnn_layer", "cudnn_rnn", "miopen_rnn", "cudnn_batch_norm"}

@@ -11,7 +11,7 @@ from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Violation, gathered, may_refuse
 from subclass_lab.cell.thrown import Thrown, described
 from subclass_lab.results import LabError
-from subclass_lab.subject.inference import takes_one_argument
+from subclass_lab.subject.inference import LARGEST_INTEGER, is_inexact, takes_one_argument
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.replicas import replica
 from subclass_lab.vocabulary.causes import Cause, Fault
@@ -58,14 +58,27 @@ def inconsistency_of(subject: Subject, instance: Any) -> Thrown | None:
     invariant = subject.invariant
     if not (invariant and isinstance(instance, subject.cls)) or instance.is_meta:
         return None
+    if _leaves_its_range(subject, instance):
+        return None
     error = error_of(invariant, instance)
     return Thrown.of(error) if error and _can_be_consistent(invariant, subject, instance) else None
+
+
+def _leaves_its_range(subject: Subject, instance: Tensor) -> bool:
+    """Integers may be indices, and a kernel that is given a wild one writes where it points."""
+    if subject.is_live or is_inexact(instance):
+        return False
+    with may_refuse(), probing():
+        value, usual = subject.read(instance).long(), subject.read(subject.make()).long()
+        low, high = min(int(usual.min()), 0), max(int(usual.max()), LARGEST_INTEGER)
+        return bool(((value < low) | (value > high)).any())
+    return True
 
 
 def _hold(subject: Subject, instance: Tensor) -> None:
     ledger = current_ledger()
     if ledger and not ledger.asks_the_invariant and (thrown := inconsistency_of(subject, instance)):
-        after = f" after `{ledger.program}`" * bool(ledger.program)
+        after = f", in a test of `{ledger.program}`" * bool(ledger.program)
         with gathered():
             cause = Cause(Fault.INCONSISTENT)
             raise Violation(f"an instance is inconsistent{after}: {thrown}", cause, None, thrown)

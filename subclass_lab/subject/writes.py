@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from subclass_lab._script_forms import script_form_of
 from subclass_lab._torch import modules, shell
+from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Inconclusive, Raised, Refused, Skip, refusal
 from subclass_lab.subject.inference import LARGEST_INTEGER, identical, is_inexact
 from subclass_lab.subject.instances import Subject
@@ -101,11 +103,14 @@ def overwrite(subject: Subject, instance: Tensor) -> None:
 def scribbled(tensor: Tensor) -> Iterator[None]:
     """Flip the bytes under a tensor for a while. It needs no help from the class."""
     memory = shell.byte_tensor(shell.storage_of(tensor))
+    ledger = current_ledger() or SimpleNamespace(asks_the_invariant=False)
+    asked, ledger.asks_the_invariant = ledger.asks_the_invariant, True  # it is we who break it
     memory.bitwise_not_()
     try:
         yield
     finally:
         memory.bitwise_not_()
+        ledger.asks_the_invariant = asked
 
 
 @script_form_of(scribbled)

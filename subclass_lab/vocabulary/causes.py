@@ -83,6 +83,7 @@ class Fault(enum.Enum):
     COPY_BEHAVES_OTHERWISE = "its methods give something else on"
     INCONSISTENT = "an instance is inconsistent"
     REDEFINES = "it gives another meaning to operators"
+    DEFAULT_DTYPE = "its factory follows the default dtype"
     ZERO_SCALE = "a scale of zero turns zeros into NaN"
     WRONG_FALLBACK = "the fallback gives wrong"
     IMPRECISE = "plain results are imprecise"

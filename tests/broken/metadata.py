@@ -257,3 +257,31 @@ class JoinsTakeTheFirstOnesLargest(Largest):
     def inherit(self, source, func):
         super().inherit(source, func)
         self.largest = source.largest
+
+
+@caught_by("factory-ignores-the-default-dtype")
+class ScalesByAConstantOfTheDefaultDtype(Measured):
+    def __init__(self, inner, requires_grad=False):
+        super().__init__(inner)
+        self.wrapped = inner * round(torch.tensor(0.1).item() * 10, 5)
+
+
+class HasAnotherNameForItsData(Labelled):
+    """Sound."""
+
+    def __init__(self, dense, requires_grad=False):
+        super().__init__(dense)
+        self.codes = dense
+
+    def to(self, *args, **kwargs):
+        moved = super().to(*args, **kwargs)
+        moved.codes = moved.as_subclass(torch.Tensor)
+        return moved
+
+
+@caught_by("moves-between-devices")
+class LeavesThatNameBehind(HasAnotherNameForItsData):
+    def to(self, *args, **kwargs):
+        moved = super().to(*args, **kwargs)
+        moved.codes = self.codes
+        return moved

@@ -89,6 +89,27 @@ class CentresWithATypo(Points):
         return Points.centred(self, dim) if dim else self.plian()
 
 
+class Placed(Labelled):
+    """Sound: its origin is held in float64."""
+
+    _origin = torch.zeros(2, dtype=torch.float64)
+
+    @property
+    def origin(self):
+        return self._origin.clone()
+
+    @origin.setter
+    def origin(self, value):
+        self._origin = torch.as_tensor(value, dtype=torch.float64)
+
+
+@caught_by("behaves-alike[method=origin]")
+class RoundsAnOriginFromAList(Placed):
+    @Placed.origin.setter
+    def origin(self, value):
+        self._origin = torch.as_tensor(value)
+
+
 class Bounded(Measured):
     """Sound: it knows a bound of its values, or None."""
 

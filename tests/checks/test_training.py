@@ -1,5 +1,6 @@
 """What the training checks let pass, and what they do not."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -62,6 +63,7 @@ def test_a_rule_for_combining_is_no_mix_up():
     ]
 
 
+@pytest.mark.slow
 def test_a_coarse_format_learns_only_with_its_residue():
     class Forgetful(Packed):
         keeps_residue = False

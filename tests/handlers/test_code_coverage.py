@@ -85,6 +85,7 @@ def test_the_gate_for_a_class_with_no_source():
     assert "has no source file" in str(report)
 
 
+@pytest.mark.slow
 def test_a_baseline_misses_a_lost_handler_and_takes_a_new_one_quietly(own):
     assert check("--baseline", "b.toml", "--update-baseline").exit_code == 0
     more = "aten.t.default: tabled.Tabled.operators[aten.t.default], aten.mm.default: lambda a, b: tabled.require(0), "
@@ -100,6 +101,7 @@ def test_a_baseline_misses_a_lost_handler_and_takes_a_new_one_quietly(own):
     assert "slice" not in own.with_name("b.toml").read_text()
 
 
+@pytest.mark.slow
 def test_a_users_own_coverage_goes_on():
     measured = coverage.Coverage(data_file=None, config_file=False, include=[tabled.__file__])
     with measured.collect():
@@ -110,6 +112,7 @@ def test_a_users_own_coverage_goes_on():
     assert tabled.cat.__code__.co_firstlineno + 1 in measured.get_data().lines(tabled.__file__)
 
 
+@pytest.mark.slow
 def test_under_pytest_one_case_shows_every_failing_handler(pytester):
     pytester.makepyfile("""
         from broken.handlers import ForgetsNegativeDimensions, ForgetsTheShift

@@ -45,6 +45,7 @@ def test_a_finding_names_its_handler_and_its_configurations():
     )
 
 
+@pytest.mark.slow
 def test_two_runs_agree_and_a_cell_alone_gives_the_same():
     def run(only):
         return {r.id: r for r in check_subclass(ForgetsThatItIsTurned, only=only).results}
@@ -140,6 +141,7 @@ class TwoPercentOfNoise(Tabled):
     """Its errors are as small and as even as those of rounding, but the input is not rounded."""
 
 
+@pytest.mark.slow
 def test_rounded_activations_are_excused_in_words_and_within_a_bound():
     assert any(
         "round its plain operands" in line.reason

@@ -132,6 +132,7 @@ def test_a_method_need_not_take_an_instance_of_another_rank():
     assert result_for(OnlyForBatches, "first_column").status == "pass"
 
 
+@pytest.mark.slow
 def test_validate_is_the_invariant_and_every_cell_is_held_to_it():
     assert statuses(Bounded, "ops.opinfo[op=add]") == {"pass"}
     report = check_subclass(KeepsItsBoundAfterAWrite, only="ops.opinfo[op=add]")
@@ -157,12 +158,14 @@ class Composes(Labelled):
 ARITHMETIC = "ops.operators,methods,handlers.*[handler=Tensor.__add__]"
 
 
+@pytest.mark.slow
 def test_a_redefinition_is_one_finding_that_suggests_the_declaration():
     report = check_subclass(Composes, only=ARITHMETIC)
     assert len(report.failures) > 2
     assert str(report).count("redefines=") == str(report).count("\nfail ") == 1
 
 
+@pytest.mark.slow
 def test_a_declared_one_is_held_to_what_its_methods_are():
     info = SubclassInfo("group", from_dense=Composes, redefines=["+", "mul"])
     report = check_subclass(info, only=ARITHMETIC)
@@ -178,6 +181,7 @@ class ComposesInPlace(Composes):
         return torch.sub(other, self) if torch.is_tensor(other) else super().__sub__(other)
 
 
+@pytest.mark.slow
 def test_the_declaration_hides_no_fault_in_it_or_beside_it():
     info = SubclassInfo("group", from_dense=ComposesInPlace, redefines=["add", "mul"])
     assert "must leave its operands alone" in result_for(info, "__mul__").message
@@ -205,6 +209,7 @@ class Collated(Labelled):
         return result
 
 
+@pytest.mark.slow
 def test_states_that_its_own_functions_make_join_the_pool(tmp_path):
     only = "handlers.*[handler=Tensor.__getitem__]"
     [result] = check_subclass(Collated, only=only, repro_dir=tmp_path).results

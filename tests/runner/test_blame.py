@@ -21,6 +21,7 @@ from subclass_lab.vocabulary.profiles import Family, Profile
 POLICY = (("dispatch_sizes_strides_policy", "sizes"),)
 
 
+@pytest.mark.slow
 def test_one_mistake_is_one_finding():
     [finding] = findings(r for r in judged(ForgetsTags, "serialization") if r.status == "fail")
     assert len(finding) > 40

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from subclass_lab._script_forms import InScripts
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.signals import Skip, expect, settle
+from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.fidelity import (
     Fidelity,
     declared_error,
@@ -52,6 +54,30 @@ def factory_uses_its_bits(subject: Subject, dtype: torch.dtype) -> None:
     attempts.append(("zeros", _expect_zeros(subject, format, dtype)))
     attempts.append(("an outlier", _expect_the_outlier(subject, format, dtype)))
     settle(attempts)
+
+
+@check(level="optional")
+def factory_ignores_the_default_dtype(subject: Subject) -> None:
+    """The same input gives the same instance, whatever the default dtype is.
+
+    Why: models are built with bfloat16 as the default, which then rounds a table of codes.
+    Fix: give each tensor that the factory makes a dtype.
+    """
+    subject.require_a_factory()
+    dense, usual = subject.recipe.dense(), torch.get_default_dtype()
+    seed_torch(0)
+    expected = subject.read(subject.wrap(dense.clone()))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        seed_torch(0)
+        x = subject.wrap(dense.clone())
+    finally:
+        torch.set_default_dtype(usual)
+    value = subject.read(x)
+    what = "an instance that is built with bfloat16 as the default"
+    if value.dtype is not expected.dtype:
+        raise Skip("its own dtype follows the default")
+    expect_close(value, expected, what, Fault.DEFAULT_DTYPE)
 
 
 def _expect_near(subject: Subject, format: Fidelity, dtype: torch.dtype, name: str) -> Skip | None:

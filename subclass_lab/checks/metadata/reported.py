@@ -3,6 +3,7 @@
 import torch
 
 from subclass_lab import snapshot
+from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import Twins, lines, supported_results
 from subclass_lab.oracle.state import expect_on_meta, geometry_mismatch
@@ -92,6 +93,9 @@ def moves_between_devices(subject: Subject) -> None:
     left = snapshot.tensors_with_memory(moved, subject.info.ignore)
     if left.keys() == had:
         expect_on_meta(left, Fault.LEFT_BEHIND)
+    # Metadata may stay on the CPU, but another name for its own data may not.
+    own = {path: part for path, part in left.items() if dispatch.share_storage(part, x)}
+    expect_on_meta(own, Fault.LEFT_BEHIND)
 
 
 @check(level="optional")

@@ -11,8 +11,7 @@ from subclass_lab._torch import dispatch
 from subclass_lab.cell.signals import Skip, Violation, expect
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.programs import lines, run, supported_results
-from subclass_lab.oracle.state import lost_metadata
-from subclass_lab.oracle.values import expect_close
+from subclass_lab.oracle.state import expect_same_behaviour, lost_metadata
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import labels_of
@@ -133,7 +132,9 @@ def conversions_can_be_repeated(subject: Subject) -> None:
             raise Violation(f"{what}: {summarize(error)}", Cause(Fault.ENCODES_AGAIN)) from error
         expect(twice.shape == once.shape, f"{what}: its shape changes", Fault.ENCODES_AGAIN)
         if twice.shape == once.shape:
-            expect_close(subject.read(twice), value, what, Fault.ENCODES_AGAIN)
+            is_used = subject.can_use(subject.make())
+            seen = subject.observe(subject.make(), is_used), subject.observe(twice, is_used)
+            expect_same_behaviour(*seen, what, Fault.ENCODES_AGAIN)
     if not compared:
         raise Skip("none of these gives an instance of the same value")
 
