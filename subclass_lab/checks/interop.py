@@ -1,6 +1,7 @@
 """Other subclasses, modes, transforms, and the way out to Python."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
+from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, shell
 from subclass_lab.cell.signals import (
     Accepted,
@@ -355,7 +357,21 @@ def numpy_operands(subject: Subject) -> None:
     indexing += ["x[..., np.array([1, 0])]", "x[np.int64(1) :]", "x[np.array([0])]"]
     indexing += ["x.select(np.int64(0), np.int64(1))", "x[np.array([1, 0])] = y[:2]"]
     scaling = ["x * np.float32(2)", "x * np.int64(-2)", "x + np.float64(0.5)"]
-    Twins(subject).expect(scaling + indexing * (not is_keyed(subject)))
+    Twins(subject).expect(
+        _working_without_numpy(subject, scaling + indexing * (not is_keyed(subject)))
+    )
+
+
+@InScripts.LEFT_OUT
+def _working_without_numpy(subject: Subject, programs: list[str]) -> list[str]:
+    """What raises with Python's own lists and numbers too is another check's finding."""
+    found = []
+    for program in programs:
+        usual = re.sub(r"np\.(array|int64|float\d+)", "", program).replace("np.", "torch.")
+        found += [program] * (not error_in(usual, operands(subject, usual)))
+    if not found:
+        raise Skip("it takes none of these with Python's own lists and numbers")
+    return found
 
 
 @check(level="optional")

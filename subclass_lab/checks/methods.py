@@ -18,7 +18,6 @@ from subclass_lab.cell.signals import (
 )
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.driving import laws
-from subclass_lab.driving.composing import Form
 from subclass_lab.driving.judging import described
 from subclass_lab.driving.own_calls import OwnCalls
 from subclass_lab.driving.pool import ground_of, of_the_factory
@@ -27,6 +26,7 @@ from subclass_lab.oracle.programs import lines, supported_results
 from subclass_lab.results import first_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.own_methods import OwnMethod, own_methods, why_never_called
+from subclass_lab.subject.traits import could_be_new
 from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.vocabulary.driven import DrivenCall, Law
@@ -75,7 +75,11 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
         OwnCalls(subject, method),
     )
     numbers = [0, *ground.covering][:_MOST_CONFIGURATIONS]
-    forms = [form for form in ground.forms if form.is_a_state or _could_be_new(subject, form)]
+    forms = [
+        form
+        for form in ground.forms
+        if form.is_a_state or not form.member.steps or could_be_new(subject, form.shape)
+    ]
     for number, form in itertools.product(numbers, forms):
         # A method for a batch of points need not take a single one.
         has_the_rank = form.is_a_state or len(form.shape) == len(subject.shape)
@@ -94,16 +98,6 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
         with may_refuse():
             applying += laws.laws_for(subject, call)
         yield from (call._replace(law=law) for law in applying)
-
-
-def _could_be_new(subject: Subject, form: Form) -> bool:
-    """A transposed quaternion keeps its class, and is no quaternion."""
-    with may_refuse():
-        return (
-            not form.member.steps
-            or subject.recipe._replace(shape=form.shape).build().shape == form.shape
-        )
-    return False
 
 
 def _is_broken(subject: Subject, method: OwnMethod, call: DrivenCall, law: Law) -> bool:

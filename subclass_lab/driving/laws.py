@@ -8,11 +8,13 @@ import copy
 import functools
 import inspect
 import pickle
+import random
 import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +42,17 @@ _COPIES = {
 _MODES = {"torch.no_grad()": "", "default_dtype(torch.float64)": ", any_dtype=True"}
 _AUTOCAST = ", off=0.1, any_dtype=True"  # bfloat16 has 8 bits
 _CUT_BY_NAME = {"detach", "detached", "data", "raw", "numpy", "array", "copy", "item"}
+# Not so a mask, which has no gradient, nor a plain copy, which may be there to cut the graph.
+_DEPENDS_SMOOTHLY = """
+    given = operands()
+    [before], [operand] = seen(call(*given)), seen(given[{0}])
+    assert before.shape != operand.shape or not torch.equal(before, operand)
+    with torch.no_grad():
+        given[{0}].mul_(1.001).add_(0.0001)
+    [after] = seen(call(*given))
+    assert (after != before).sum() > before.count_nonzero() / 4
+    assert (after - before).norm() < before.norm() / 10
+"""
 HELPERS = {"copy": copy, "pickle": pickle, "flattened_and_rebuilt": flattened_and_rebuilt}
 
 
@@ -73,8 +86,9 @@ def holds(subject: Subject, call: DrivenCall, body: str) -> bool:
 
 def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
     """Those whose premise is met, for a call that works."""
-    operands = operands_of(subject, call)
+    operands, generators = operands_of(subject, call), _other_generators()
     result, name = perform(call, operands, subject), call.handler
+    is_random = _other_generators() != generators
     # It gives nothing, or the instance itself: such a method is there to change it.
     is_a_command = (
         result is None or result is operands[0] or (name.endswith("_") and "__" not in name)
@@ -91,6 +105,9 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
             "given = operands()\nbefore = seen(given)\ncall(*given)\n"
             "assert_alike(seen(given), before, 0)",
         )
+    if is_random:
+        return
+    if not is_a_command:
         yield from _of_its_result(subject, call, operands, result)
         yield from _when_it_is_set(subject, call, result)
     seeing = "seen([call(x, *rest), x])" if is_a_command else "seen(call(x, *rest))"
@@ -101,6 +118,11 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
             yield from _on_copies(subject, call, usual)
             yield from _after_a_write(subject, call)
             yield from _row_by_row(subject, call, operands, result)
+
+
+def _other_generators() -> bytes:
+    """Only torch's is seeded for each call."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _in_every_mode(subject: Subject, usual: str, seeing: str) -> Iterator[Law]:
@@ -215,14 +237,8 @@ def _passing_gradients(
     if is_cut or not (is_a_method and result.is_floating_point()) or subject.is_lossy:
         return
     for position, ((name, one), operand) in enumerate(zip(call.operands, operands, strict=True)):
-        changed = "other()" if isinstance(one, Member) else f"given[{position}] * 1.001"
-        start = (
-            f"given = operands()\nexpected = seen(call(*given))\ngiven[{position}] = {changed}\n"
-        )
         is_trained = operand.is_floating_point() and (subject.trains or not isinstance(one, Member))
-        if is_trained and holds(
-            subject, call, f"{start}assert not torch.equal(seen(call(*given))[0], expected[0])"
-        ):
+        if is_trained and holds(subject, call, _DEPENDS_SMOOTHLY.format(position)):
             body = f"""
                 given = operands()
                 given[{position}].requires_grad_()

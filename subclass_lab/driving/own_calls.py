@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from subclass_lab.cell.paths import Arc, add_to_coverage, noting_arcs
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.driving.attempts import instance_of, operands_of, perform
@@ -81,9 +83,11 @@ class OwnCalls:
         arcs = set[Arc]()
         try:
             operands = operands_of(self.subject, call)
-            with noting_arcs(_files(self.subject), arcs):
-                result = perform(call, operands, self.subject)
-            parts_of_a_result(result, self.subject.configured(call.configuration).read)
+            # A sparse result of arguments that do not fit would be read past its end.
+            with torch.sparse.check_sparse_tensor_invariants():
+                with noting_arcs(_files(self.subject), arcs):
+                    result = perform(call, operands, self.subject)
+                parts_of_a_result(result, self.subject.configured(call.configuration).read)
         except Skip:
             return False
         except Exception as error:

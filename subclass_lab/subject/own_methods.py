@@ -16,10 +16,11 @@ from subclass_lab.subject.own_code import files_of_its_classes
 from subclass_lab.subject.traits import stands_for_another_tensor, trait
 
 USE = "use"
-# The words of a parameter's name or annotation that say that it names a place outside the process.
-_PLACES = {"path", "paths", "pathlike", "file", "files", "filename", "filepath", "fname", "f", "fp"}
-_PLACES |= {"dir", "directory", "dirname", "folder", "url", "uri", "host", "address", "repo", "io"}
-_PLACES |= {"stream", "binaryio", "textio", "destination", "dest", "location", "checkpoint"}
+# What says, in a parameter's name or annotation, that it names a place outside the process.
+_PLACE = re.compile(
+    r"path|file|fname|dir(?!ect(?!or[yi]))|folder|host|address|location|checkpoint|dest|stream"
+    r"|(?<![a-z])(f|fp|io|binaryio|textio|repo)(?![a-z])|ur[il]s?(?![a-z])|(?<![a-z])ur[il]"
+)
 _OF_PROTOCOLS = ("fsdp_",)
 _ON_WHAT_IT_STANDS_FOR = ("matmul", "sparse_resize_")
 
@@ -68,6 +69,6 @@ def why_never_called(subject: Subject, name: str, function: Any) -> str | None:
         return "it is named in `ignore`, so it is never called"
     for parameter in inspect.signature(function).parameters.values() if function else ():
         annotation = "" if parameter.annotation is parameter.empty else parameter.annotation
-        if _PLACES & set(re.findall("[a-z]+", f"{parameter.name} {annotation}".lower())):
+        if _PLACE.search(f"{parameter.name} {annotation}".lower()):
             return f"its `{parameter.name}` may be a path, so it is never called"
     return None

@@ -267,3 +267,10 @@ def _defaults_of(function: Callable[..., Any]) -> list[Any]:
 def is_too_large_to_list(subject: Subject) -> bool:
     """Python lists of a real weight take minutes to compare, and gigabytes."""
     return math.prod(subject.shape) > _MOST_LISTED
+
+
+def could_be_new(subject: Subject, shape: tuple[int, ...]) -> bool:
+    """Whether its factory makes an instance of this shape."""
+    with may_refuse(), probing():
+        return shape == subject.shape or subject.recipe._replace(shape=shape).build().shape == shape
+    return False

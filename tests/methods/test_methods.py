@@ -1,6 +1,7 @@
 """Which of a class's own methods are called, and what is said of them."""
 
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from broken.methods import Bounded, KeepsItsBoundAfterAWrite, Points
 from lab import judged, statuses
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
+from subclass_lab.subject.building import build_subject
+from subclass_lab.subject.own_methods import why_never_called
 
 
 def cell(name):
@@ -78,6 +81,16 @@ def notes(tmp_path, monkeypatch):
     return tmp_path / "notes"
 
 
+@pytest.mark.parametrize(
+    ("parameter", "is_a_place"),
+    [(name, True) for name in ("outdir", "savePath", "hostname", "f", "base_url", "directory")]
+    + [(name, False) for name in ("direction", "is_undirected", "factor", "during", "ratio")],
+)
+def test_places_are_known_by_their_names(parameter, is_a_place):
+    subject = build_subject(Points, "cpu", 0)
+    assert bool(why_never_called(subject, "m", eval(f"lambda {parameter}: 0"))) is is_a_place
+
+
 def test_one_that_takes_a_path_or_is_ignored_is_never_called(notes):
     info = SubclassInfo("effects", from_dense=HasEffects, ignore=["upload", "describe"])
     results = {r.id: r for r in judged(info, "methods", "handlers")}
@@ -127,9 +140,29 @@ class OnlyForBatches(Labelled):
     def first_column(self):
         return self.as_subclass(torch.Tensor)[:, 0].clone()
 
+    def mask(self):
+        return (self > 0).to(self.dtype)
 
-def test_a_method_need_not_take_an_instance_of_another_rank():
-    assert result_for(OnlyForBatches, "first_column").status == "pass"
+    def snapshot(self):
+        return self.detach().clone()
+
+    def augmented(self):
+        return self.flip(-1) if random.random() < 0.5 else self.clone()
+
+    def undo(self):
+        return [].pop()
+
+    def joined(self, weights=None):
+        indices = torch.tensor([[0, 1], [1, 0]])
+        weights = torch.ones(2) if weights is None else weights
+        return torch.sparse_coo_tensor(indices, weights, (2, 2))
+
+
+def test_sound_methods_of_many_kinds_raise_no_alarm():
+    results = {r.id: r.status for r in judged(OnlyForBatches, "methods.behaves-alike")}
+    names = ["augmented", "first_column", "joined", "mask", "snapshot"]
+    assert [id for id, status in results.items() if status != "skip"] == [*map(cell, names)]
+    assert set(results.values()) == {"pass", "skip"}
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from subclass_lab.oracle.state import expect_same_behaviour, lost_metadata
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.labels import labels_of
+from subclass_lab.subject.traits import could_be_new
 from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 
@@ -54,6 +55,13 @@ def _kept_by(subject: Subject, state: snapshot.Snapshot, result: Any) -> list[st
     return [name for name in names if f".{name}" not in lost and getattr(result, name) is not None]
 
 
+@InScripts.LEFT_OUT
+def _is_an_instance(subject: Subject, result: Any) -> bool:
+    """A transposed quaternion may keep its class, and is no quaternion."""
+    is_of_the_class = isinstance(result, subject.cls)
+    return is_of_the_class and (subject.is_live or could_be_new(subject, tuple(result.shape)))
+
+
 def _expect_as_much(subject: Subject, kept: list[str], result: Any, usual: str, other: str) -> None:
     message = f"{usual} keeps the type, but {other} is a {type(result).__name__}"
     expect(isinstance(result, subject.cls), message, TYPE_LOST)
@@ -75,7 +83,7 @@ def spellings_keep_the_same(subject: Subject) -> None:
         found = []
         with contextlib.suppress(Skip):
             found = list(supported_results(subject, tuple(line.split(" | "))))
-        instances = [one for one in found if isinstance(one[3], subject.cls)]
+        instances = [one for one in found if _is_an_instance(subject, one[3])]
         if instances and found[1:] and subject.cls is not torch.Tensor:
             usual, _, state, result = max(
                 instances, key=lambda one: len(_kept_by(subject, *one[2:]))
