@@ -19,6 +19,7 @@ from subclass_lab.runner.cell_jobs import CellRunner
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
+from subclass_lab.vocabulary.cells import Cell
 
 _SHARE_OF_HANDLERS = 1 / 3  # of a search's time
 
@@ -40,29 +41,22 @@ class SearchJob:
     seconds: float
     on_progress: Callable[[], object]
     tally: Tally = field(default_factory=Tally)
-    _calls: Tally = field(default_factory=Tally)
     is_local = False
 
     def _advance(self, tally: Tally) -> None:
-        self.tally = tally.plus(self._calls)
+        self.tally = tally
         self.on_progress()
 
-    def _of_handlers(self, runner: CellRunner, seconds: float) -> Iterator[Result]:
+    def _of_handlers(
+        self, runner: CellRunner, cells: list[Cell], deadline: float
+    ) -> Iterator[Result]:
         """The calls of the ``handlers`` area, drawn anew in each turn, up to the first failure."""
-        target, executor = runner.target, runner.executor
-        assert target.profile
-        each, deadline = (
-            executor.call("cell_of_each_handler", timeout=seconds + 60),
-            time.monotonic() + seconds,
-        )
-        cells = [each.named(name) for name in runner.names_for(each)]
         for turn in itertools.takewhile(lambda _: cells, itertools.count(1)):
             for cell in list(cells):
                 if time.monotonic() > deadline:
                     return
                 result = runner.result_of(cell.given(turn=turn))
-                self._calls = self._calls.plus(Tally(result.compared, result.compared))
-                self._advance(Tally())
+                self._advance(self.tally.plus(Tally(result.compared, result.compared)))
                 if result.status == "fail":
                     yield self._as_found(runner, result)
                     return
@@ -82,17 +76,24 @@ class SearchJob:
         return dataclasses.replace(result, id=found_id, area="fuzz", program=shown, rerun=rerun)
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
+        runner = CellRunner(target, executor, controls)
+        each = executor.call("cell_of_each_handler", timeout=self.seconds + 60)
+        cells = [each.named(name) for name in runner.names_for(each)]
+        deadline = time.monotonic() + self.seconds
+        seconds = self.seconds * (1 - _SHARE_OF_HANDLERS * bool(cells))
+        results = list(self._of_programs(runner, seconds))
+        yield from results
+        if all(result.status != "fail" for result in results):
+            yield from self._of_handlers(runner, cells, deadline)
+
+    def _of_programs(self, runner: CellRunner, seconds: float) -> Iterator[Result]:
+        target, executor, controls = runner.target, runner.executor, runner.controls
         profile, settings = target.profile, executor.settings
         assert profile
         is_shared = functools.partial(controls.share, profile.family)
         seed, timeout = settings.seed, settings.timeout
         searching = search.Search(executor, is_shared, seed, timeout, self._advance)
-        deadline = time.monotonic() + self.seconds
-        runner = CellRunner(target, executor, controls)
-        if failures := list(self._of_handlers(runner, self.seconds * _SHARE_OF_HANDLERS)):
-            yield from failures
-            return
-        for result_id, program, outcome, is_upstream in searching.run(deadline - time.monotonic()):
+        for result_id, program, outcome, is_upstream in searching.run(seconds):
             if not outcome.failed:
                 status: Any = "unsupported" if outcome.ending == "refused" else outcome.ending
                 yield Result(target.name, result_id, "fuzz", status, None, outcome.message)

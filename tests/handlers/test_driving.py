@@ -237,8 +237,8 @@ def test_a_handler_that_crashes_fails_its_own_cell_alone(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_fuzz_draws_on_the_same_calls():
-    [failure] = fuzz_subclass(ForgetsTheShift, seconds=30).failures
-    assert failure.id == "fuzz.handler[handler=F.linear]"
+    [failure] = fuzz_subclass(PlainInInferenceMode, seconds=12).failures
+    assert failure.id == "fuzz.handler[handler=Tensor.flip]"
     with pytest.raises(AssertionError):
         exec(failure.program, {})
 
