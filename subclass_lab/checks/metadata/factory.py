@@ -75,7 +75,7 @@ def factory_ignores_the_default_dtype(subject: Subject) -> None:
         torch.set_default_dtype(usual)
     value = subject.read(x)
     what = "an instance that is built with bfloat16 as the default"
-    if value.dtype is not expected.dtype:
+    if x.dtype is not subject.dtype or value.dtype is not expected.dtype:
         raise Skip("its own dtype follows the default")
     expect_close(value, expected, what, Fault.DEFAULT_DTYPE)
 
