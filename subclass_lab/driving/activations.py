@@ -26,7 +26,8 @@ def only_rounds_its_inputs(subject: Subject, tried: Tried) -> bool:
     if not tried.judge.rounding_error(tried.judge.dtype) or errors.norm() > MOST * due.norm():
         return False
     for position, operand in enumerate(tried.operands.values()):  # an instance may be the input
-        count = operand.before.numel()
+        # The errors that one row of the input causes are not independent of each other.
+        count = operand.before.numel() * (operand.before.squeeze().dim() > 1)
         ways = (due, torch.ones_like(due)) if min(count, len(due)) >= _ENOUGH else ()
         leans = any(abs(errors @ way) > _LEANING * errors.norm() * way.norm() for way in ways)
         slack = 1 if ways else 4
