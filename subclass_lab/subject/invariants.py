@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from subclass_lab.cell.ledger import current_ledger
@@ -58,21 +59,8 @@ def inconsistency_of(subject: Subject, instance: Any) -> Thrown | None:
     invariant = subject.invariant
     if not (invariant and isinstance(instance, subject.cls)) or instance.is_meta:
         return None
-    if _leaves_its_range(subject, instance):
-        return None
     error = error_of(invariant, instance)
     return Thrown.of(error) if error and _can_be_consistent(invariant, subject, instance) else None
-
-
-def _leaves_its_range(subject: Subject, instance: Tensor) -> bool:
-    """Integers may be indices, and a kernel that is given a wild one writes where it points."""
-    if subject.is_live or is_inexact(instance):
-        return False
-    with may_refuse(), probing():
-        value, usual = subject.read(instance).long(), subject.read(subject.make()).long()
-        low, high = min(int(usual.min()), 0), max(int(usual.max()), LARGEST_INTEGER)
-        return bool(((value < low) | (value > high)).any())
-    return True
 
 
 def _hold(subject: Subject, instance: Tensor) -> None:
@@ -88,6 +76,13 @@ def _can_be_consistent(invariant: Any, subject: Subject, instance: Tensor) -> bo
     """A negative index is no fault of the subtraction that gave it, as the factory shows."""
     with may_refuse(), probing():
         if subject.info.from_dense and not subject.is_live:
-            return error_of(invariant, subject.recipe.build(subject.read(instance))) is None
+            value = subject.read(instance)
+            if not (is_inexact(value) or value.dtype is torch.bool):
+                # Integers may be indices, and a kernel writes wherever a wild one points.
+                usual = subject.read(subject.make())
+                if (value < min(int(usual.min()), 0)).any():
+                    return False
+                value = value.clamp(max=max(int(usual.max()), LARGEST_INTEGER))
+            return error_of(invariant, subject.recipe.build(value)) is None
         return True
     return False

@@ -12,6 +12,7 @@ from lab import judged, statuses
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab.subject.building import build_subject
+from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.subject.own_methods import why_never_called
 
 
@@ -171,6 +172,18 @@ def test_validate_is_the_invariant_and_every_cell_is_held_to_it():
     report = check_subclass(KeepsItsBoundAfterAWrite, only="ops.opinfo[op=add]")
     assert "over its bound" in report.failures[0].message
     assert "its validate is taken for an invariant" in str(report)
+
+
+def test_large_integers_are_held_to_it_and_never_reach_the_factory():
+    def make(dense):
+        given.extend(dense.flatten().tolist())
+        return KeepsItsBoundAfterAWrite(dense)
+
+    given = []
+    subject = build_subject(SubclassInfo("ids", from_dense=make, dtypes=[torch.int64]), "cpu", 0)
+    assert inconsistency_of(subject, subject.make().add_(100))
+    assert not inconsistency_of(subject, subject.make().sub_(100))
+    assert 0 <= min(given) < max(given) <= 8
 
 
 def test_an_invariant_that_a_new_instance_breaks_is_an_error():
