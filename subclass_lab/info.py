@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from subclass_lab.results import Kind
 from subclass_lab.vocabulary.areas import problem_with_ranks
 from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, are_too_many
+from subclass_lab.vocabulary.symbols import NAME_OF_SYMBOL
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 __all__ = ["SubclassInfo"]
 
 _AUTOGRAD = ("leaf", "frozen", "none")
-_SYMBOLS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul", "**": "pow", "==": "eq"}
 
 
 class _NamedUses(dict[str, Callable[[Any], Any]]):
@@ -141,7 +141,7 @@ class SubclassInfo:
         self._freeze("ignore", _is_text, 'a list of state paths, such as ["_spec.mesh"]')
         self._freeze("redefines", _is_text, 'a list of operators, such as ["add", "mul"]')
         object.__setattr__(
-            self, "redefines", tuple(_SYMBOLS.get(n, n.strip("_")) for n in self.redefines)
+            self, "redefines", tuple(NAME_OF_SYMBOL.get(n, n.strip("_")) for n in self.redefines)
         )
         self._freeze_options()
         if self.from_dense:

@@ -12,7 +12,6 @@ from subclass_lab.cell.signals import (
     Skip,
     Violation,
     gathered,
-    may_refuse,
     pass_over,
     record,
 )
@@ -95,8 +94,10 @@ def _with_their_laws(subject: Subject, method: OwnMethod, feeds_back: bool) -> I
         raise Raised.of(found.error[1], found.error[0].code) if found.error else Inconclusive("")
     for call in working[:_HELD_TO_THE_LAWS]:
         applying: list[Law] = []
-        with may_refuse():
+        try:
             applying += laws.laws_for(subject, call)
+        except (Exception, Raised, Skip) as error:
+            record(f"{call.code}: its further rules", Skip(f"a further call: {error!s:.80}"))
         yield from (call._replace(law=law) for law in applying)
 
 

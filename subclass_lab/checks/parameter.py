@@ -21,7 +21,7 @@ from subclass_lab.cell.signals import (
     refusable,
 )
 from subclass_lab.oracle import round_trips
-from subclass_lab.oracle.programs import Twins, lines, supported_results
+from subclass_lab.oracle.programs import Twins, error_in, lines, supported_results
 from subclass_lab.oracle.state import expect_derived, unchanged
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS, tolerance
 from subclass_lab.oracle.twins import difference, expect_agreement, twin_of
@@ -134,6 +134,36 @@ def does_not_spread(subject: Subject) -> None:
     for program, variables, _, result in supported_results(subject, _DERIVED, maker(subject, True)):
         is_spread = result is not variables["x"] and isinstance(result, nn.Parameter)
         expect(not is_spread, f"`{program}` is a Parameter")
+
+
+_WITHOUT_A_GRADIENT = lines("""
+    x.view_as(x)
+    x.view(x.shape)
+    x.reshape(x.shape)
+    x.expand_as(x)
+    x.t()
+    x[:]
+    x.contiguous()
+    x.clone()
+    x.to(x.device)
+""")
+
+
+@check(level="optional")
+def requiring_grad_breaks_nothing(subject: Subject) -> None:
+    """A view or a copy that works also works once the instance requires grad.
+
+    Why: ``nn.Parameter(x)`` requires grad by default, also for a weight that is never trained.
+    Fix: build each result without ``requires_grad``, and let autograd set it.
+    """
+    if not (subject.make().is_floating_point() and subject.autograd != "none"):
+        raise Skip("it takes no part in autograd")
+    for program, _, _, _ in supported_results(subject, _WITHOUT_A_GRADIENT):
+        with refusable():
+            x = subject.parameter(subject.make(), True)
+        error = error_in(program, {"x": x})
+        is_torchs = error and not (error.is_stated or error.is_declined)
+        expect_none(is_torchs and error, f"`{program}` raises once x requires grad")
 
 
 @check(params=(Param.of("as_param", False, True),), level="advisory")

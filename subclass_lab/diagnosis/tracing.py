@@ -19,6 +19,7 @@ from subclass_lab.vocabulary.causes import PROTOCOLS, Cause, Fault
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import FaultyCall, Frame, Outcome, Stack
 from subclass_lab.vocabulary.profiles import BREAKS_GRAPHS, CALLS_DIRECTLY
+from subclass_lab.vocabulary.symbols import SYMBOLS
 
 # Runs the cell inside these contexts, up to the problem of that number, and calls back at each.
 Attempt = Callable[..., Outcome]
@@ -27,7 +28,6 @@ Attempt = Callable[..., Outcome]
 _OBSCURE = ["torch.atan(x)", "torch.hypot(x, y)", "torch.nextafter(p, x)", "x.aminmax(dim=0)"]
 _OBSCURE += ["x.signbit()", "x.nansum()", "x.cummin(0)", "x.unfold(0, 1, 1)", "p.hypot_(x)"]
 _OBSCURE_WRITES = ["x.atan_()", "torch.atan(p, out=x)", "torch._foreach_atan_([x])"]
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"}
 _MOST_OVERRIDES_TRIED = 4
 
 
@@ -225,7 +225,7 @@ def _redefined(subject: Subject) -> set[str]:
     for family in set(map(overrides.family_of, overrides.arithmetic(subject.cls))):
         for other in ("y", "p", "y.mT"):
             with may_refuse():
-                variables = operands(subject, program := f"x {_SYMBOLS[family]} {other}")
+                variables = operands(subject, program := f"x {SYMBOLS[family]} {other}")
                 got = subject.read_all(run(program, variables))
                 plain = {name: subject.read(x) for name, x in operands(subject, program).items()}
                 is_alike = not error_in(program, plain) and not difference(

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import io
 import pkgutil
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from subclass_lab._torch import dispatch, schemas, shell
 from subclass_lab._torch.randomness import seed_torch
+from subclass_lab.cell.folder import in_an_empty_folder
 from subclass_lab.cell.paths import Arc, add_to_coverage, noting_arcs
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.cell.thrown import after_its_twin, summarize
@@ -26,7 +25,7 @@ from subclass_lab.oracle.tolerance import Computation
 from subclass_lab.oracle.twins import Comparable, Flaw, Operand, Repeat, Source, twin_of
 from subclass_lab.subject import overrides
 from subclass_lab.subject.inference import LOSSY_LIMIT, relative_error
-from subclass_lab.subject.instances import Recipe, Subject
+from subclass_lab.subject.instances import Recipe, Subject, default_dtype
 from subclass_lab.subject.specimen import VARIANT_SEED
 from subclass_lab.subject.traits import trait
 from subclass_lab.vocabulary.driven import DrivenCall, Member
@@ -44,16 +43,6 @@ def values(
         dense = (dense.movedim(dim, -1) * factors).movedim(-1, dim).contiguous()
     is_whole = not (dtype.is_floating_point or dtype.is_complex)
     return ((3 * dense).abs().floor() % 9 if is_whole else dense).to(dtype)
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 _OFF_CENTRE = 0.25  # of an instance's values, so that a lost zero point shows
@@ -86,23 +75,21 @@ class Tried(NamedTuple):
     stop: Exception | Skip | None = None
 
 
-@contextlib.contextmanager
-def in_an_empty_folder() -> Iterator[None]:
-    """For a method of the class's own, which may write files and print."""
-    with (
-        tempfile.TemporaryDirectory(prefix="lab-") as folder,
-        contextlib.chdir(folder),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        yield
-
-
 def is_its_own(step: str) -> bool:
     """Whether it calls the class's own method or its library's function, and so has no twin."""
     method = re.match(r"\{x}\.(\w+)", step)
     return step.startswith(("type(", "resolve_name(")) or bool(
         method and not hasattr(Tensor, method[1])
     )
+
+
+def as_a_step(call: DrivenCall, result: Any, position: int) -> tuple[Member, Any]:
+    """The result as a member of the pool. Of several results, the one at that position."""
+    written = {name: "{x}" if isinstance(one, Member) else one for name, one in call.operands}
+    step, first = call.template.format(**written), call.members[0]
+    if isinstance(result, tuple | list) and result:
+        step, result = f"{step}[{position}]", result[position]
+    return first._replace(steps=(*first.steps, step)), result
 
 
 def evaluated(code: str, **variables: Any) -> Any:

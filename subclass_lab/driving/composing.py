@@ -9,6 +9,7 @@ from subclass_lab.driving import choices, products
 from subclass_lab.driving.choices import Choices, Scene, Shape
 from subclass_lab.oracle.operators import traits_by_name
 from subclass_lab.vocabulary.driven import DrivenCall, Member
+from subclass_lab.vocabulary.symbols import SYMBOLS
 
 Picks = Mapping[str, str]  # a label for each slot. The usual one stands in for what is missing.
 Slots = dict[str, list[str]]
@@ -16,9 +17,6 @@ Slots = dict[str, list[str]]
 CONFIGURATION, FORM = "configuration", "form"
 _LEFT_OUT, _INSTANCE = "left out", "instance"
 _POSITIONS, _MASKS = ("index", "indices"), ("mask", "condition")
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@", "pow": "**"}
-_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "mod": "%"}
-_OPERATORS |= {"floordiv": "//", "and": "&", "or": "|", "xor": "^"}
 _INDEXED = (16, 12)  # by an instance, whose whole numbers are small
 
 
@@ -265,8 +263,8 @@ def _spelled(signature: Signature, values: dict[Argument, str], by_keyword: bool
 
 def spelled_as_an_operator(name: str, first: str, rest: Sequence[str]) -> str | None:
     bare = name[2:-2] if name.startswith("__") and len(rest) == 1 else ""
-    if bare in _OPERATORS:
-        return f"{first} {_OPERATORS[bare]} {rest[0]}"
-    if symbol := _OPERATORS.get(bare[1:]):
+    if bare in SYMBOLS:
+        return f"{first} {SYMBOLS[bare]} {rest[0]}"
+    if symbol := SYMBOLS.get(bare[1:]):
         return f"{rest[0]} {symbol} {first}" if bare[0] == "r" else f"{first} {symbol}= {rest[0]}"
     return None

@@ -57,9 +57,7 @@ def _inconsistency(tried: Tried) -> Mistake | None:
                 f"{'its result' if code.startswith('got') else code} is then inconsistent: {thrown}"
             )
             cause = Cause(Fault.INCONSISTENT, tried.call.handler)
-            return Mistake(
-                Mismatch(Aspect.VALUE, text), None, cause, f"assert invariant({code}) is not False"
-            )
+            return Mistake(Mismatch(Aspect.VALUE, text), None, cause, f"assert invariant({code})")
     return None
 
 
@@ -109,7 +107,7 @@ def _lost_option(subject: Subject, tried: Tried) -> Mistake | None:
     usual_before, usual = settings_of(subject, operands[0]), perform(default, operands)
     for place, got, due in _pairs(tried.got, usual):
         after, usual_after = settings_of(subject, got), settings_of(subject, due)
-        for path in before.keys() & after.keys() & usual_before.keys() & usual_after.keys():
+        for path in sorted(before.keys() & after.keys() & usual_before.keys() & usual_after.keys()):
             if before[path] != after[path] == usual_after[path] == usual_before[path]:
                 text = f"x{path} is {_shown(before[path])}, and in the result {_shown(after[path])}"
                 assertion = _is_kept(f"got{place}{path}", before[path])

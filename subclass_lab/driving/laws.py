@@ -19,13 +19,14 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab.cell.signals import may_refuse
+from subclass_lab.cell.folder import in_an_empty_folder
+from subclass_lab.cell.signals import Skip, may_refuse, record
 from subclass_lab.driving.attempts import NAMES, instance_of, operands_of, perform
 from subclass_lab.oracle.own_results import assert_alike, parts_of_a_result
 from subclass_lab.oracle.state import is_a_faithful_copy, lost_metadata
 from subclass_lab.subject.inference import READER_NAMES, identical
 from subclass_lab.subject.instances import Subject
-from subclass_lab.subject.invariants import inconsistency_of
+from subclass_lab.subject.invariants import inconsistency_of, is_met
 from subclass_lab.subject.traits import trait
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
@@ -56,8 +57,8 @@ _DEPENDS_SMOOTHLY = """
 HELPERS = {"copy": copy, "pickle": pickle, "flattened_and_rebuilt": flattened_and_rebuilt}
 
 
-def obey(subject: Subject, call: DrivenCall, law: Law) -> dict[str, Any]:
-    """Raises if it is broken. Returns its variables."""
+def obey(subject: Subject, call: DrivenCall, law: Law) -> None:
+    """Raises if it is broken."""
     judge = subject.configured(call.configuration)
     variables = NAMES | HELPERS
     variables["operands"] = functools.partial(operands_of, subject, call)
@@ -66,11 +67,11 @@ def obey(subject: Subject, call: DrivenCall, law: Law) -> dict[str, Any]:
     )
     variables["call"] = lambda *operands: perform(call, list(operands), subject)
     variables["seen"] = functools.partial(parts_of_a_result, read=judge.read)
-    variables["assert_alike"], variables["invariant"] = assert_alike, subject.invariant
+    variables["assert_alike"] = assert_alike
+    variables["invariant"] = lambda x: subject.invariant and is_met(subject.invariant(x), x)
     # Or a sparse result with a stale size would be written out past the end of its memory.
-    with torch.sparse.check_sparse_tensor_invariants():
+    with torch.sparse.check_sparse_tensor_invariants(), in_an_empty_folder():
         exec(compile(law.body, __file__, "exec"), variables)
-    return variables
 
 
 def _law(claim: str, body: str, cause: Cause | None = None, may_refuse: bool = False) -> Law:
@@ -97,7 +98,7 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
     has_numbers = re.search(r"[(, ]-?\d", call.code)
     for code, instance in () if has_numbers else (("got", result), ("x", operands[0])):
         if inconsistency_of(subject.configured(call.configuration), instance):
-            body = f"{_CALLING}assert invariant({code}) is not False"
+            body = f"{_CALLING}assert invariant({code})"
             yield _law("must leave a consistent instance", body, Cause(Fault.INCONSISTENT, name))
     if not is_a_command:
         yield _law(
@@ -106,18 +107,27 @@ def laws_for(subject: Subject, call: DrivenCall) -> Iterator[Law]:
             "assert_alike(seen(given), before, 0)",
         )
     if is_random:
+        _leave_out(call, "every other rule", "it draws from Python's or NumPy's generator")
         return
     if not is_a_command:
         yield from _of_its_result(subject, call, operands, result)
         yield from _when_it_is_set(subject, call, result)
     seeing = "seen([call(x, *rest), x])" if is_a_command else "seen(call(x, *rest))"
     usual = f"x, *rest = operands()\nexpected = {seeing}\n"
-    if holds(subject, call, f"{usual}x, *rest = operands()\nassert_alike({seeing}, expected)"):
-        yield from _in_every_mode(subject, usual, seeing)
-        if not is_a_command and holds(subject, call, f"{usual}assert_alike({seeing}, expected)"):
-            yield from _on_copies(subject, call, usual)
-            yield from _after_a_write(subject, call)
-            yield from _row_by_row(subject, call, operands, result)
+    if not holds(subject, call, f"{usual}x, *rest = operands()\nassert_alike({seeing}, expected)"):
+        _leave_out(call, "modes, copies, writes and rows", "equal instances give other results")
+        return
+    yield from _in_every_mode(subject, usual, seeing)
+    if is_a_command or not holds(subject, call, f"{usual}assert_alike({seeing}, expected)"):
+        _leave_out(call, "copies, writes and rows", "it changes the instance, or its next result")
+        return
+    yield from _on_copies(subject, call, usual)
+    yield from _after_a_write(subject, call)
+    yield from _row_by_row(subject, call, operands, result)
+
+
+def _leave_out(call: DrivenCall, rules: str, why: str) -> None:
+    record(f"{call.code}: {rules}", Skip(why))
 
 
 def _other_generators() -> bytes:
@@ -174,6 +184,8 @@ def _after_a_write(subject: Subject, call: DrivenCall) -> Iterator[Law]:
         yield _law(
             "must see a write, also if it was called before", cold + warm, Cause(Fault.STALE)
         )
+    else:
+        _leave_out(call, "seeing a write", "it raises after `copy_`, or the class takes none")
 
 
 def _when_it_is_set(subject: Subject, call: DrivenCall, result: Any) -> Iterator[Law]:

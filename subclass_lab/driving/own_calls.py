@@ -8,7 +8,7 @@ import torch
 
 from subclass_lab.cell.paths import Arc, add_to_coverage, noting_arcs
 from subclass_lab.cell.signals import Skip, may_refuse
-from subclass_lab.driving.attempts import instance_of, operands_of, perform
+from subclass_lab.driving.attempts import as_a_step, instance_of, operands_of, perform
 from subclass_lab.driving.choices import Scene
 from subclass_lab.driving.composing import Form
 from subclass_lab.driving.supplying import Supplier, Value
@@ -104,9 +104,6 @@ class OwnCalls:
 def steps_to_results(calls: OwnCalls) -> Iterator[tuple[Member, Any]]:
     """The instances that its calls give, for the pool. None is built from parts that we guess."""
     for call, result in calls.working.values():
-        written = {n: "{x}" if isinstance(one, Member) else one for n, one in call.operands}
-        step = call.template.format(**written)
-        if isinstance(result, tuple | list) and result:
-            step, result = f"{step}[0]", result[0]
-        if isinstance(result, calls.subject.cls) and len(call.operands) == 1:
-            yield call.members[0]._replace(steps=(*call.members[0].steps, step)), result
+        member, instance = as_a_step(call, result, 0)
+        if isinstance(instance, calls.subject.cls) and len(call.operands) == 1:
+            yield member, instance

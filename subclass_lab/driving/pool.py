@@ -15,7 +15,7 @@ from subclass_lab import snapshot
 from subclass_lab._torch import schemas, shell
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.driving import products
-from subclass_lab.driving.attempts import Tried, attempt, instance_of, is_its_own
+from subclass_lab.driving.attempts import Tried, as_a_step, attempt, instance_of, is_its_own
 from subclass_lab.driving.batches import batching_steps
 from subclass_lab.driving.composing import Form
 from subclass_lab.driving.own_calls import OwnCalls, steps_to_results
@@ -27,7 +27,7 @@ from subclass_lab.subject.configurations import covering
 from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.invariants import inconsistency_of
-from subclass_lab.subject.own_methods import own_methods, why_never_called
+from subclass_lab.subject.own_methods import IGNORED, own_methods, why_never_called
 from subclass_lab.subject.traits import (
     is_keyed,
     stands_for_another_tensor,
@@ -52,6 +52,8 @@ _QUESTIONS = {"size", "dim", "numel", "len", "is_same_size", "is_pinned", "is_fl
 
 def why_not_driven(subject: Subject, name: str) -> str | None:
     traits = traits_by_name(name)
+    if name.startswith("Tensor.") and subject.ignores(name.removeprefix("Tensor.")):
+        return IGNORED
     if name.startswith(("torch.ops.c10d", "torch.ops._c10d", "torch.distributed")):
         return "it is a collective, which the distributed area checks"
     if not traits.computes and traits.family not in _QUESTIONS:
@@ -223,12 +225,9 @@ class _Pool:
             or len(set(call.members)) > 1
         ):
             return
-        written = {name: "{x}" if isinstance(one, Member) else one for name, one in call.operands}
-        step, result = call.template.format(**written), tried.got
-        if isinstance(result, tuple | list) and result:
-            step, result = f"{step}[-1]", result[-1]
+        member, result = as_a_step(call, tried.got, -1)
         if isinstance(result, self._subject.cls) and result.numel() and 0 < result.dim() <= 5:
-            yield call.members[0]._replace(steps=(*call.members[0].steps, step)), result
+            yield member, result
 
 
 def _shapes_for(names: list[str]) -> list[tuple[int, ...]]:

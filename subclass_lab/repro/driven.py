@@ -1,13 +1,13 @@
 """The script of a call that the ``handlers`` area has made up."""
 
 import ast
-import inspect
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
+from subclass_lab.cell.folder import in_an_empty_folder
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.cell.thrown import stack_of
 from subclass_lab.driving import attempts, custom_operators, laws
@@ -17,10 +17,10 @@ from subclass_lab.oracle import own_results, twins
 from subclass_lab.repro import endings, layout
 from subclass_lab.repro.interpreter import Interpreter
 from subclass_lab.repro.recording import Recording
-from subclass_lab.repro.sources import new_namespace
+from subclass_lab.repro.sources import new_namespace, without_annotations
 from subclass_lab.repro.subject_code import Origin, SubjectCode
 from subclass_lab.subject import inference
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, default_dtype
 from subclass_lab.subject.transports import flattened_and_rebuilt
 from subclass_lab.vocabulary.causes import Aspect
 from subclass_lab.vocabulary.driven import DrivenCall, Law, Member
@@ -39,7 +39,7 @@ _DEFINITIONS = {
     "TorchDispatchMode": "from torch.utils._python_dispatch import TorchDispatchMode",
 }
 _SEEN_OF_TENSORS = "def seen(result):\n return [read(x).to_dense() for x in tree_leaves(result)]"
-_HELPERS: tuple[Any, ...] = attempts.values, attempts.default_dtype, custom_operators.CustomCalls
+_HELPERS: tuple[Any, ...] = attempts.values, default_dtype, custom_operators.CustomCalls
 _HELPERS += own_results.parts_of_a_result, own_results.assert_alike, flattened_and_rebuilt
 
 
@@ -51,7 +51,8 @@ def script_for(subject: Subject, origin: Origin, call: DrivenCall) -> str | None
     else:
         text = script.of_its_custom_operator() if call.operator else script.of_its_result()
     try:
-        exec(compile(text, "<script>", "exec"), new_namespace() | origin.given)
+        with in_an_empty_folder():
+            exec(compile(text, "<script>", "exec"), new_namespace() | origin.given)
     except SystemExit:
         return None
     except Exception as error:
@@ -75,7 +76,7 @@ class _CallScript:
         for name, code in _DEFINITIONS.items():
             recording.define(name, code)
         for helper in _HELPERS:
-            recording.define(helper.__name__, _without_annotations(inspect.getsource(helper)))
+            recording.define(helper.__name__, without_annotations(helper))
         self._code = SubjectCode(recording, subject, origin, exact=True)
         self._lines = [step.code for step in recording.script.steps]
         made = [line for name, one in call.operands for line in self._operand(name, one)]
@@ -212,13 +213,3 @@ class _CallScript:
 
 def _inside(context: str, lines: list[str]) -> list[str]:
     return [f"with {context}:", *(f"    {line}" for line in lines)] if context else lines
-
-
-def _without_annotations(source: str) -> str:
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-    return ast.unparse(tree)

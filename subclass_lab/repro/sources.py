@@ -131,3 +131,14 @@ def new_namespace() -> dict[str, Any]:
     module = ModuleType(f"_lab_script_{number}")
     sys.modules[module.__name__] = module
     return vars(module)
+
+
+def without_annotations(helper: Any) -> str:
+    """The source of a function or class that needs nothing of the lab."""
+    tree = ast.parse(inspect.getsource(helper))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return ast.unparse(tree)

@@ -13,10 +13,10 @@ from subclass_lab._torch import dispatch, opinfo, shell, simulated
 from subclass_lab.cell.signals import Violation
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
-from subclass_lab.repro.sources import Value, home_of, is_copied_class
+from subclass_lab.repro.sources import Value, home_of, is_copied_class, without_annotations
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
-from subclass_lab.subject.invariants import VALIDATE
+from subclass_lab.subject.invariants import VALIDATE, is_met
 
 _SHORT_LITERAL = 32
 _RANDOM_VALUES = """
@@ -66,7 +66,8 @@ class SubjectCode:
         if subject.invariant:
             is_declared = subject.info.invariant
             asked = f"{self.field('invariant')}(x)" if is_declared else f"x.{VALIDATE}()"
-            recording.define("invariant", f"def invariant(x):\n    return {asked}")
+            recording.define("is_met", without_annotations(is_met))
+            recording.define("invariant", f"def invariant(x):\n    return is_met({asked}, x)")
         if simulated.is_registered():
             recording.define("simulated_device", "from subclass_lab import simulated_device")
             recording.add("simulated_device()", role="action")
@@ -138,9 +139,7 @@ class SubjectCode:
         try:
             return self._recording.run(f"read({code})", lambda: subject.read(held))
         except Violation as error:  # of its invariant
-            ending = self._recording.ending(
-                error.evidence, f"assert invariant({code}) is not False"
-            )
+            ending = self._recording.ending(error.evidence, f"assert invariant({code})")
             self._recording.endings.append(ending)
             raise
 

@@ -15,11 +15,10 @@ from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
 from subclass_lab.runner.selection import Selection, is_chosen, names_in_ids
 from subclass_lab.vocabulary.cells import Cell
-from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
+from subclass_lab.vocabulary.outcomes import RUNS_THE_TWINS, Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Profile
 
 _TRACING_IS_SLOWER = 10  # times; a trace runs the cell several times, line by line
-_RUNS_THE_TWINS = "on_twins"
 
 
 class CellJob(NamedTuple):
@@ -89,7 +88,7 @@ class CellRunner:
 
     def _run(self, cell: Cell) -> Outcome:
         outcome = self.executor.run(cell)
-        is_on_twins = any(frame.function == _RUNS_THE_TWINS for frame in outcome.stack)
+        is_on_twins = any(frame.function == RUNS_THE_TWINS for frame in outcome.stack)
         if outcome.has_stopped and is_on_twins and cell.conduct.makes_up_calls:
             return inconclusive(f"with plain tensors alone, a call {outcome.message}")
         self.target.lines.update((file, line) for file, _, _, line in outcome.arcs)

@@ -47,6 +47,16 @@ def probing() -> Iterator[None]:
             yield
 
 
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 class Recipe(NamedTuple):
     """A factory, and an input that it accepts. Equal recipes build equal instances."""
 
@@ -150,6 +160,9 @@ class Subject:
     @property
     def info(self) -> SubclassInfo:
         return self.recipe.info
+
+    def ignores(self, method: str) -> bool:
+        return method in (path.removeprefix(".") for path in self.info.ignore)
 
     @property
     def device(self) -> torch.device:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subclass_lab.cell.folder import in_an_empty_folder
 from subclass_lab.cell.ledger import current_ledger
 from subclass_lab.cell.signals import Violation, gathered, may_refuse
 from subclass_lab.cell.thrown import Thrown, described
@@ -24,8 +25,7 @@ def give_an_invariant(subject: Subject) -> None:
     """From then on, each instance that a cell reads is held to it."""
     info, method = subject.info, inspect.getattr_static(subject.cls, VALIDATE, None)
     is_usable = inspect.isfunction(method) and takes_one_argument(method)
-    is_ignored = VALIDATE in (path.removeprefix(".") for path in info.ignore)
-    invariant = info.invariant or (method if is_usable and not is_ignored else None)
+    invariant = info.invariant or (method if is_usable and not subject.ignores(VALIDATE) else None)
     if invariant is None:
         return
     for configured in subject.configurations:
@@ -43,13 +43,19 @@ def give_an_invariant(subject: Subject) -> None:
         configured.on_reading = functools.partial(_hold, configured)
 
 
+def is_met(verdict: Any, instance: Any) -> bool:
+    """Only a truth value can say no: an invariant may also return None, or the instance."""
+    is_of_bools = str(getattr(verdict, "dtype", "")).endswith("bool") and verdict is not instance
+    return bool(verdict.all()) if is_of_bools else verdict is not False
+
+
 def error_of(invariant: Callable[[Any], object], instance: Tensor) -> Exception | None:
     """On a copy, since it may fill a cache."""
-    with probing():
+    with probing(), in_an_empty_folder():
         with may_refuse():
             instance = replica(instance)
         try:
-            is_false = invariant(instance) is False
+            is_false = not is_met(invariant(instance), instance)
         except Exception as error:
             return error
     return AssertionError("its invariant is False") if is_false else None

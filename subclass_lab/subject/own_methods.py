@@ -22,7 +22,7 @@ _PLACE = re.compile(
     r"|(?<![a-z])(f|fp|io|binaryio|textio|repo)(?![a-z])|ur[il]s?(?![a-z])|(?<![a-z])ur[il]"
 )
 _OF_PROTOCOLS = ("fsdp_",)
-_ON_WHAT_IT_STANDS_FOR = ("matmul", "sparse_resize_")
+IGNORED = "it is named in `ignore`, so it is never called"
 
 
 class OwnMethod(NamedTuple):
@@ -58,15 +58,12 @@ def _is_its_own(subject: Subject, name: str) -> bool:
         return True
     if name.startswith(("_", *_OF_PROTOCOLS)):
         return False
-    if name in READER_NAMES or not hasattr(Tensor, name):
-        return True
-    is_sparse = name.startswith("to_sparse") or name in _ON_WHAT_IT_STANDS_FOR
-    return is_sparse and stands_for_another_tensor(subject)
+    return name in READER_NAMES or not hasattr(Tensor, name) or stands_for_another_tensor(subject)
 
 
 def why_never_called(subject: Subject, name: str, function: Any) -> str | None:
-    if name in (path.removeprefix(".") for path in subject.info.ignore):
-        return "it is named in `ignore`, so it is never called"
+    if subject.ignores(name):
+        return IGNORED
     for parameter in inspect.signature(function).parameters.values() if function else ():
         annotation = "" if parameter.annotation is parameter.empty else parameter.annotation
         if _PLACE.search(f"{parameter.name} {annotation}".lower()):

@@ -85,6 +85,8 @@ AFTER_THE_FIRST_RELEASE = (
     "metadata.constructor-*",
     "metadata.differing-*",
     "metadata.factory-uses-its-bits",
+    "metadata.factory-ignores-the-default-dtype",
+    "parameter.requiring-grad-breaks-nothing",
     "aliasing.declared-rows-are-independent",
     "metadata.rows-keep-their-entries",
     "metadata.*-stay-instances",

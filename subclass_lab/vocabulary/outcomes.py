@@ -7,6 +7,8 @@ from subclass_lab.vocabulary.driven import DrivenCall
 from subclass_lab.vocabulary.profiles import Arcs
 
 STOPS = ("crash", "timeout")
+# Its name in a stack is all that a crash leaves to tell the plain call from the class's.
+RUNS_THE_TWINS = "on_twins"
 
 
 class Frame(NamedTuple):

@@ -27,6 +27,13 @@ class CopiesItsWholeDict(Measured):
         vars(self).update(vars(source), wrapped=self.wrapped)
 
 
+@caught_by("requiring-grad-breaks-nothing")
+class ViewsRequireGradAtOnce(Measured):
+    def inherit(self, source, func):
+        super().inherit(source, func)
+        self.requires_grad = source.requires_grad and func.is_view and "detach" not in str(func)
+
+
 @caught_by("prints")
 class PrintsItself(Measured):
     def __repr__(self):

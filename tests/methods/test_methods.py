@@ -4,6 +4,7 @@ import os
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,9 +12,12 @@ from broken.methods import Bounded, KeepsItsBoundAfterAWrite, Points
 from lab import judged, statuses
 from sound import Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
+from subclass_lab.oracle.calls import on_twins
+from subclass_lab.results import LabError
 from subclass_lab.subject.building import build_subject
 from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.subject.own_methods import why_never_called
+from subclass_lab.vocabulary.outcomes import RUNS_THE_TWINS
 
 
 def cell(name):
@@ -189,6 +193,51 @@ def test_large_integers_are_held_to_it_and_never_reach_the_factory():
 def test_an_invariant_that_a_new_instance_breaks_is_an_error():
     info = SubclassInfo("never", from_dense=Measured, invariant=lambda x: x.unit == "m")
     assert "invariant of never fails on a new instance" in error_for(info)
+
+
+@pytest.mark.parametrize("no", [torch.tensor(False), np.False_, torch.tensor([True, False])])
+def test_an_invariant_may_say_no_with_a_tensor_or_an_array(no):
+    info = SubclassInfo("never", from_dense=Measured, invariant=lambda x: no)
+    with pytest.raises(LabError, match="fails on a new instance"):
+        build_subject(info, "cpu", 0)
+
+
+def test_a_mask_that_its_invariant_returns_is_no_verdict():
+    info = SubclassInfo("mask", from_dense=Labelled, dtypes=[torch.bool], invariant=lambda x: x)
+    assert build_subject(info, "cpu", 0).invariant
+
+
+def test_an_invariant_runs_in_an_empty_folder():
+    seen = []
+    info = SubclassInfo("x", from_dense=Measured, invariant=lambda x: seen.append(os.listdir()))
+    build_subject(info, "cpu", 0)
+    assert seen == [[]]
+
+
+class Flips(Labelled):
+    def flip(self, *dims):
+        os._exit(1)
+
+    def shaken(self):
+        return self + random.random()
+
+
+FLIPS = SubclassInfo("flips", from_dense=Flips, ignore=["flip"])
+
+
+def test_an_ignored_override_is_not_driven():
+    [result] = judged(FLIPS, "handlers.agrees-with-plain[handler=Tensor.flip]")
+    assert (result.status, "`ignore`" in result.message) == ("skip", True)
+
+
+def test_a_passing_cell_names_the_rules_that_it_left_out():
+    result = result_for(FLIPS, "shaken")
+    assert result.status == "pass"
+    assert any("generator" in line.reason for line in result.untested)
+
+
+def test_a_crash_among_plain_tensors_is_told_by_the_right_frame():
+    assert on_twins.__name__ == RUNS_THE_TWINS
 
 
 class Composes(Labelled):

@@ -28,7 +28,7 @@ from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, default_dtype
 from subclass_lab.subject.traits import (
     is_too_large_to_list,
     lost_write_cause,
@@ -186,13 +186,8 @@ def under_a_mode(subject: Subject, mode: Any) -> None:
 
 @contextlib.contextmanager
 def _other_defaults() -> Iterator[None]:
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.device("meta"):
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
+    with default_dtype(torch.float64), torch.device("meta"):
+        yield
 
 
 @check(level="optional")

@@ -3,7 +3,7 @@
 import re
 
 from subclass_lab._script_forms import InScripts
-from subclass_lab.cell.signals import Attempt, Refused, Skip, refusable, settle
+from subclass_lab.cell.signals import Attempt, Refused, Skip, refusable, settle, undoubted
 from subclass_lab.oracle.programs import Twins, error_in, operands, run
 from subclass_lab.oracle.values import expect_close
 from subclass_lab.subject import overrides
@@ -32,13 +32,12 @@ def numpy_operands(subject: Subject) -> None:
 @InScripts.LEFT_OUT
 def _working_without_numpy(subject: Subject, programs: list[str]) -> list[str]:
     """What raises with Python's own lists and numbers too is another check's finding."""
-    found = []
+    doubts = {}
     for program in programs:
         usual = re.sub(r"np\.(array|int64|float\d+)", "", program).replace("np.", "torch.")
-        found += [program] * (not error_in(usual, operands(subject, usual)))
-    if not found:
-        raise Skip("it takes none of these with Python's own lists and numbers")
-    return found
+        raises = error_in(usual, operands(subject, usual))
+        doubts[program] = Skip("it raises with Python's own lists and numbers") if raises else None
+    return undoubted(doubts)
 
 
 @check(level="optional")

@@ -16,7 +16,7 @@ from subclass_lab.subject.fidelity import (
     fidelity_of,
     usual_input,
 )
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, default_dtype
 from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param, check
 
@@ -64,15 +64,12 @@ def factory_ignores_the_default_dtype(subject: Subject) -> None:
     Fix: give each tensor that the factory makes a dtype.
     """
     subject.require_a_factory()
-    dense, usual = subject.recipe.dense(), torch.get_default_dtype()
+    dense = subject.recipe.dense()
     seed_torch(0)
     expected = subject.read(subject.wrap(dense.clone()))
-    torch.set_default_dtype(torch.bfloat16)
-    try:
+    with default_dtype(torch.bfloat16):
         seed_torch(0)
         x = subject.wrap(dense.clone())
-    finally:
-        torch.set_default_dtype(usual)
     value = subject.read(x)
     what = "an instance that is built with bfloat16 as the default"
     if x.dtype is not subject.dtype or value.dtype is not expected.dtype:

@@ -8,7 +8,7 @@ import torch
 from subclass_lab import snapshot
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch
-from subclass_lab.cell.signals import Skip, Violation, expect
+from subclass_lab.cell.signals import Skip, Violation, expect, record
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import expect_same_behaviour, lost_metadata
@@ -48,10 +48,8 @@ def _first(result: Any) -> Any:
 def _kept_by(subject: Subject, state: snapshot.Snapshot, result: Any) -> list[str]:
     """The attributes that the instance has, and that the result has not lost."""
     lost = [change.path for change in lost_metadata(subject, state, result)]
-    held = snapshot.attributes(subject.make()).items()
-    names = [
-        name for name, value in held if value is not None and name in labels_of(subject, result)
-    ]
+    held, labels = snapshot.attributes(subject.make()).items(), labels_of(subject, result)
+    names = [name for name, value in held if value is not None and name in labels]
     return [name for name in names if f".{name}" not in lost and getattr(result, name) is not None]
 
 
@@ -111,8 +109,10 @@ def modes_keep_the_same(subject: Subject, mode: Any) -> None:
                 try:
                     other = _first(run(program, {"x": x}))
                 except Exception:  # autograd.runs-in-every-mode reports that
+                    record(program, Skip(f"it raises under {mode.__name__}"))
                     continue
             compared += 1
+            record(program, None)
             _expect_as_much(subject, kept, other, f"`{program}`", f"under {mode.__name__} it")
     if not compared:
         raise Skip("none of these operations gives an instance")
