@@ -72,13 +72,17 @@ class Run:
         stale = {t: _with_expected_failures(t, plan, catalogue) for t in plan.targets}
         if self.repro_dir and not scheduler.is_cancelled:
             scheduler.on_progress = bool
+            for target in plan.targets:
+                target.red_cells = self._red_cells(target, plan)
             jobs = {t: ScriptJob.for_findings(t) for t in plan.targets}
             scheduler.run(jobs, self.workers)
         report = self._report(plan, not scheduler.is_cancelled)
+        standings = {target.name: target.standing for target in plan.targets if target.profile}
         report = dataclasses.replace(
             report,
+            roles={name: list(standing.roles) for name, standing in standings.items()},
             stale={target.name: globs for target, globs in stale.items() if globs},
-            readiness=readiness_of(report.results, plan.every_id),
+            readiness=readiness_of(report.results, plan.every_id, standings, self._required),
             required=self._required,
             configurations={
                 target.name: [label.whole for label in target.profile.configurations]
@@ -109,6 +113,11 @@ class Run:
         report = self._report(plan, not scheduler.is_cancelled)
         searches = {t.name: job.tally._asdict() for t, job in jobs.items() if t.profile}
         return dataclasses.replace(report, searches=searches)
+
+    def _red_cells(self, target: Target, plan: Plan) -> set[str]:
+        results, standing = [*target.results.values()], {target.name: target.standing}
+        tables = readiness_of(results, plan.every_id, standing, self._required).values()
+        return {state["cell"] for table in tables for state in table.values() if "cell" in state}
 
     def _with_coverage(self, report: Report, plan: Plan) -> Report:
         measured, errors = {}, []

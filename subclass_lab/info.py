@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from subclass_lab.results import Kind
 from subclass_lab.vocabulary.areas import problem_with_ranks
 from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, are_too_many
+from subclass_lab.vocabulary.roles import ROLES
 from subclass_lab.vocabulary.symbols import NAME_OF_SYMBOL
 
 if TYPE_CHECKING:
@@ -42,9 +43,34 @@ class _OnRandomValues:
         return self.from_dense((dense.abs() * 4 if is_whole else dense).to(self.dtype))
 
 
+def weight_after(convert: Callable[..., Any], dense: Any, **options: Any) -> Any:
+    """The instance that converting one linear layer with this weight gives."""
+    import torch
+
+    layer = torch.nn.Linear(dense.shape[-1], len(dense), bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(dense.detach().clone())
+    model = torch.nn.Sequential(layer)
+    returned = convert(model, **options)
+    for module in (returned if isinstance(returned, torch.nn.Module) else model).modules():
+        for held in (*module.parameters(False), *module.buffers(False), *vars(module).values()):
+            is_plain = type(held) in (torch.Tensor, torch.nn.Parameter)
+            if isinstance(held, torch.Tensor) and not is_plain:
+                vars(held).pop("_is_param", None)
+                return held
+    raise ValueError("it leaves no subclass of torch.Tensor in the model")
+
+
+@dataclass(frozen=True)
+class _ByConverting:
+    __wrapped__: Callable[..., Any]  # under this name, it lends its signature
+
+    def __call__(self, dense: torch.Tensor, **options: Any) -> torch.Tensor:
+        return weight_after(self.__wrapped__, dense, **options)
+
+
 @dataclass(frozen=True, eq=False)
 class SubclassInfo:
-    """What the lab must know about a subclass. Give exactly one of the two factories.
+    """What the lab must know about a subclass. Give one of create_fn, from_dense and convert.
 
     Attributes:
         name: the subject's name in reports.
@@ -77,6 +103,13 @@ class SubclassInfo:
             the lab varies what it can read from the factory's signature.
         invariant: raises for an inconsistent instance. By default, the class's ``validate``.
         redefines: the operators, such as ``"add"``, that it gives another meaning on purpose.
+        convert: takes a model of linear layers, and changes it in place or returns another. The
+            workflows then run on the converted modules.
+        quantization_config: gives what transformers needs to load a model with this class.
+        save: ``save(model, path)`` writes a safetensors file in the library's own way.
+        load: ``load(model, path)`` reads it into a converted model, or returns another.
+        role: ``"frozen weight"``, ``"trained weight"``, ``"data"``, or a list of them. By default
+            it is inferred.
     """
 
     name: str
@@ -103,18 +136,17 @@ class SubclassInfo:
     options: Mapping[str, Sequence[Any]] | None = None
     invariant: Callable[[Any], object] | None = None
     redefines: Sequence[str] = ()
+    convert: Callable[..., Any] | None = None
+    quantization_config: Callable[[], Any] | None = None
+    save: Callable[[Any, str], object] | None = None
+    load: Callable[[Any, str], object] | None = None
+    role: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self._require("name", isinstance(self.name, str), "a string")
         self._require("name", bool(self.name.strip()), "more than blanks", ValueError)
-        # dataclasses.replace hands the derived one back.
-        is_given = self.create_fn is not None and not isinstance(self.create_fn, _OnRandomValues)
-        has_both, has_none = is_given and self.from_dense, not (self.create_fn or self.from_dense)
-        if has_both or has_none:
-            raise ValueError(
-                f"SubclassInfo {self.name!r} needs exactly one of create_fn (shape to instance) "
-                "and from_dense (plain tensor to instance)"
-            )
+        self._settle_the_factory()
+        self._settle_the_workflows()
         if isinstance(self.use, Mapping):
             is_named = all(isinstance(n, str) and re.fullmatch(r"[\w-]+", n) for n in self.use)
             expected = "callable, or a dict of callables whose keys are words"
@@ -157,6 +189,35 @@ class SubclassInfo:
         )
         self._require("expected_failures", valid, expected)
         object.__setattr__(self, "expected_failures", dict(reasons))
+
+    def _settle_the_factory(self) -> None:
+        factories = {name: getattr(self, name) for name in ("create_fn", "from_dense", "convert")}
+        derived = _OnRandomValues | _ByConverting  # which dataclasses.replace hands back
+        given = [n for n, f in factories.items() if f is not None and not isinstance(f, derived)]
+        if given[1:] or all(factory is None for factory in factories.values()):
+            raise ValueError(
+                f"SubclassInfo {self.name!r} needs exactly one of create_fn (shape to instance), "
+                "from_dense (plain tensor to instance) and convert (model to converted model); "
+                f"got {' and '.join(given) or 'none'}"
+            )
+        if self.convert is not None:
+            self._require("convert", callable(self.convert), "callable")
+            object.__setattr__(self, "from_dense", _ByConverting(self.convert))
+
+    def _settle_the_workflows(self) -> None:
+        for name in ("save", "load", "quantization_config"):
+            value = getattr(self, name)
+            expected = "a function that gives the config" if "config" in name else "callable"
+            self._require(name, value is None or callable(value), expected)
+        if (self.save is None) != (self.load is None):
+            has, lacks = ("save", "load") if self.save else ("load", "save")
+            raise ValueError(f"SubclassInfo {self.name!r} has {has} without {lacks}; give both")
+        if self.role is not None:
+            is_several = isinstance(self.role, list | tuple | set | frozenset)
+            roles = list(self.role) if is_several else [self.role]
+            is_known = bool(roles) and all(role in ROLES for role in roles)
+            self._require("role", is_known, f"one of {ROLES}, or a list of them", ValueError)
+            object.__setattr__(self, "role", tuple(role for role in ROLES if role in roles))
 
     def _require(self, name: str, holds: bool, expected: str, error: Any = TypeError) -> None:
         if not holds:

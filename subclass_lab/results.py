@@ -107,12 +107,13 @@ class Report:
         complete: False if the run was interrupted.
         baseline: the path of the baseline that the results were compared with.
         searches: by subject, how many programs and steps ``fuzz`` ran.
-        readiness: by subject and workflow, its ``status`` and the operators that it ``needs``.
+        readiness: by subject and workflow, its ``status``, its ``reason`` and its ``caveats``.
         required: the workflows that must work, or the run fails.
         code_coverage: by subject, how many ``lines`` its own code has, how many ``ran``, and
             what is ``unreached``.
         min_coverage: the percentage of those lines that must run.
         configurations: by subject, those that were tried.
+        roles: by subject, what it is for.
     """
 
     environment: Mapping[str, str]
@@ -128,6 +129,7 @@ class Report:
     code_coverage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     min_coverage: float | None = None
     configurations: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    roles: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def failures(self) -> tuple[Result, ...]:
@@ -193,9 +195,12 @@ def unmet(report: Report) -> list[tuple[str, str]]:
     """Each subject that misses a required workflow or coverage, with a sentence that says so."""
     found = []
     for subject, states in report.readiness.items():
-        for name in (name for name in report.required if states[name]["status"] != "works"):
-            why = f"{readiness_text(states[name])}: {states[name]['reason']}"
-            found.append((subject, f"{subject}: {name} is required, but is {why}"))
+        for name, state in ((name, states[name]) for name in report.required):
+            start = f"{subject}: {name} is required, but"
+            if state["status"] != "works":
+                found.append((subject, f"{start} is {readiness_text(state)}: {state['reason']}"))
+            for caveat in state.get("caveats", ()) if report.strict else ():
+                found.append((subject, f"{start} has a caveat: {caveat_text(caveat)}"))
     for subject, coverage in report.code_coverage.items():
         if misses_its_coverage(report, subject):
             wanted = f"{report.min_coverage:g}% must"
@@ -234,10 +239,14 @@ def torch_failures(report: Report) -> list[str]:
 def readiness_text(state: Mapping[str, Any]) -> str:
     if state.get("inconclusive"):
         return "untried (inconclusive)"
-    if state["status"] == "works" and "reason" in state:
-        return "works (where it applies)"
+    if caveats := state.get("caveats"):
+        return f"works ({plural(len(caveats), 'caveat')})"
     needs = state["needs"] if state["status"] == "blocked" else []
     return state["status"] + f" (needs {', '.join(needs)})" * bool(needs)
+
+
+def caveat_text(caveat: Mapping[str, Any]) -> str:
+    return f"{caveat['variant']} is {caveat['status']}: {caveat['reason']}"
 
 
 def _title(finding: list[Result]) -> str:

@@ -28,6 +28,11 @@ def fresh_compiler() -> Iterator[None]:
         torch._dynamo.reset()
 
 
+@script_form_of(fresh_compiler)
+def _new_process() -> Any:
+    return contextlib.nullcontext()
+
+
 def breaks_the_graph(function: Callable[..., Any], *args: Any) -> bool:
     """Whether dynamo compiles a call in pieces."""
     import torch._dynamo

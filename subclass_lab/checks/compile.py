@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from subclass_lab import snapshot
-from subclass_lab._script_forms import script_form_of
+from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import compiler, dispatch, shell
 from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.signals import Refused, Skip, expect, expect_none, refusal
@@ -42,7 +42,8 @@ def _traceable(subject: Subject, x: Any = None) -> Any:
     return x
 
 
-def _require_compilable(subject: Subject) -> None:
+@InScripts.SETTLED
+def require_compilable(subject: Subject) -> None:
     # Torch would run the function in eager mode, and compile bits of the class's handler instead.
     is_traceable = dispatch.is_traceable_wrapper_subclass(subject.make())
     if shell.has_dispatch(subject.cls) and not is_traceable:
@@ -111,7 +112,7 @@ def _compiled(self: Any, function: Any, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def _compiling(subject: Subject, backend: str = "aot_eager") -> Iterator[_Compiler]:
-    _require_compilable(subject)
+    require_compilable(subject)
     if backend == "inductor" and not subject.thorough:
         raise Skip("inductor runs only with --thorough")
     if backend == "eager" and shell.has_dispatch(subject.cls):
@@ -253,7 +254,7 @@ def _graphs_first_and_last(
     subject: Subject, function: Function, calls: list[Any], traced: bool = False, **options: Any
 ) -> tuple[int, int]:
     """How many there are after the first call and after all. ``traced`` follows the handler too."""
-    _require_compilable(subject)
+    require_compilable(subject)
     graphs = []
 
     def count(graph: Any, inputs: Any) -> Any:
@@ -325,7 +326,7 @@ def export(subject: Subject) -> None:
     """
     functions = lambda x, p: F.linear(p, x), lambda x, p: x * p, lambda x, p: x + x
     function = _supported(subject, functions)
-    _require_compilable(subject)
+    require_compilable(subject)
     model, p = _Model(subject.make(as_param=True), function), subject.plain(variant=1)
     with compiler.fresh_compiler():
         exported = torch.export.export(model, (subject.plain(),)).module()

@@ -14,6 +14,7 @@ from subclass_lab.vocabulary.causes import (
     Fault,
 )
 from subclass_lab.vocabulary.outcomes import Frame, Outcome, inconclusive
+from subclass_lab.vocabulary.workflows import plainer_check
 
 # What a protocol method of the class's own accounts for, if one ran.
 _OF_ROUND_TRIPS = {
@@ -25,7 +26,7 @@ _OF_ROUND_TRIPS = {
 
 
 def the_check(p: Problem) -> Cause:
-    return Cause(Fault.CHECK, p.cell.check)
+    return Cause(Fault.CHECK, plainer_check(p.cell.check))
 
 
 def where_it_stopped(p: Problem) -> Cause:

@@ -12,7 +12,7 @@ from subclass_lab.vocabulary.causes import BASIC_FACTS, PROTOCOLS, Aspect, Cause
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import FaultyCall, Frame, Outcome, Stack, repeating
 from subclass_lab.vocabulary.profiles import MIRRORS_BITS, Family, Profile
-from subclass_lab.vocabulary.workflows import is_in_a_workflow, spoils_a_workflow
+from subclass_lab.vocabulary.workflows import is_in_a_workflow
 
 _REFERENCES = {
     "wrapper": "ForwardingTensor",
@@ -107,9 +107,10 @@ class Problem:
         return self.seen._replace(cause=cause, **changes)
 
     def repeats(self, fault: Fault) -> Outcome | None:
-        """Only one check reports each basic fact."""
+        """Only one check reports each basic fact, but a scenario keeps what it has seen."""
         is_elsewhere = BASIC_FACTS.get(fault, self.cell.check) != self.cell.check
-        return repeating(fault) if is_elsewhere and not self.cell.source else None
+        is_its_own = self.cell.source or self.cell.conduct.is_scenario
+        return repeating(fault) if is_elsewhere and not is_its_own else None
 
     @property
     def is_the_classes(self) -> bool:
@@ -187,6 +188,7 @@ class Problem:
         if self.cell.ranks:  # it cannot be traced, but the lines that it relies on can
             is_bare = self.sign.fault is Fault.CHECK and problem.ending == "wrong"
             is_torchs = problem.ending == "raised" and not problem.manner
+            is_torchs = is_torchs and not self.cell.conduct.is_scenario  # its module may be why
             return self.trace("faulty_call_relied_on") if is_bare or is_torchs else None
         is_about_values = not problem.path or problem.symptom.aspect is Aspect.ELEMENTS
         # An earlier operator may have put one of the tensors on the wrong device.
@@ -297,7 +299,7 @@ class Problem:
     def is_a_trap_to_mend(self) -> bool:
         """Silently wrong in a workflow, where the method to override is known and does help."""
         is_met = (
-            self.seen.ending == "wrong" and self.cell.methods and spoils_a_workflow(self.cell.id)
+            self.seen.ending == "wrong" and self.cell.methods and is_in_a_workflow(self.cell.id)
         )
         reference = _REFERENCES.get(self.profile.family.name)
         return bool(is_met and reference and self.passes_on(reference))

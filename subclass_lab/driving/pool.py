@@ -25,7 +25,7 @@ from subclass_lab.snapshot import walking
 from subclass_lab.subject import overrides
 from subclass_lab.subject.configurations import covering
 from subclass_lab.subject.handlers import handlers_of
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, is_ignored
 from subclass_lab.subject.invariants import inconsistency_of
 from subclass_lab.subject.own_methods import IGNORED, own_methods, why_never_called
 from subclass_lab.subject.traits import (
@@ -52,7 +52,7 @@ _QUESTIONS = {"size", "dim", "numel", "len", "is_same_size", "is_pinned", "is_fl
 
 def why_not_driven(subject: Subject, name: str) -> str | None:
     traits = traits_by_name(name)
-    if name.startswith("Tensor.") and subject.ignores(name.removeprefix("Tensor.")):
+    if name.startswith("Tensor.") and is_ignored(subject.info, name.removeprefix("Tensor.")):
         return IGNORED
     if name.startswith(("torch.ops.c10d", "torch.ops._c10d", "torch.distributed")):
         return "it is a collective, which the distributed area checks"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from subclass_lab.reports import own_code, summary
+from subclass_lab.reports import own_code, readiness, summary
 from subclass_lab.results import (
     Report,
     Result,
@@ -79,6 +79,7 @@ def render(report: Report) -> str:
         },
         torch_failures=torch_failures(report),
         halves=summary.titled(report),
+        readiness=readiness,
         readiness_text=readiness_text,
         style=_asset("style.css"),
         script=script,

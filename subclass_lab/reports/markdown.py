@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from subclass_lab.reports import own_code, summary
+from subclass_lab.reports import own_code, readiness, summary
 from subclass_lab.results import (
     Report,
     Result,
@@ -61,12 +61,16 @@ def _grid(results: Sequence[Result]) -> list[str]:
 
 
 def _readiness(report: Report) -> list[str]:
-    if not (names := summary.workflows(report)):
+    if not (names := readiness.workflows(report)):
         return []
     table = [["subject", *names], ["---"] * (1 + len(names))]
     for subject, states in report.readiness.items():
         table.append([_text(subject), *(_text(readiness_text(states[name])) for name in names)])
-    return ["## Readiness", "", *(f"| {' | '.join(row)} |" for row in table), ""]
+    lines = ["## Readiness", "", *(f"| {' | '.join(row)} |" for row in table), ""]
+    for subject, states in report.readiness.items():
+        told = (row for row in readiness.rows(states, None) if row[0] != "works")
+        lines += [f"- {_text(f'{subject}, {label.strip()}: {said}')}" for label, said in told]
+    return [*lines, ""]
 
 
 def _own_code(report: Report) -> list[str]:

@@ -145,13 +145,6 @@ def other_failures(report: Report) -> list[str]:
     return stale + [problem for _, problem in model.unmet(report)]
 
 
-def workflows(report: Report) -> list[str]:
-    """Those that the run says anything about, and those that it must."""
-    states = [pair for by_name in report.readiness.values() for pair in by_name.items()]
-    tried = {n for n, state in states if state["status"] != "untried" or "inconclusive" in state}
-    return [name for name in dict(states) if name in (*tried, *report.required)]
-
-
 def conclusion(report: Report) -> str:
     failing = [result for result in report.failures if result.area != "setup"]
     changes = Counter(result.change for result in failing)

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from subclass_lab.reports import own_code, summary, untested
+from subclass_lab.reports import own_code, readiness, summary, untested
 from subclass_lab.reports.console import labelled, open_console, show, text
 from subclass_lab.results import (
     Report,
@@ -23,7 +23,6 @@ from subclass_lab.results import (
     details,
     misses_its_coverage,
     plural,
-    readiness_text,
     searched,
     torch_failures,
 )
@@ -31,7 +30,7 @@ from subclass_lab.results import (
 _STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
 _STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "rerun")
-_READINESS_ORDER = ("works", "wrong", "blocked", "upstream", "untried")
+_REASON_WIDTH = 150
 _TRAPS_SHOWN, _UNREACHED_SHOWN = 10, 6
 _SECONDS_BETWEEN_LINES = 15
 
@@ -95,7 +94,7 @@ def show_report(report: Report, console: Console | None = None, verbose: bool = 
         _show_upstream(console, summary.TITLES["traps"], sections.traps)
     else:
         _show_traps(console, sections.traps, len({result.subject for result in ran}) > 1)
-    _show_readiness(console, report)
+    _show_readiness(console, report, verbose)
     _show_own_code(console, report, verbose)
     if verbose or not report.baseline:
         untested.show_untested(console, ran, verbose)
@@ -199,25 +198,12 @@ def _show_traps(console: Console, groups: Sequence[Sequence[Result]], says_whose
         console.print(text(f"  and {len(groups) - _TRAPS_SHOWN} more; see --verbose", "dim"))
 
 
-def _show_readiness(console: Console, report: Report) -> None:
-    """For one subject, a line for each status; for several, a line for each subject."""
-    if not summary.workflows(report):
-        return
-    rows = []
-    for subject, states in report.readiness.items():
-        by_status: dict[str, list[str]] = {status: [] for status in _READINESS_ORDER}
-        for name, state in states.items():
-            by_status[state["status"]].append(
-                readiness_text(state).replace(state["status"], name, 1)
-            )
-        lines = [(status, ", ".join(names)) for status, names in by_status.items() if names]
-        told = "; ".join(f"{status}: {names}" for status, names in lines if status != "untried")
-        rows += lines if len(report.readiness) == 1 else [(subject, told or "untried")]
-    every = (pair for states in report.readiness.values() for pair in states.items())
-    instead = {name: state["workaround"] for name, state in every if "workaround" in state}
-    rows += [(f"for {name}", way) for name, way in instead.items()]
-    console.print(text("\nReadiness", "bold"))
-    show(console, labelled(rows))
+def _show_readiness(console: Console, report: Report, verbose: bool) -> None:
+    for subject, states in report.readiness.items() if readiness.workflows(report) else ():
+        whose = f" of {subject}" if len(report.readiness) > 1 else ""
+        roles = f" (as {', '.join(report.roles[subject])})" if subject in report.roles else ""
+        console.print(text(f"\nReadiness{whose}", "bold") + text(roles, "dim"))
+        show(console, labelled(readiness.rows(states, None if verbose else _REASON_WIDTH)))
 
 
 def _show_own_code(console: Console, report: Report, verbose: bool) -> None:

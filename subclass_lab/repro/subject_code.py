@@ -11,12 +11,14 @@ from torch import Tensor
 
 from subclass_lab._torch import dispatch, opinfo, shell, simulated
 from subclass_lab.cell.signals import Violation
+from subclass_lab.info import weight_after
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
 from subclass_lab.repro.sources import Value, home_of, is_copied_class, without_annotations
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.subject.invariants import VALIDATE, is_met
+from subclass_lab.subject.specimen import Specimen
 
 _SHORT_LITERAL = 32
 _RANDOM_VALUES = """
@@ -79,6 +81,12 @@ class SubjectCode:
     def field(self, name: str) -> str:
         """The function itself if it has a name, and otherwise by way of the user's info."""
         function = getattr(self._subject.info, name)
+        if name == "from_dense" and self._subject.info.convert:
+            self._recording.define("weight_after", without_annotations(weight_after))
+            call = f"weight_after({self.field('convert')}, dense, **options)"
+            return self._recording.define(
+                "build", f"def build(dense, **options):\n    return {call}"
+            )
         if isinstance(function, inference.ZerosThenCopy):
             body = self._recording.spell(Value(function.cls)) + inference.ZEROS_THEN_COPY
             return self._recording.define("build", f"def build(dense):\n    return {body}")
@@ -203,8 +211,14 @@ class SubjectCode:
             return "read"
         if isinstance(obj, functools.partial) and obj.func is self._subject.info.from_dense:
             return f"(lambda dense: {self.factory_call(self._subject.recipe, 'dense')})"
-        for field in ("use", "from_dense"):
-            if obj is getattr(self._subject.info, field) and "<" in getattr(obj, "__name__", "<"):
+        if type(obj) is MethodType and isinstance(obj.__self__, Specimen):
+            return f"{self._given()}.{obj.__name__}"
+        if self._subject.info.convert and obj is self._subject.info.from_dense:
+            return self.field("from_dense")
+        for field in ("use", "from_dense", "convert", "save", "load", "quantization_config"):
+            if obj is getattr(self._subject.info, field) and "<" in getattr(
+                obj, "__qualname__", "<"
+            ):
                 return self._through_the_info(field)
         if callable(obj) and home_of(obj).startswith("torch.testing._internal"):
             return self._from_op_db(obj)

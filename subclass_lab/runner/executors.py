@@ -22,6 +22,7 @@ from subclass_lab.vocabulary.areas import CONDUCTS
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.outcomes import Outcome, Stack, not_run
 from subclass_lab.vocabulary.profiles import Profile
+from subclass_lab.vocabulary.workflows import READINESS
 
 IMPORT_SECONDS = 600.0
 _HANGS_PER_AREA = 3
@@ -45,7 +46,8 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
     A wrong guess only costs time, and so does a server that is running already.
     """
     for area, conduct in CONDUCTS.items():
-        is_chosen = area not in skip and (not only or any(s.startswith((area, "*")) for s in only))
+        is_named = not only or any(s.startswith((area, "*", READINESS)) for s in only)
+        is_chosen = is_named and area not in skip
         if is_chosen and conduct.is_preloaded and area not in starting.USUAL_PARTS:
             starting.USUAL_PARTS.append(area)
 

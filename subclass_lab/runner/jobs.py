@@ -31,6 +31,8 @@ class NotesJob:
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         with contextlib.suppress(*NO_ANSWER):
+            target.standing = executor.call("standing", timeout=executor.settings.timeout)
+        with contextlib.suppress(*NO_ANSWER):
             target.notes = executor.call("notes", timeout=executor.settings.timeout)
             target.functions = executor.call("own_functions", timeout=executor.settings.timeout)
         return iter(())

@@ -23,6 +23,7 @@ from subclass_lab.runner.selection import Selection, select
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.profiles import Divergence, OwnFunction, Profile
+from subclass_lab.vocabulary.roles import Standing
 
 
 class Scratch:
@@ -48,6 +49,7 @@ class Target:
         executors: by whether they are isolated.
         verdicts, scripts: by the id of the result that each comes from.
         lines: those of its class's files that have run.
+        red_cells: the ids of those that keep a workflow from working.
     """
 
     address: Address | None
@@ -64,6 +66,8 @@ class Target:
     lines: set[tuple[str, int]] = field(default_factory=set)
     functions: list[OwnFunction] = field(default_factory=list)
     divergence: Divergence | None = None
+    red_cells: set[str] = field(default_factory=set)
+    standing: Standing = field(default_factory=Standing)
 
     def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
         if not (self.address and self.address.module):

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,12 @@ def prepare(directory: Path) -> None:
     access.require_writable(directory / "script.py", "scripts")
 
 
+def _scripted(results: Iterable[Result], target: Target) -> list[list[Result]]:
+    """Each finding; and by itself each cell that turns a workflow red, as the evidence for that."""
+    reds = [r for r in results if r.status in (*FINDINGS, "unsupported")]
+    return findings(reds) + [[r] for r in reds if r.id in target.red_cells]
+
+
 class ScriptJob(NamedTuple):
     """Write one script for a finding, and put it into its target."""
 
@@ -49,7 +55,7 @@ class ScriptJob(NamedTuple):
         # Stock torch first: such a script needs nothing of this package.
         return [
             cls(sorted((cell_of[r.id] for r in group), key=lambda c: c.reducer == "lab"), group[0])
-            for group in findings(r for r in results if r.status in FINDINGS)
+            for group in _scripted(results, target)
         ]
 
     @property
@@ -58,6 +64,8 @@ class ScriptJob(NamedTuple):
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
         assert target.profile
+        if self.cells[0].id in target.scripts:
+            return iter(())
         for cell in self.cells[: 1 if self.first.kind in STOPS else _CELLS_TRIED]:
             verdict = target.verdicts[cell.id]
             result, number, witness = verdict.result, verdict.number, verdict.witness
@@ -82,8 +90,8 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
     """A plain torch script that has been seen to fail as the cell does."""
     limit = cell.time_limit(executor.settings, executor.profile)
     executor = executor.for_cell(cell)
-    if cell.ranks:
-        return None if cell.source else _of_ranks(executor, cell, kind)
+    if cell.ranks or cell.conduct.is_scenario:
+        return None if cell.source else _copied_whole(executor, cell, kind)
     if not executor.is_isolated and (kind in STOPS or cell.can_crash_torch):
         return None
     with contextlib.suppress(*NO_ANSWER):
@@ -98,10 +106,10 @@ def _of_cell(executor: Executor, cell: Cell, kind: str | None, number: int) -> s
     return None
 
 
-def _of_ranks(group: Executor, cell: Cell, kind: str | None) -> str | None:
+def _copied_whole(group: Executor, cell: Cell, kind: str | None) -> str | None:
     limit = cell.time_limit(group.settings, group.profile)
     with contextlib.suppress(*NO_ANSWER):
-        if not (text := group.call("rank_script", cell, timeout=limit)):
+        if not (text := group.call("whole_script", cell, timeout=limit)):
             return None
         try:
             seen = group.call("outcome_of", text, timeout=limit)
@@ -144,8 +152,7 @@ def saved(report: Report, plan: Plan, directory: Path) -> Report:
     sources = [cell.source for cell in plan.cells if isinstance(cell.source, Address)]
     roots = {source.module: source.root for source in sources if source.root}
     for target in plan.targets:
-        its_own = (r for r in report.results if r.subject == target.name and r.status in FINDINGS)
-        for finding in findings(its_own):
+        for finding in _scripted((r for r in report.results if r.subject == target.name), target):
             source = next((result for result in finding if result.id in target.scripts), None)
             if source and target.profile:
                 text = importing(target.scripts[source.id], roots | target.profile.roots, directory)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from subclass_lab.results import LabError
 from subclass_lab.vocabulary.areas import VARYING
 from subclass_lab.vocabulary.cells import Cell, matches
+from subclass_lab.vocabulary.workflows import READINESS, is_in_a_workflow
 
 Selectors = str | Iterable[str] | None
 _SELECTOR = re.compile(r"(?:\[[^]]*|[^,])+")
@@ -32,6 +33,8 @@ def _split(selectors: Selectors) -> list[str]:
 
 
 def selects(selector: str, cell: Cell) -> bool:
+    if selector == READINESS:
+        return is_in_a_workflow(cell.id)
     return selector in (cell.area, cell.check.partition(".")[2]) or matches(selector, cell.id)
 
 
@@ -54,7 +57,7 @@ def is_chosen(cell: Cell, only: Sequence[str], skip: Sequence[str]) -> bool:
 
 
 def select(cells: Sequence[Cell], only: Sequence[str], skip: Sequence[str]) -> list[Cell]:
-    """A selector is an area, a check, a cell id or a glob."""
+    """A selector is an area, a check, a cell id, a glob, or the word for the readiness table."""
     for selector in (*only, *skip):
         if not any(_may_select(selector, cell) for cell in cells):
             raise LabError(unknown_selector(selector, [cell.id for cell in cells]))

@@ -19,6 +19,7 @@ from subclass_lab.subject.configurations import with_configurations
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.subject.invariants import give_an_invariant
 from subclass_lab.subject.specimen import Specimen, error_of_its_codes
+from subclass_lab.vocabulary.roles import FROZEN, TRAINED
 from subclass_lab.zoo import subclass_db
 
 Given = SubclassInfo | Specimen | Callable[..., Any]
@@ -35,7 +36,7 @@ _OF_ANY_INSTANCE: tuple[str, ...] = (
     "masked",
     "keyed",
 )
-_OF_ANY_INSTANCE += ("invariant", "redefines")
+_OF_ANY_INSTANCE += ("invariant", "redefines", "role")
 
 
 class _Unusable(Exception):
@@ -78,6 +79,8 @@ def _in_its_default(given: Given, device: str, seed: int) -> Subject:
         except _Unusable as problem:
             reasons.append(f"{label} {problem}")
             continue
+        if info.convert and not (info.autograd or subject.recipe.call_factory(None).requires_grad):
+            _declare(subject, autograd="leaf" if TRAINED in (info.role or ()) else "frozen")
         if isinstance(given, type):
             subject.factory_label = label
             subject.notes.insert(0, f"built with {label}")
@@ -86,7 +89,8 @@ def _in_its_default(given: Given, device: str, seed: int) -> Subject:
             return _completed(subject, given)
     if built:
         return _completed(built[0], given)
-    advice = "" if isinstance(given, SubclassInfo) and given.to_dense else _template(given)
+    is_told = isinstance(given, SubclassInfo) and (given.to_dense or given.convert)
+    advice = "" if is_told else _template(given)
     raise LabError("\n".join([f"cannot check {name_of(given)}:", *reasons]) + advice)
 
 
@@ -114,24 +118,36 @@ def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subje
     subject.is_live = True
     subject.notes.insert(0, f"{specimen.origin}; {values}")
     if specimen.is_frozen and subject.is_lossy and not info.autograd:
-        subject.recipe = subject.recipe._replace(info=dataclasses.replace(info, autograd="frozen"))
+        _declare(subject, autograd="frozen")
+    if specimen.is_a_weight and not info.role:
+        _declare(subject, role=TRAINED if subject.trains and not specimen.is_frozen else FROZEN)
+    if specimen.config:
+        _declare(subject, quantization_config=specimen.quantization_config)
+    subject.new_layer = specimen.new_layer if specimen.layer else None
     return _completed(subject, specimen)
+
+
+def _declare(subject: Subject, **fields: Any) -> None:
+    subject.recipe = subject.recipe._replace(info=dataclasses.replace(subject.info, **fields))
 
 
 def _candidates(given: SubclassInfo | Callable[..., Any]) -> Iterator[tuple[str, SubclassInfo]]:
     if isinstance(given, SubclassInfo):
-        yield "from_dense" if given.from_dense else "create_fn", given
+        yield next(n for n in ("convert", "from_dense", "create_fn") if getattr(given, n)), given
     elif isinstance(given, type):
         for label, factory in inference.factories(given):
             yield label, SubclassInfo(given.__name__, from_dense=factory)
     else:
         yield f"{name_of(given)}(dense)", SubclassInfo(name_of(given), from_dense=given)
+        yield f"{name_of(given)}(model)", SubclassInfo(name_of(given), convert=given)
 
 
 def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) -> Subject:
-    dtypes = info.dtypes or (inference.DTYPES if info.from_dense else inference.DTYPES[:1])
+    shapes, dtypes = inference.SHAPES, inference.DTYPES if info.from_dense else inference.DTYPES[:1]
+    if info.convert:
+        shapes, dtypes = inference.LAYER_SHAPES, inference.LAYER_DTYPES  # type: ignore[assignment]
     first_problem, reshaping = None, None
-    for dtype, shape in itertools.product(dtypes, info.shapes or inference.SHAPES):
+    for dtype, shape in itertools.product(info.dtypes or dtypes, info.shapes or shapes):
         if reshaping and dtype is not reshaping.recipe.dtype:
             break
         try:
@@ -147,6 +163,9 @@ def _probe(info: SubclassInfo, given: Given, device: torch.device, seed: int) ->
         reshaping = reshaping or subject
     if reshaping:
         return reshaping
+    if info.convert and info is given and not info.shapes:
+        tried = f"Layers of up to {shapes[-1]} failed too; if it takes other sizes, list them"
+        raise _Unusable(f"{first_problem}\n{tried} in `shapes`.")
     raise first_problem or AssertionError("there is always a shape to try")
 
 
@@ -193,16 +212,14 @@ def _completed(subject: Subject, given: Given) -> Subject:
     """Fill in what a bare class or function does not say."""
     if isinstance(given, SubclassInfo):
         return subject
-    info = subject.info
     if not isinstance(given, type | Specimen):
-        info = dataclasses.replace(info, name=subject.cls.__name__)
+        _declare(subject, name=subject.cls.__name__)
     try:
         instance = subject.make()
         closed = isinstance(instance + instance, subject.cls)
     except Exception:
         closed = True  # no evidence of the other design
-    info = dataclasses.replace(info, closed_under_ops=closed)
-    subject.recipe = subject.recipe._replace(info=info)
+    _declare(subject, closed_under_ops=closed)
     return subject
 
 
@@ -221,4 +238,5 @@ def info_template(given: Given, spelled: str) -> str:
     from_dense=lambda dense: {call},  # a plain tensor to an instance
     # to_dense=lambda x: ...,  and back, if the lab finds no way
     # shapes=[(32, 64)],  if it accepts only some
+    # convert=lambda model: ...,  in place of from_dense, if its users convert a model
 )"""

@@ -19,6 +19,9 @@ Reader = Callable[[Any], Tensor]
 
 SHAPES = ((4, 6), (4,), (32, 64), (2, 6), (4, 4), (5, 4), (3, 4, 5), (1, 3, 4, 5), (256,))
 DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.float16, torch.uint8, torch.bool)
+# For a `convert`, which may pass over small layers, or refuse them.
+LAYER_SHAPES = ((32, 64), (128, 128), (256, 256), (512, 512), (1024, 1024))
+LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _FACTORY_NAMES = ("from_dense", "from_tensor", "from_float", "from_hp", "quantize")
 _FACTORY_VERB = re.compile("(from|to|of|wrap|make|create|build|pack|encode|compress)(_|$)")

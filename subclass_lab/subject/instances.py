@@ -57,6 +57,10 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def is_ignored(info: SubclassInfo, method: str) -> bool:
+    return method in (path.removeprefix(".") for path in info.ignore)
+
+
 class Recipe(NamedTuple):
     """A factory, and an input that it accepts. Equal recipes build equal instances."""
 
@@ -129,6 +133,7 @@ class Subject:
         self.configurations = [self]  # of one class, the default first
         self.factory_label = ""  # how a bare class was built
         self.is_live = False  # its instances are copies of a specimen
+        self.new_layer: Callable[[], Any] | None = None  # a copy of a live model's own module
         self.assumed_error = 0.0  # of a lossy format whose rounding cannot be measured
         self._readable: set[tuple[Any, ...]] = set()
         self._errors: dict[torch.dtype, float] = {}
@@ -151,6 +156,7 @@ class Subject:
         """The same class, built in another way."""
         other = Subject(recipe, self._reader, self.reader_name, [])
         other.is_live, other.assumed_error = self.is_live, self.assumed_error
+        other.new_layer = self.new_layer
         return other
 
     def configured(self, number: int) -> "Subject":
@@ -160,9 +166,6 @@ class Subject:
     @property
     def info(self) -> SubclassInfo:
         return self.recipe.info
-
-    def ignores(self, method: str) -> bool:
-        return method in (path.removeprefix(".") for path in self.info.ignore)
 
     @property
     def device(self) -> torch.device:

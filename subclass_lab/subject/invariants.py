@@ -14,7 +14,7 @@ from subclass_lab.cell.signals import Violation, gathered, may_refuse
 from subclass_lab.cell.thrown import Thrown, described
 from subclass_lab.results import LabError
 from subclass_lab.subject.inference import LARGEST_INTEGER, is_inexact, takes_one_argument
-from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.subject.instances import Subject, is_ignored, probing
 from subclass_lab.subject.replicas import replica
 from subclass_lab.vocabulary.causes import Cause, Fault
 
@@ -25,7 +25,7 @@ def give_an_invariant(subject: Subject) -> None:
     """From then on, each instance that a cell reads is held to it."""
     info, method = subject.info, inspect.getattr_static(subject.cls, VALIDATE, None)
     is_usable = inspect.isfunction(method) and takes_one_argument(method)
-    invariant = info.invariant or (method if is_usable and not subject.ignores(VALIDATE) else None)
+    invariant = info.invariant or (method if is_usable and not is_ignored(info, VALIDATE) else None)
     if invariant is None:
         return
     for configured in subject.configurations:

@@ -15,6 +15,7 @@ from subclass_lab.cell.signals import may_refuse
 from subclass_lab.results import LabError
 from subclass_lab.snapshot import walking
 from subclass_lab.snapshot.geometry import is_packed
+from subclass_lab.subject.live_modules import own_layer, quantizers_config
 from subclass_lab.subject.replicas import CannotCopy, replica, tensors_of
 from subclass_lab.subject.specimen import Specimen
 
@@ -48,7 +49,9 @@ def specimens_in(obj: Any, label: str = "the subject") -> list[Specimen]:
     try:
         with dispatch.without_subclass_functions(), torch.inference_mode(False):
             kinds = [kind for members in by_class.values() for kind in _kinds(members)]
-            specimens = [_specimen(*kind, isinstance(obj, nn.Module)) for kind in kinds]
+            specimens = [
+                _specimen(*kind, obj if isinstance(obj, nn.Module) else None) for kind in kinds
+            ]
             return [_with_siblings(one, [members for members, _ in kinds]) for one in specimens]
     except CannotCopy as error:
         raise LabError(f"{label} holds a tensor that cannot be copied: {error}") from None
@@ -152,7 +155,7 @@ def _packed(copy: Tensor) -> Tensor:
     return copy
 
 
-def _specimen(members: list[Named], is_strict: bool, is_in_a_module: bool) -> Specimen:
+def _specimen(members: list[Named], is_strict: bool, model: nn.Module | None) -> Specimen:
     def size(member: Named) -> tuple[bool, int]:
         count = math.prod(_sizes_of(member[1]))
         return count < _FEWEST_ELEMENTS, count
@@ -165,6 +168,10 @@ def _specimen(members: list[Named], is_strict: bool, is_in_a_module: bool) -> Sp
     if (packed := tuple(map(_packed, samples))) and packed[0] is not samples[0]:
         origin += ", made contiguous"
     origin += ", which differ in numbers or text" * (not is_strict)
-    weights = [x for _, x in members if is_in_a_module and isinstance(x, nn.Parameter)]
+    weights = [x for _, x in members if model is not None and isinstance(x, nn.Parameter)]
     is_frozen = bool(weights) and not any(shell.raw_property(x, "requires_grad") for x in weights)
-    return Specimen(type(smallest).__name__, packed, origin, is_frozen)
+    specimen = Specimen(type(smallest).__name__, packed, origin, is_frozen)
+    if model is None or not weights:
+        return specimen
+    layer, config = own_layer(model, name), quantizers_config(model)
+    return dataclasses.replace(specimen, is_a_weight=True, layer=layer, config=config)

@@ -7,15 +7,25 @@ from torch import Tensor
 from subclass_lab import snapshot
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.results import first_of
-from subclass_lab.subject import traits
+from subclass_lab.subject import toy_model, traits
+from subclass_lab.subject.acceptance import activation_error
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.roles import roles_of
+from subclass_lab.vocabulary.roles import ROLES
 
 _PATHS_NAMED = 4
 
 
 def switched_off(subject: Subject) -> list[str]:
     found: list[str] = []
-    for notes in (_of_values, _of_tolerance, _of_the_device, _of_behaviour, _of_state):
+    for notes in (
+        _of_values,
+        _of_tolerance,
+        _of_the_device,
+        _of_behaviour,
+        _of_state,
+        _of_its_role,
+    ):
         with may_refuse():  # the cells report what it raises
             found.extend(notes(subject))
     return found
@@ -61,6 +71,16 @@ def _of_behaviour(subject: Subject) -> Iterator[str]:
         yield "views=False: a write through a view may raise"
     if not info.closed_under_ops:
         yield "its operations may return plain tensors"
+
+
+def _of_its_role(subject: Subject) -> Iterator[str]:
+    if subject.is_live or not subject.info.role:
+        roles = roles_of(subject)
+        if roles != ROLES:
+            yield f"its role is taken to be {' and '.join(roles)}"
+    toy_model.require_a_model(subject, toy_model.USUAL)
+    if error := activation_error(subject):
+        yield f"a model's output is {error:.1%} off, which is taken for rounded activations"
 
 
 def _of_state(subject: Subject) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from subclass_lab.subject import overrides
 from subclass_lab.subject.handlers import function_in, handlers_of
 from subclass_lab.subject.inference import READER_NAMES
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, is_ignored
 from subclass_lab.subject.own_code import files_of_its_classes
 from subclass_lab.subject.traits import stands_for_another_tensor, trait
 
@@ -62,7 +62,7 @@ def _is_its_own(subject: Subject, name: str) -> bool:
 
 
 def why_never_called(subject: Subject, name: str, function: Any) -> str | None:
-    if subject.ignores(name):
+    if is_ignored(subject.info, name):
         return IGNORED
     for parameter in inspect.signature(function).parameters.values() if function else ():
         annotation = "" if parameter.annotation is parameter.empty else parameter.annotation

@@ -1,7 +1,9 @@
 """Live instances in the place of a factory."""
 
 import contextlib
+import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +26,9 @@ class Specimen:
         origin: where they were found, in words.
         is_frozen: they are weights of a module, and none of their kind needs a gradient.
         siblings: by name, an instance of each other kind of their class that has their shape.
+        is_a_weight: they are parameters of a module.
+        layer: a copy of the first one's linear layer, unless that is a stock one.
+        config: the pickled config of their model's quantizer. Loading it imports transformers.
     """
 
     name: str
@@ -31,6 +36,9 @@ class Specimen:
     origin: str = ""
     is_frozen: bool = False
     siblings: tuple[tuple[str, Tensor], ...] = ()
+    is_a_weight: bool = False
+    layer: torch.nn.Module | None = None
+    config: bytes | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,6 +65,12 @@ class Specimen:
             raise Skip(NEEDS_A_FACTORY)
         index = torch.initial_seed() // VARIANT_SEED % len(self.samples)
         return self._copy(index, torch.get_default_device(), like)
+
+    def new_layer(self) -> Any:
+        return replica(self.layer)
+
+    def quantization_config(self) -> Any:
+        return pickle.loads(self.config or b"")
 
     def _copy(self, index: int, device: torch.device, like: str | None) -> Tensor:
         instance = replica(self.samples[index] if like is None else dict(self.siblings)[like])

@@ -45,6 +45,8 @@ def compute_on_its_value(subject: Subject, layer: Any) -> None:
     """``F.linear`` cannot take a packed weight. Its library's layer decodes it, as this does."""
 
     def forward(batch: Tensor) -> Tensor:
+        if not isinstance(layer.weight, subject.cls):
+            raise RuntimeError(f"the packed weight has become a {type(layer.weight).__name__}")
         return F.linear(batch, subject.read(layer.weight), layer.bias)
 
     layer.forward = forward

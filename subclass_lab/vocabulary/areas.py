@@ -21,6 +21,7 @@ class Conduct(NamedTuple):
         makes_up_calls: they search for calls, in every configuration, and print their scripts.
             Some are of the class's own methods, so they never run in the caller's process.
         easier: the parameter and label of a cell that gets a control as far as any input would.
+        is_scenario: they run a workflow on a model, and their script is a copy of the check.
     """
 
     compiles: bool = False
@@ -34,6 +35,7 @@ class Conduct(NamedTuple):
     is_preloaded: bool = False
     makes_up_calls: bool = False
     easier: tuple[str, str] | None = None
+    is_scenario: bool = False
 
 
 _LIBRARIES = ("transformers.models.llama.modeling_llama", "peft", "accelerate")
@@ -72,6 +74,7 @@ AFTER_THE_FIRST_RELEASE = (
     "libraries.*",
     "handlers.*",
     "methods.*",
+    "*-scenario",
     "interop.numpy-*",
     "metadata.conversions-can-be-repeated",
     "metadata.joins-ignore-the-order",

@@ -117,13 +117,16 @@ def check(
     params: tuple[Param, ...] = (),
     level: Level = "required",
     easier: tuple[str, str] | None = None,
+    area: str = "",
+    is_scenario: bool = False,
     **attributes: Any,
 ) -> Callable[[F], F]:
-    """Register a built-in check, in the area that its module is named after."""
+    """Register a built-in check, by default in the area that its module is named after."""
 
     def register(function: F) -> F:
-        made = check_of(function, function.__module__.split(".")[2], params, level)
-        made = replace(made, _conduct=made._conduct._replace(easier=easier), **attributes)
+        made = check_of(function, area or function.__module__.split(".")[2], params, level)
+        conduct = made._conduct._replace(easier=easier, is_scenario=is_scenario)
+        made = replace(made, _conduct=conduct, **attributes)
         if made.of_torch:
             made = replace(made, has_control=False, fix="this is a bug in torch; report it there.")
         CHECKS[made.id] = made

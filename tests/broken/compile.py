@@ -92,8 +92,38 @@ class ExportsAnotherFormula(Labelled):
         return super().call(func, types, args, kwargs)
 
 
+@caught_by("export-scenario[variant=usual]")
+class DecodesInItsHandler(Labelled):
+    """Export passes over ``__torch_function__``, and so computes with the stored halves."""
+
+    def __new__(cls, dense, requires_grad=False):
+        return super().__new__(cls, dense / 2, requires_grad)
+
+    def as_tensor(self):
+        return self.as_subclass(torch.Tensor) * 2
+
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        if func is torch.nn.functional.linear and isinstance(args[1], cls):
+            return func(args[0], args[1].as_tensor(), *args[2:])
+        return super().call(func, types, args, kwargs)
+
+
+class DecodesNothing(Labelled):
+    def as_tensor(self):
+        return self.as_subclass(torch.Tensor)
+
+
+DecodesInItsHandler.fixed = DecodesNothing
+
+
 @caught_by("one-graph-for-many-sizes")
 class KeepsItsRowsInTheContext(Measured):
     def __tensor_flatten__(self):
         names, context = super().__tensor_flatten__()
         return names, (*context, int(self.shape[0]))
+
+
+@caught_by(*(f"{name}-scenario[variant=usual]" for name in ("compile", "compiled-inference")))
+class TracesNoBias(Rewriting):
+    rewrites = {"addmm": lambda func, bias, x, w: func(bias * (not is_traced(w)), x, w)}

@@ -27,7 +27,11 @@ class CopiesItsOwnWay(Measured):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-@caught_by("ddp-syncs-at-the-start")
+@caught_by(
+    "ddp-syncs-at-the-start",
+    "dcp-scenario[variant=usual]",
+    "module.checkpoint-scenario[variant=usual]",
+)
 class IgnoresACopy(CopiesItsOwnWay):
     taken = staticmethod(lambda x, source: x)
 
@@ -37,7 +41,7 @@ class ShrinksInACopy(CopiesItsOwnWay):
     taken = staticmethod(lambda x, source: source * 0.96)
 
 
-@caught_by("ddp-keeps-replicas-equal")
+@caught_by("ddp-keeps-replicas-equal", "ddp-scenario[variant=usual]")
 class StepsByItsProcess(Rewriting):
     rewrites = {"add_": lambda func, *args, **kw: func(*args, **kw).add_(os.getpid() % 7919 / 99)}
 
@@ -85,17 +89,25 @@ class GathersInAnotherUnit(Hooked):
         return built
 
 
-@caught_by("fsdp-trains[shards=even]", "fsdp-hooks-free-the-weight")
+@caught_by(
+    "fsdp-trains[shards=even]", "fsdp-hooks-free-the-weight", "fsdp2-scenario[variant=usual]"
+)
 class KeepsItsFirstGather(Hooked):
     def fsdp_post_all_gather(self, parts, metadata, dtype, *, out=None):
         return (type(self)(parts[0].clone()), ()) if out is None else None
 
 
-@caught_by("dtensor-redistributes[route=copies_to_rows]", "parallel-linear[style=column]")
+@caught_by(
+    "dtensor-redistributes[route=copies_to_rows]",
+    "parallel-linear[style=column]",
+    "tensor-parallel-scenario",
+)
 class SplitsBackwards(Rewriting):
     rewrites = {"split": lambda func, *args: func(*args)[::-1]}
 
 
-@caught_by("checkpoint-loads[route=plain_shards_to_whole]")
+@caught_by(
+    "checkpoint-loads[route=plain_shards_to_whole]", "module.shard-loading-scenario[way=fused]"
+)
 class NarrowIsACopy(Rewriting):
     rewrites = {"slice": on_a_copy}

@@ -68,7 +68,7 @@ class CopiesOutInHalves(Rewriting):
         return self.wrapped
 
 
-@caught_by("optimizer-moves-the-value")
+@caught_by("optimizer-moves-the-value", "training.training-scenario[variant=usual]")
 class StepIgnoresValue(Rewriting):
     rewrites = {"addcdiv_": lambda func, *args, value=1: func(*args)}
 

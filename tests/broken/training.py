@@ -87,3 +87,17 @@ class Sampled(Labelled):
 @caught_by("batching-mixes-no-quantities")
 class TakesTheFirstRate(Sampled):
     common = staticmethod(lambda rates: rates[0])
+
+
+@caught_by("amp-scenario[variant=usual]")
+class DropsANarrowBias(Rewriting):
+    rewrites = {"addmm": lambda func, bias, x, w: func(bias * (bias.itemsize == 4), x, w)}
+
+
+@caught_by("module.inference-scenario[variant=usual]")
+class TakesItsInputForContiguous(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        if func is torch.nn.functional.linear and args[0].dim() == 2:
+            args = (args[0].as_strided(args[0].shape, (args[0].shape[1], 1)), *args[1:])
+        return super().call(func, types, args, kwargs)

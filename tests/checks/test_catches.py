@@ -35,7 +35,11 @@ def test_check_catches_a_broken_torch(check, patch, monkeypatch):
     assert "fail" in statuses(torch.Tensor, check)
 
 
-@pytest.mark.parametrize(("check", "cls"), CLASSES, ids=named)
+@pytest.mark.parametrize(
+    ("check", "cls"),
+    [pytest.param(*pair, marks=[pytest.mark.slow] * ("-scenario" in pair[0])) for pair in CLASSES],
+    ids=named,
+)
 def test_check_catches(check, cls, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     finding = first_finding(check, cls)
@@ -44,14 +48,15 @@ def test_check_catches(check, cls, tmp_path, monkeypatch):
 
     cell = cell_behind(cls, finding)
     host = executor_of(cls).for_cell(cell)
-    script = host.call("rank_script" if cell.ranks else "script", cell, timeout=200)
-    assert cell.ranks or script.count("\n") < 80
+    is_copied = cell.ranks or cell.conduct.is_scenario
+    script = host.call("whole_script" if is_copied else "script", cell, timeout=200)
+    assert script.count("\n") < (200 if is_copied else 80)
     allowed = ["reducers"] * (cell.reducer == "lab" or "the-lab" in check)
     allowed += ["simulated_device"] * cell.conduct.may_simulate
     ours = set(re.findall(r".*\bsubclass_lab\b.*", script))
     assert ours <= {f"from subclass_lab import {name}" for name in allowed}
     failure = failure_of(host, script, tmp_path)
-    assert failure == "AssertionError" if cell.ranks else failure
+    assert failure == "AssertionError" if is_copied else failure
 
     fixed = getattr(cls, "fixed", parent_of(cls))
     imported = f"from {fixed.__module__} import {fixed.__name__} as {cls.__name__}"

@@ -13,7 +13,7 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_writes
 from subclass_lab.vocabulary.checks import Param, check
 
-_LOADING = (
+LOADING = (
     "x.chunk(2)[1].clone()",
     "x.narrow(0, 1, 1).detach().copy_(p[:1])",
     "x.detach().copy_(y)",
@@ -41,7 +41,7 @@ def _allowing_the_classes_in(x: Any, path: str) -> Any:
     return torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names])
 
 
-def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
+def unwrapped(function: Any, *args: Any, **options: Any) -> None:
     """Torch gathers the errors of all ranks into one, which is no Exception."""
     from unittest import mock
 
@@ -61,7 +61,7 @@ def _unwrapped(function: Any, *args: Any, **options: Any) -> None:
     raise failures[min(failures)][0]
 
 
-@check(params=(ROUTE,), level="optional", patience=steps.PATIENCE, ranks=3, relies_on=_LOADING)
+@check(params=(ROUTE,), level="optional", patience=steps.PATIENCE, ranks=3, relies_on=LOADING)
 def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
     """A distributed checkpoint that two ranks saved loads on three, whole or in shards.
 
@@ -89,10 +89,10 @@ def checkpoint_loads(subject: Subject, route: tuple[str, str]) -> None:
         dist.broadcast_object_list(folder)
         if rank < 2:
             options = {"checkpoint_id": folder[0], "process_group": two.get_group()}
-            _unwrapped(save, {"w": _held(x, due, saved, two)}, **options)
+            unwrapped(save, {"w": _held(x, due, saved, two)}, **options)
         dist.barrier()
         with allowing:
-            _unwrapped(load, state, checkpoint_id=folder[0])
+            unwrapped(load, state, checkpoint_id=folder[0])
     got = state["w"].to_local() if loaded == "shards" else state["w"]
     rows = steps.own_rows(due) if loaded == "shards" else due
     if len(rows) or len(got):

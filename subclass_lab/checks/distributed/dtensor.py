@@ -12,7 +12,7 @@ from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param, check
 
 _OPTIONS: Any = {"level": "optional", "patience": steps.PATIENCE, "ranks": 2}
-_SPLITTING = (
+SPLITTING = (
     "x.view_as(x)",
     "x.chunk(2)[1].clone()",
     "x.chunk(2, -1)[1].contiguous()",
@@ -26,7 +26,7 @@ def _placement(name: str) -> Any:
     return {"rows": Shard(0), "columns": Shard(1), "copies": Replicate(), "terms": Partial()}[name]
 
 
-def _require_a_buffer_of_its_class(subject: Subject, x: Any, dim: int) -> None:
+def require_a_buffer_of_its_class(subject: Subject, x: Any, dim: int) -> None:
     """Scattering wrappers into a plain tensor reaches no handler, and may crash or not."""
     part = x.chunk(2, dim)[0].contiguous()
     if isinstance(part, subject.cls) and not isinstance(torch.empty_like(part), subject.cls):
@@ -39,7 +39,7 @@ _ROUTES = [("rows", "copies"), ("copies", "rows"), ("terms", "copies"), ("rows",
 ROUTE = Param("route", {f"{start}_to_{end}": (start, end) for start, end in _ROUTES})
 
 
-@check(params=(ROUTE,), relies_on=_SPLITTING, **_OPTIONS)
+@check(params=(ROUTE,), relies_on=SPLITTING, **_OPTIONS)
 def dtensor_redistributes(subject: Subject, route: tuple[str, str]) -> None:
     """``from_local`` keeps an instance, and ``redistribute`` and ``full_tensor`` keep its value.
 
@@ -59,7 +59,7 @@ def dtensor_redistributes(subject: Subject, route: tuple[str, str]) -> None:
     steps.expect_same(subject, ours.full_tensor(), plain.full_tensor(), "the full tensor", cause)
 
 
-@check(params=(Param.of("placement", "rows", "copies"),), relies_on=_SPLITTING, **_OPTIONS)
+@check(params=(Param.of("placement", "rows", "copies"),), relies_on=SPLITTING, **_OPTIONS)
 def dtensor_distributes(subject: Subject, placement: str) -> None:
     """``distribute_tensor`` gives each rank its part of rank 0's instance, as an instance.
 
@@ -72,7 +72,7 @@ def dtensor_distributes(subject: Subject, placement: str) -> None:
     mesh, cause = steps.mesh_of(subject), steps.collective_cause(subject)
     x = subject.make_variant(shape, dist.get_rank())
     if placement == "rows":
-        _require_a_buffer_of_its_class(subject, x, 0)
+        require_a_buffer_of_its_class(subject, x, 0)
     plain, ours = (
         distribute_tensor(t, mesh, [_placement(placement)]) for t in (subject.read(x), x)
     )
@@ -82,7 +82,7 @@ def dtensor_distributes(subject: Subject, placement: str) -> None:
 
 @check(
     params=(Param.of("style", "column", "row"),),
-    relies_on=(*_SPLITTING, "F.linear(p, x)"),
+    relies_on=(*SPLITTING, "F.linear(p, x)"),
     **_OPTIONS,
 )
 def parallel_linear(subject: Subject, style: str) -> None:
@@ -107,7 +107,7 @@ def parallel_linear(subject: Subject, style: str) -> None:
     batch, its_batch = (steps.batch_for(subject, alone, 0).requires_grad_() for _ in range(2))
     due = alone(its_batch)
     steps.loss_of(subject, due, 0).backward()
-    _require_a_buffer_of_its_class(subject, layer.weight.detach(), int(style == "row"))
+    require_a_buffer_of_its_class(subject, layer.weight.detach(), int(style == "row"))
     plan = ColwiseParallel if style == "column" else RowwiseParallel
     parallelize_module(layer, mesh, plan(input_layouts=Replicate(), output_layouts=Replicate()))
     with torch.no_grad():

@@ -18,7 +18,7 @@ from subclass_lab.subject.instances import Subject
 from subclass_lab.vocabulary.causes import GATHER_HOOKS, Fault
 from subclass_lab.vocabulary.checks import check
 
-_SHARDING = (
+SHARDING = (
     "x.chunk(2)",
     "z = x.new_zeros(x.shape); z.narrow(0, 0, 1).copy_(x[:1])",
     "x.view(-1)",
@@ -51,14 +51,14 @@ def _labels(subject: Subject) -> dict[str, str]:
 
 
 @InScripts.SETTLED
-def _require_gathering(subject: Subject) -> None:
+def require_gathering(subject: Subject) -> None:
     if not distributed.fsdp_can_gather(subject.device.type):
         raise NotRun("this torch's FSDP2 cannot gather on the CPU")
 
 
 @InScripts.SETTLED
 def _require_hooks(subject: Subject) -> None:
-    _require_gathering(subject)
+    require_gathering(subject)
     if not hasattr(subject.cls, _HOOKS[0]):
         raise Skip("it has no all-gather hooks")
 
@@ -68,7 +68,7 @@ def _shard_of(layer: Any) -> Any:
         return layer.weight.to_local()
 
 
-def _require_equal_parts(layer: Any) -> None:
+def require_equal_parts(layer: Any) -> None:
     """Torch notices a short part on the short rank at best, and the others then wait or crash."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -87,7 +87,7 @@ def _require_equal_parts(layer: Any) -> None:
 def _forward(subject: Subject, layer: Any, batch: Any) -> Any:
     try:
         with torch.no_grad():
-            _require_equal_parts(layer)
+            require_equal_parts(layer)
         return layer(batch)
     except Exception as error:
         expect_none(_about_the_hooks(subject, error), "gathering through its hooks raises")
@@ -104,7 +104,7 @@ def _about_the_hooks(subject: Subject, error: Exception) -> Thrown | None:
     return thrown if has_hooks and is_torchs and not thrown.is_declined else None
 
 
-@check(relies_on=_SHARDING, **_OPTIONS)
+@check(relies_on=SHARDING, **_OPTIONS)
 def fsdp_keeps_the_class(subject: Subject, shards: str) -> None:
     """After ``fully_shard``, each rank holds its own rows as an instance, with its metadata.
 
@@ -120,7 +120,7 @@ def fsdp_keeps_the_class(subject: Subject, shards: str) -> None:
         steps.expect_same(subject, shard, due, "the shard")
 
 
-@check(relies_on=_SHARDING + steps.TRAINING[:1], methods=_HOOKS, **_OPTIONS)
+@check(relies_on=SHARDING + steps.TRAINING[:1], methods=_HOOKS, **_OPTIONS)
 def fsdp_gathers_the_weight(subject: Subject, shards: str) -> None:
     """Each forward pass of a frozen, sharded layer has the whole weight, and reshards it after.
 
@@ -129,7 +129,7 @@ def fsdp_gathers_the_weight(subject: Subject, shards: str) -> None:
     """
     from torch.distributed.tensor import DTensor
 
-    _require_gathering(subject)
+    require_gathering(subject)
     shape = steps.weight_shape(subject, shards)
     alone = steps.linear_layer(subject, subject.make_variant(shape, 0), False)
     batch = steps.batch_for(subject, alone, dist.get_rank())
@@ -180,14 +180,14 @@ def fsdp_hooks_free_the_weight(subject: Subject) -> None:
     expect(not held, f"after resharding, it still holds {held} bytes", Fault.GATHERED_IS_KEPT)
 
 
-@check(relies_on=_SHARDING + steps.TRAINING, methods=_HOOKS, **_OPTIONS)
+@check(relies_on=SHARDING + steps.TRAINING, methods=_HOOKS, **_OPTIONS)
 def fsdp_trains(subject: Subject, shards: str) -> None:
     """Steps under FSDP2 give the weights and the gradients that one process gets.
 
     Why: the optimizer writes to one view of a shard, and the next gather reads another.
     Fix: let views of a shard share its memory, and let a step land in it.
     """
-    _require_gathering(subject)
+    require_gathering(subject)
     shape, rank = steps.weight_shape(subject, shards), dist.get_rank()
     alone = steps.linear_layer(subject, subject.make_variant(shape, 0), subject.trains)
     batches = [steps.batch_for(subject, alone, rank).requires_grad_() for _ in range(2)]

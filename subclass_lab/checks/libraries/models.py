@@ -30,6 +30,10 @@ def imported(subject: Subject, name: str, may_be_packed: bool = False) -> Any:
     require_a_linear_weight(subject)
     if subject.info.ranks:
         raise Skip("its ranks would have to share these files and models")
+    return import_library(name)
+
+
+def import_library(name: str) -> Any:
     package = name.partition(".")[0]
     try:
         with randomness.restoring():

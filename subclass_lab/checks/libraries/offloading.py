@@ -16,7 +16,7 @@ from subclass_lab.subject.labels import labels_of
 from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 
-_NO_SUCH_CONSTRUCTOR = "accelerate needs a constructor that takes (value, requires_grad=...)"
+NO_SUCH_CONSTRUCTOR = "accelerate needs a constructor that takes (value, requires_grad=...)"
 CALL = Param.of("call", "set_module_tensor_to_device", "cpu_offload", "dispatch_model")
 
 
@@ -30,7 +30,7 @@ def _execution_device(subject: Subject) -> torch.device:
 
 
 @InScripts.LEFT_OUT
-def _is_about_the_constructor(subject: Subject, error: TypeError) -> bool:
+def is_about_the_constructor(subject: Subject, error: TypeError) -> bool:
     """Whether it does not take those arguments at all, which is no slip in its code."""
     if stack_of(error)[0].function not in ("set_module_tensor_to_device", "__new__", "__init__"):
         return False
@@ -86,8 +86,8 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
             "the weight"
         ]
     except TypeError as error:
-        if _is_about_the_constructor(subject, error):
-            raise Refused.because(_NO_SUCH_CONSTRUCTOR) from error
+        if is_about_the_constructor(subject, error):
+            raise Refused.because(NO_SUCH_CONSTRUCTOR) from error
         raise
     models.expect_class_kept(subject, weight, "in the forward pass")
     for name in labels_of(subject, weight):

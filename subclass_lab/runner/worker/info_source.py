@@ -4,6 +4,7 @@ from subclass_lab.info import SubclassInfo
 from subclass_lab.subject import inference, targets
 from subclass_lab.subject.building import Given, info_template
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.roles import roles_of
 from subclass_lab.subject.specimen import Specimen
 from subclass_lab.vocabulary.address import Address, root_of
 from subclass_lab.vocabulary.profiles import InfoSource
@@ -34,13 +35,17 @@ def _fields(subject: Subject, given: Given, expression: str) -> list[str]:
         is_method = call != inference.ZEROS_THEN_COPY
         by_name = factory + call.removesuffix("(dense)")
         factory = by_name if is_method else f"lambda dense: {factory}{call}"
-    fields = [f"from_dense={factory}"]
+    fields = [f"{'convert' if subject.info.convert else 'from_dense'}={factory}"]
     if (reader := subject.reader_name).startswith("."):
         fields.append(f"to_dense=lambda x: x{reader}")
     else:
         fields.append(f"# to_dense=...,  without it, the lab reads with {reader}")
     fields.append(f"closed_under_ops={subject.info.closed_under_ops}")
     fields.append(f"autograd={subject.autograd!r}")
+    fields.append(f"role={list(roles_of(subject))!r}")
+    if subject.info.convert:
+        fields.append("# quantization_config=lambda: ...,  for transformers and peft")
+        fields.append("# save=..., load=...,  its library's way through a safetensors file")
     # Listing these would skip every cell that needs another input.
     is_usual = (recipe.shape, recipe.dtype) == (inference.SHAPES[0], inference.DTYPES[0])
     about = "if it accepts only some" if is_usual else "the first that it accepted"

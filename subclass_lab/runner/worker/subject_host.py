@@ -23,7 +23,7 @@ from subclass_lab.driving.diverging import divergence_of
 from subclass_lab.info import SubclassInfo
 from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.reducers._mixin import ReducibleMixin
-from subclass_lab.repro import drafting, rank_scripts
+from subclass_lab.repro import drafting, whole_scripts
 from subclass_lab.repro.sources import new_namespace
 from subclass_lab.repro.subject_code import Origin
 from subclass_lab.results import LabError
@@ -37,11 +37,13 @@ from subclass_lab.subject.building import Given, build_subject, name_of, run_set
 from subclass_lab.subject.instances import Subject, seed_everything
 from subclass_lab.subject.notes import switched_off
 from subclass_lab.subject.own_code import files_of_its_classes, own_functions
+from subclass_lab.subject.roles import standing_of
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.areas import OF_EACH_HANDLER, VARYING
 from subclass_lab.vocabulary.cells import Cell, Settings
 from subclass_lab.vocabulary.outcomes import Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Family, InfoSource, OwnFunction, Profile
+from subclass_lab.vocabulary.roles import Standing
 from subclass_lab.zoo import controls, references
 
 Source = Address | Family | Given
@@ -109,6 +111,10 @@ class SubjectHost:
         """Apart from ``build``, since it runs the class's operators."""
         with self.clean_slate():
             return switched_off(self._subject)
+
+    def standing(self) -> Standing:
+        with self.clean_slate():
+            return standing_of(self._subject)
 
     def names_for(self, cell: Cell) -> list[str]:
         [param] = check_for(cell).params
@@ -221,10 +227,10 @@ class SubjectHost:
         clean_slate = functools.partial(self._ending_at, cell, number)
         return self._scripter(cell, clean_slate).script(self._call_of(cell), number)
 
-    def rank_script(self, cell: Cell) -> str | None:
-        """What each rank runs, for a built-in check on several."""
+    def whole_script(self, cell: Cell) -> str | None:
+        """A copy of the check: for a scenario, or what each of several ranks runs."""
         with self.clean_slate():
-            return rank_scripts.script_for(
+            return whole_scripts.script_for(
                 self._subject_of(cell), self._origin, self._call_of(cell)
             )
 

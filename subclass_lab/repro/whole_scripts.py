@@ -1,4 +1,4 @@
-"""The script of a check on several ranks. Each takes its own path, so the check is copied whole."""
+"""The script that is a copy of its check: of a scenario, or where each rank has its own path."""
 
 import functools
 from types import MethodType
