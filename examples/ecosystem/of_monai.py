@@ -11,4 +11,4 @@ def scan(dense):
     return MetaTensor(dense, affine=spacing.diag(), meta={"patient": "p1", "labels": ["liver"]})
 
 
-META = SubclassInfo("MetaTensor", from_dense=scan)
+META = SubclassInfo("MetaTensor", from_dense=scan, role="data")

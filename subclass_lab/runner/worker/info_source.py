@@ -9,11 +9,18 @@ from subclass_lab.subject.specimen import Specimen
 from subclass_lab.vocabulary.address import Address, root_of
 from subclass_lab.vocabulary.profiles import InfoSource
 
+_OF_A_MODEL = """\
+# A model brings its own modules and its quantizer, but only the shapes that it has.
+# To run every cell, write SubclassInfo("name", convert=lambda model: ...) in its place.
+"""
+
 
 def describe(address: Address, given: Given, subject: Subject | None, name: str) -> InfoSource:
     _, statement, expression = targets.import_code(address, picks_the_specimen=False)
     root = root_of(address.module)
     imports = statement.splitlines()
+    if isinstance(given, Specimen) and given.is_a_weight:
+        expression = _OF_A_MODEL + expression
     if isinstance(given, SubclassInfo | Specimen):
         return InfoSource(name, imports, root, expression, subject is not None)
     if subject is None:
