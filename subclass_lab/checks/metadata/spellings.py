@@ -13,7 +13,7 @@ from subclass_lab.cell.thrown import summarize
 from subclass_lab.oracle.programs import lines, run, supported_results
 from subclass_lab.oracle.state import expect_same_behaviour, lost_metadata
 from subclass_lab.subject.inference import identical
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.subject.labels import labels_of
 from subclass_lab.subject.traits import could_be_new
 from subclass_lab.vocabulary.causes import TYPE_LOST, Cause, Fault
@@ -156,7 +156,8 @@ def _following_the_values(subject: Subject, program: str, x: Any, y: Any) -> dic
     """
     try:
         results = [run(program, {"x": x, "y": y}), run(program, {"x": y, "y": x})]
-        new = [subject.recipe.build(subject.read(result)) for result in results]
+        with probing():  # the attribute that is wrong says more than a broken invariant
+            new = [subject.recipe.build(subject.read(result)) for result in results]
     except Exception:  # it or its factory takes no such shape
         return {}
     found, of_y = {}, labels_of(subject, y)
