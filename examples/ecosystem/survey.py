@@ -22,7 +22,6 @@ CLASSES = {
     "optimum-quanto": "of_quanto:WEIGHT",
     "monai": "of_monai:META",
     "torch_geometric": "of_geometric:EDGES",
-    "torchvision": "of_torchvision:IMAGE",
 }
 FINDINGS = [
     (
