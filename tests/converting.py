@@ -54,6 +54,35 @@ class ReloadsAlmostExactly(ReloadsOffTheGrid):
     drift = 0.004
 
 
+class ScalesItsInput(CodedLinear):
+    """Its weight is four times too small, and it makes up for that."""
+
+    def rounded(self, x):
+        return 4 * x
+
+
+class RefusesNarrowInput(CodedLinear):
+    def rounded(self, x):
+        if x.dtype is not torch.float32:
+            raise NotImplementedError("float32 only")
+        return x
+
+
+class KeepsItsDecodedWeight(CodedLinear):
+    def forward(self, x):
+        return F.linear(x, vars(self).setdefault("decoded", self.weight.dequantize()), self.bias)
+
+
+def smooth(model):
+    converter(ScalesItsInput, lambda weight: Coded(weight / 4))(model)
+
+
+def only_without_a_bias(model):
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.bias is None:
+            quantize(layer)
+
+
 def converter(layer_class=CodedLinear, cls=Coded, least=0):
     def convert(model):
         for layer in model.modules():
@@ -99,8 +128,17 @@ class Bytes(nn.Parameter):
         codes = (dense.detach() / unit).round().to(torch.int8).reshape(-1, 1)
         return cls(codes, state=(float(unit), dense.shape))
 
-    def dequantize(self):
+    def unpacked(self):
         return (self.data * self.state[0]).reshape(self.state[1])
 
 
-BYTES = SubclassInfo("bytes", from_dense=Bytes.of, to_dense=Bytes.dequantize)
+BYTES = SubclassInfo("bytes", from_dense=Bytes.of, to_dense=Bytes.unpacked)
+
+
+class BytesLinear(nn.Linear):
+    def __init__(self, size):
+        super().__init__(64, 32)
+        self.weight = Bytes.of(self.weight * size)
+
+    def forward(self, x):
+        return F.linear(x, self.weight.unpacked(), self.bias)

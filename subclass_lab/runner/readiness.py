@@ -13,9 +13,10 @@ from subclass_lab.vocabulary.workflows import WORKFLOWS, Globs, Workflow
 
 State = dict[str, Any]
 _WORST_FIRST = ("wrong", "blocked", "upstream", "untried", "works")
+_NO_PARAMETER = BASIC_FACTS[Fault.NO_PARAMETER]
 # A cell that only repeats one of these is skipped, but the fault is there.
 _OF_A_BASIC_FACT = {
-    BASIC_FACTS[Fault.NO_PARAMETER]: "blocked",
+    _NO_PARAMETER: "blocked",
     BASIC_FACTS[Fault.WRITES_ARE_LOST]: "wrong",
 }
 _AS_A_WEIGHT, _AS_DATA, _ON_INSTANCES = "as a weight", "as data", "on bare instances"
@@ -86,6 +87,8 @@ class _Record:
     def _why_silent(self, globs: Globs) -> str | None:
         """A cell that fails needs no other, but one that passes does."""
         cells = self._cells(globs)
+        if not self.standing.is_a_weight and cells and all(c.cause == _NO_PARAMETER for c in cells):
+            return cells[0].message  # which data need not be
         statuses = {_status_of(cell) for cell in cells}
         if statuses & {"wrong", "blocked", "upstream"}:
             return None
@@ -107,7 +110,7 @@ class _Record:
                 yield {"variant": name} | {key: state[key] for key in ("status", "reason", "cell")}
 
     def _route(self, workflow: Workflow, way: str) -> State:
-        if not workflow.own_route or way == _AS_DATA:
+        if not workflow.own_route or way == _AS_DATA or not self.standing.is_a_weight:
             return {}
         return {"route": "own" if workflow.own_route in self.standing.brings else "stock"}
 

@@ -14,7 +14,7 @@ from subclass_lab.subject.roles import has_own_modules
 from subclass_lab.subject.toy_model import AS_DATA, USUAL
 from subclass_lab.subject.traits import trait
 
-_OF_FLOAT32, _OF_16_BITS = 0.001, 0.03
+_EXACT, _OF_FLOAT32, _OF_16_BITS = 1e-5, 0.001, 0.03
 _MOST_FOR_ACTIVATIONS = 0.12  # float8 inputs and weights give about 0.04
 DRIFT = 0.125  # encodings: what a workflow that should leave the weights alone may add
 
@@ -36,20 +36,46 @@ def _encoding_error(subject: Subject) -> float:
     return max(2 * subject.rounding_error(subject.dtype), declared)
 
 
-def _error_of_a_forward_pass(subject: Subject, use: str) -> float:
-    """Only an error that is bounded and unbiased is taken for rounded activations."""
-    encoding = _encoding_error(subject)
+def _rounding_against(subject: Subject, use: str, twin_of: Any) -> float | None:
+    """The distance of a forward pass from that twin's, if it is bounded and unbiased."""
     with may_refuse():
-        if encoding > 1e-5 or has_own_modules(subject):
-            batch = toy_model.batch_of(subject, use, 0)
-            got = toy_model.output_of(subject, toy_model.model_of(subject, use, 0), batch)
-            twin = toy_model.twin_of_model(subject, use, 0)
-            due = toy_model.output_of(subject, twin, subject.read(batch))
-            error = distance(got, due)
-            is_unbiased = abs(share_of(got, due) - 1) < error / 2
-            if is_unbiased and 1e-5 < error < max(_MOST_FOR_ACTIVATIONS, 2 * encoding):
-                return error
-    return 0.0
+        batch = toy_model.batch_of(subject, use, 0)
+        got = toy_model.output_of(subject, toy_model.model_of(subject, use, 0), batch)
+        due = toy_model.output_of(subject, twin_of(subject, use, 0), subject.read(batch))
+        if (error := distance(got, due)) < _EXACT:
+            return 0.0
+        most = max(_MOST_FOR_ACTIVATIONS, 2 * _encoding_error(subject))
+        return error if error < most and abs(share_of(got, due) - 1) < error / 2 else None
+    return None
+
+
+@trait
+def _only_follows_the_original(subject: Subject) -> bool:
+    """A converted layer may fold scales into its weight, or keep it transposed."""
+    if not subject.info.convert:
+        return False
+    twins = toy_model.decoded_model, toy_model.unconverted_model
+    decoded, original = (_rounding_against(subject, USUAL, twin) for twin in twins)
+    return decoded is None and original is not None
+
+
+@InScripts.SETTLED
+def is_held_to_the_original(subject: Subject, use: str) -> bool:
+    return use != AS_DATA and _only_follows_the_original(subject)
+
+
+def twin_of_model(subject: Subject, use: str, seed: int) -> Any:
+    if not is_held_to_the_original(subject, use):
+        return toy_model.decoded_model(subject, use, seed)
+    twin = toy_model.unconverted_model(subject, use, seed)
+    for layer in toy_model.layers_in(twin).values():
+        layer.weight.requires_grad_(toy_model.weights_train(subject, use))
+    return twin
+
+
+def _error_of_a_forward_pass(subject: Subject, use: str) -> float:
+    may_round = _encoding_error(subject) > _EXACT or has_own_modules(subject)
+    return (may_round and _rounding_against(subject, use, twin_of_model)) or 0.0
 
 
 activation_error = trait(lambda subject: _error_of_a_forward_pass(subject, USUAL))
@@ -63,6 +89,12 @@ def allowed(subject: Subject, use: str, encodings: float = DRIFT, bits: int = 32
     activations = _error_as_data(subject) if use == AS_DATA else activation_error(subject)
     total = floor + 2 * activations + encodings * _encoding_error(subject)
     return float(f"{min(total, LOSSY_LIMIT):.2g}")
+
+
+@InScripts.SETTLED
+def allowed_in_depth(subject: Subject) -> float:
+    """For a model whose further layers amplify an error, with no bias to dilute it."""
+    return min(4 * allowed(subject, USUAL), 0.5)
 
 
 @InScripts.SETTLED

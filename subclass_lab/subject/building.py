@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from subclass_lab.subject import inference
 from subclass_lab.subject.configurations import with_configurations
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.subject.invariants import give_an_invariant
-from subclass_lab.subject.specimen import Specimen, error_of_its_codes
+from subclass_lab.subject.specimen import Specimen, error_of_its_bytes, error_of_its_codes
 from subclass_lab.vocabulary.roles import FROZEN, TRAINED
 from subclass_lab.zoo import subclass_db
 
@@ -100,6 +101,8 @@ def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subje
     known = subclass_db.get(type(first))
     declared = {name: getattr(known, name) for name in _OF_ANY_INSTANCE} if known else {}
     declared |= {"shapes": [specimen.shape], "dtypes": [first.dtype], "options": specimen.options}
+    if specimen.is_packed and not declared.get("to_dense"):
+        declared["to_dense"] = specimen.to_dense
     subject = None
     with contextlib.suppress(_Unusable):
         info = SubclassInfo(specimen.name, from_dense=specimen.from_dense, **declared)
@@ -115,6 +118,8 @@ def _of_a_specimen(specimen: Specimen, device: torch.device, seed: int) -> Subje
         except _Unusable as problem:
             raise LabError(f"cannot check {specimen.name}: copying it {problem}") from None
         subject.assumed_error = error_of_its_codes(first)
+        if specimen.is_packed:
+            subject.assumed_error = error_of_its_bytes(first, math.prod(subject.shape))
     subject.is_live = True
     subject.notes.insert(0, f"{specimen.origin}; {values}")
     if specimen.is_frozen and subject.is_lossy and not info.autograd:

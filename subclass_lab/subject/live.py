@@ -174,4 +174,6 @@ def _specimen(members: list[Named], is_strict: bool, model: nn.Module | None) ->
     if model is None or not weights:
         return specimen
     layer, config = own_layer(model, name), quantizers_config(model)
-    return dataclasses.replace(specimen, is_a_weight=True, layer=layer, config=config)
+    floats = (x.dtype for x in model.parameters() if type(x) in _PLAIN and x.is_floating_point())
+    brought: Any = {"layer": layer, "config": config, "model_dtype": next(floats, torch.float32)}
+    return dataclasses.replace(specimen, is_a_weight=True, **brought)

@@ -8,7 +8,7 @@ from subclass_lab import snapshot
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.results import first_of
 from subclass_lab.subject import toy_model, traits
-from subclass_lab.subject.acceptance import activation_error
+from subclass_lab.subject.acceptance import activation_error, is_held_to_the_original
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.roles import roles_of
 from subclass_lab.vocabulary.roles import ROLES
@@ -79,7 +79,10 @@ def _of_its_role(subject: Subject) -> Iterator[str]:
         if roles != ROLES:
             yield f"its role is taken to be {' and '.join(roles)}"
     toy_model.require_a_model(subject, toy_model.USUAL)
-    if error := activation_error(subject):
+    if is_held_to_the_original(subject, toy_model.USUAL):
+        off = f"{activation_error(subject):.1%} off"
+        yield f"its layers do more than multiply, so the unconverted model is their twin, {off}"
+    elif error := activation_error(subject):
         yield f"a model's output is {error:.1%} off, which is taken for rounded activations"
 
 

@@ -1,6 +1,7 @@
 """Live instances in the place of a factory."""
 
 import contextlib
+import math
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab.cell.signals import Skip
+from subclass_lab.subject.live_modules import weight_behind
 from subclass_lab.subject.replicas import replica
 
 NEEDS_A_FACTORY = "it needs a factory: a live instance has one shape and dtype; give a from_dense"
@@ -39,6 +41,7 @@ class Specimen:
     is_a_weight: bool = False
     layer: torch.nn.Module | None = None
     config: bytes | None = None
+    model_dtype: torch.dtype = torch.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,12 +72,32 @@ class Specimen:
     def new_layer(self) -> Any:
         return replica(self.layer)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it reports fewer elements than its layer multiplies by, or no floats."""
+        layer: Any = self.layer
+        if layer is None:
+            return False
+        is_whole = math.prod(self.shape) == layer.in_features * layer.out_features
+        return not (is_whole and self.samples[0].is_floating_point())
+
+    def to_dense(self, instance: Tensor) -> Tensor:
+        """Through its layer, which alone knows how a packed weight is decoded."""
+        layer = self.new_layer()
+        layer.bias = None
+        vars(layer)["weight"] = replica(instance)
+        return weight_behind(layer, self.model_dtype, instance.device)
+
     def quantization_config(self) -> Any:
         return pickle.loads(self.config or b"")
 
     def _copy(self, index: int, device: torch.device, like: str | None) -> Tensor:
         instance = replica(self.samples[index] if like is None else dict(self.siblings)[like])
         return instance if instance.device.type == device.type else instance.to(device)
+
+
+def error_of_its_bytes(instance: Tensor, elements: int) -> float:
+    return _ERROR_OF_LESS if instance.nbytes < elements else _ERROR_OF_BYTES
 
 
 def error_of_its_codes(instance: Tensor) -> float:

@@ -42,10 +42,10 @@ class Gain(nn.Module):
 class TwoLayers(nn.Module):
     """A plain parameter stands in front of them, so that a gradient must pass them."""
 
-    def __init__(self, first: Any, second: Any, gain: Tensor) -> None:
+    def __init__(self, first: Any, second: Any, gain: Tensor, size: float) -> None:
         super().__init__()
         self.first, self.second, self.front = first, second, Gain(gain)
-        self.scale = len(gain) ** -0.5
+        self.scale = len(gain) ** -0.5 / size  # of the weights, so that outputs are near one
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.front(x)
@@ -66,7 +66,8 @@ def require_a_use(subject: Subject, use: str) -> None:
             raise Skip("it holds no rows of floats, which a linear layer could take")
     else:
         require_values(subject)
-        if subject.info.convert and subject.shape != subject.recipe.shape:
+        is_its_weight = sorted(subject.shape) == sorted(subject.recipe.shape)
+        if subject.info.convert and not (is_its_weight and subject.dtype.is_floating_point):
             raise Skip("the lab cannot read the weight of a converted layer; give a `to_dense`")
         if not has_own_modules(subject):
             require_a_linear_weight(subject)
@@ -116,6 +117,8 @@ def weight_shape(subject: Subject, use: str) -> Shape:
     """That of its value, which a packed instance does not report."""
     if use == AS_DATA:
         return _SHAPE[0], subject.shape[-1]
+    if subject.info.convert:  # which may keep it transposed
+        return factory_shape(subject)
     return _SHAPE if _is_enlarged(subject) else subject.shape
 
 
@@ -124,11 +127,37 @@ def weights_train(subject: Subject, use: str) -> bool:
     return use == AS_DATA or TRAINED in roles_of(subject)
 
 
+@trait
+def _size_of_its_values(subject: Subject) -> float:
+    value = subject.read(subject.make_variant(factory_shape(subject), 0))
+    return float(f"{float(value.double().square().mean().sqrt()):.2g}") or 1.0
+
+
+@InScripts.SETTLED
+def weight_size(subject: Subject, use: str) -> float:
+    """A live weight is fifty times smaller than the lab's values."""
+    return 1.0 if use == AS_DATA or subject.info.convert else _size_of_its_values(subject)
+
+
+@trait
+def _converts_layers_with_a_bias(subject: Subject) -> bool:
+    with may_refuse():
+        shape = weight_shape(subject, USUAL)
+        model = _converted(subject, nn.Sequential(linear(*map(subject.plain, (shape, shape[:1])))))
+        return isinstance(weight_of(subject, model), subject.cls)
+    return True
+
+
+@InScripts.SETTLED
+def has_biases(subject: Subject, use: str) -> bool:
+    return use == AS_DATA or not subject.info.convert or _converts_layers_with_a_bias(subject)
+
+
 def linear(weight: Tensor, bias: Tensor | None) -> Any:
     layer = nn.Linear(weight.shape[1], len(weight), bias is not None, "meta")
     layer.weight = nn.Parameter(weight)
     if bias is not None:
-        layer.bias = nn.Parameter(bias)
+        layer.bias = nn.Parameter(bias, False)
     return layer
 
 
@@ -139,34 +168,45 @@ def as_parameter(x: Any) -> Any:
 def _layer_of(subject: Subject, use: str, variant: int) -> Any:
     """The bias is as large as the product, so that its loss shows."""
     rows, columns = weight_shape(subject, use)
-    bias = subject.plain((rows,), 40 + variant) * columns**0.5
-    layer = linear(subject.plain((rows, columns), 50 + variant), bias)
+    bias = subject.plain((rows,), 40 + variant) * columns**0.5 * weight_size(subject, use)
+    weight = subject.plain((rows, columns), 50 + variant)
+    layer = linear(weight, bias if has_biases(subject, use) else None)
     if use == AS_DATA or subject.info.convert:
         return layer
     if subject.new_layer:
         layer = subject.new_layer()
         if layer.bias is not None:
-            layer.bias = nn.Parameter(bias)
+            layer.bias = nn.Parameter(bias, False)
     elif subject.misreports:
         compute_on_its_value(subject, layer)
     layer.weight = as_parameter(subject.make_variant(factory_shape(subject), variant))
     return layer
 
 
-def model_of(subject: Subject, use: str, seed: int) -> Any:
-    """Either its weights train, or its gain does. The biases always do."""
+def _converted(subject: Subject, model: Any) -> Any:
+    converted = subject.info.convert(model, **subject.recipe.keywords)  # type: ignore[misc]
+    return converted if isinstance(converted, nn.Module) else model
+
+
+def unconverted_model(subject: Subject, use: str, seed: int) -> Any:
+    """Either its weights train, or its gain does."""
     gain = 1 + subject.plain(weight_shape(subject, use)[1:], 60 + seed) / 8
-    model: Any = TwoLayers(
-        _layer_of(subject, use, 2 * seed), _layer_of(subject, use, 2 * seed + 1), gain
-    )
+    # A live model may have only two weights, which the next seed then has in the other order.
+    first, second = _layer_of(subject, use, seed), _layer_of(subject, use, seed + 1)
+    model = TwoLayers(first, second, gain, weight_size(subject, use))
     if weights_train(subject, use):
         model.front.requires_grad_(False)
+    return model
+
+
+def model_of(subject: Subject, use: str, seed: int) -> Any:
+    model = unconverted_model(subject, use, seed)
     if use == AS_DATA:
         return model
     if subject.info.convert:
-        converted = subject.info.convert(model, **subject.recipe.keywords)
-        model = converted if isinstance(converted, nn.Module) else model
+        model = _converted(subject, model)
     for layer in layers_in(model).values():
+        layer.requires_grad_(False)
         weight_of(subject, layer).requires_grad_(weights_train(subject, use))
     return model
 
@@ -183,7 +223,7 @@ def weight_of(subject: Subject, layer: Any) -> Any:
     return next((x for x in held if isinstance(x, subject.cls)), held[0])
 
 
-def twin_of_model(subject: Subject, use: str, seed: int) -> Any:
+def decoded_model(subject: Subject, use: str, seed: int) -> Any:
     """That model with stock layers, and the plain values of its weights."""
     model, layers = model_of(subject, use, seed), []
     for layer in layers_in(model).values():
@@ -191,7 +231,7 @@ def twin_of_model(subject: Subject, use: str, seed: int) -> Any:
         layers.append(linear(subject.read(weight_of(subject, layer)), bias))
         layers[-1].weight.requires_grad_(weights_train(subject, use))
     [gain] = [x for name, x in model.named_parameters() if name.endswith("front.gain")]
-    twin = TwoLayers(layers[0], layers[1], subject.read(gain))
+    twin = TwoLayers(layers[0], layers[1], subject.read(gain), weight_size(subject, use))
     twin.front.requires_grad_(gain.requires_grad)
     return twin
 
@@ -220,4 +260,8 @@ def trainable(model: Any) -> list[Any]:
 def sgd_rate(subject: Subject) -> float:
     """At which a step moves what trains by about a quarter of its size."""
     rows, columns = weight_shape(subject, USUAL)
-    return round(0.035 * math.sqrt(columns / (1 if weights_train(subject, USUAL) else rows)), 4)
+    of_weights = weight_size(subject, USUAL) ** 2
+    rate = (
+        0.035 * math.sqrt(columns) * (of_weights if weights_train(subject, USUAL) else rows**-0.5)
+    )
+    return float(f"{rate:.2g}")

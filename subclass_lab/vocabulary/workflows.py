@@ -110,7 +110,7 @@ WORKFLOWS: dict[str, Workflow] = {
             ROLES,
             (
                 "module.inference-scenario[variant=usual]",
-                "compile.compiled-inference-scenario[variant=usual]",
+                "compile.inference-scenario[variant=usual]",
             ),
             variants={"an empty batch": "module.inference-scenario[variant=empty]"},
         )

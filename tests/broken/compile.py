@@ -124,6 +124,6 @@ class KeepsItsRowsInTheContext(Measured):
         return names, (*context, int(self.shape[0]))
 
 
-@caught_by(*(f"{name}-scenario[variant=usual]" for name in ("compile", "compiled-inference")))
+@caught_by(*(f"{name}-scenario[variant=usual]" for name in ("compile", "inference")))
 class TracesNoBias(Rewriting):
     rewrites = {"addmm": lambda func, bias, x, w: func(bias * (not is_traced(w)), x, w)}

@@ -110,6 +110,31 @@ def test_a_drift_is_held_to_the_formats_own_error():
     assert statuses(converting.OFF_THE_GRID, CHECKPOINT) == {"fail"}
 
 
+def test_a_layer_that_does_more_than_multiply_is_held_to_the_unconverted_one():
+    info = SubclassInfo("smooth", convert=converting.smooth)
+    assert statuses(info, INFERENCE, AMP) == {"pass"}
+    assert any("the unconverted model is their twin" in note for note in switched_off(built(info)))
+    assert statuses(info_with(converting.ScalesItsInput), INFERENCE) == {"fail"}
+
+
+def test_a_convert_may_pass_over_layers_with_a_bias():
+    info = SubclassInfo("bare", convert=converting.only_without_a_bias)
+    assert statuses(info, CHECKPOINT, INFERENCE) == {"pass"}
+
+
+def test_a_model_has_run_before_it_loads_and_gets_narrow_input_under_autocast():
+    assert statuses(info_with(converting.KeepsItsDecodedWeight), CHECKPOINT) == {"fail"}
+    assert statuses(info_with(converting.RefusesNarrowInput), AMP) == {"unsupported"}
+
+
+def test_a_live_packed_weight_is_read_through_its_layer():
+    model = nn.Sequential(converting.BytesLinear(1), converting.BytesLinear(2))
+    [specimen] = specimens_in(model)
+    subject = built(specimen)
+    torch.testing.assert_close(subject.read(model[0].weight), model[0].weight.unpacked())
+    assert statuses(specimen, INFERENCE, CHECKPOINT) == {"pass", "fail"}  # it saves no scale
+
+
 def test_an_allowlist_is_a_caveat_with_its_line():
     [result] = judged(CODED, "module.checkpoint-scenario[variant=no_allowlist]")
     line = "torch.serialization.add_safe_globals([formats.Coded])"

@@ -68,11 +68,10 @@ def _shard_of(layer: Any) -> Any:
         return layer.weight.to_local()
 
 
-def require_equal_parts(layer: Any) -> None:
+def require_equal_parts(weight: Any, layer: Any) -> None:
     """Torch notices a short part on the short rank at best, and the others then wait or crash."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    weight = layer.weight
     if hook := getattr(weight.to_local(), "fsdp_pre_all_gather", None):
         arguments = weight.device_mesh, weight.shape, weight.stride(), layer, MixedPrecisionPolicy()
         parts, _ = hook(*arguments[: len(inspect.signature(hook).parameters)])
@@ -87,7 +86,7 @@ def require_equal_parts(layer: Any) -> None:
 def _forward(subject: Subject, layer: Any, batch: Any) -> Any:
     try:
         with torch.no_grad():
-            require_equal_parts(layer)
+            require_equal_parts(layer.weight, layer)
         return layer(batch)
     except Exception as error:
         expect_none(_about_the_hooks(subject, error), "gathering through its hooks raises")

@@ -4,4 +4,12 @@ A scenario belongs to the area whose processes and libraries it needs. A script 
 it keeps to plain torch code, and raises the lab's signals only inside helpers that are ``SETTLED``.
 """
 
-from subclass_lab.checks.scenarios import storing, serving, learning, on_ranks, with_libraries  # noqa: F401, I001
+from subclass_lab.checks.scenarios import (  # noqa: F401
+    compiled,
+    learning,
+    on_ranks,
+    serving,
+    shard_loading,
+    storing,
+    with_libraries,
+)

@@ -1,21 +1,19 @@
-"""Training in one process: as it is, under autocast, and compiled."""
+"""Training in one process: as it is, and under autocast."""
 
 from typing import Any
 
 import torch
 
 from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import compiler
 from subclass_lab.cell.signals import Skip, expect
-from subclass_lab.checks.compile import PATIENCE, require_compilable
 from subclass_lab.checks.scenarios.declaring import scenario
-from subclass_lab.checks.scenarios.serving import backend_for
 from subclass_lab.subject import toy_model
 from subclass_lab.subject.acceptance import (
     allowed,
     expect_near,
     expect_same_change,
     expect_same_progress,
+    twin_of_model,
 )
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.toy_model import (
@@ -25,7 +23,6 @@ from subclass_lab.subject.toy_model import (
     model_of,
     output_of,
     trainable,
-    twin_of_model,
     weights_train,
 )
 
@@ -43,7 +40,11 @@ def _fitted(subject: Subject, variant: str, model: Any, batch: Any, steps: int) 
     """The output before the steps, and after them."""
     before = output_of(subject, model, batch)
     kind = torch.optim.AdamW if variant == "adamw" else torch.optim.Adam
-    optimizer = kind(trainable(model), _RATE, foreach=variant == "foreach")
+    optimizer = kind(
+        trainable(model),
+        _RATE * toy_model.weight_size(subject, variant),
+        foreach=variant == "foreach",
+    )
     for _ in range(steps):
         optimizer.zero_grad()
         loss_of(subject, model(batch), 0).backward()
@@ -61,8 +62,11 @@ def training_scenario(subject: Subject, variant: str) -> None:
     toy_model.require_a_model(subject, variant)
     require_training(subject, variant)
     batch, twin = batch_of(subject, variant, 0), twin_of_model(subject, variant, 0)
+    model = model_of(subject, variant, 0)
+    # Adam would hide a gradient of the wrong size.
+    expect_as_eager(subject, variant, model, model(batch), allowed(subject, variant, 1))
     due = _fitted(subject, variant, twin, subject.read(batch), _STEPS)
-    got = _fitted(subject, variant, model_of(subject, variant, 0), batch, _STEPS)
+    got = _fitted(subject, variant, model, batch, _STEPS)
     expect_same_progress(got, due, allowed(subject, variant, 1))
 
 
@@ -75,17 +79,17 @@ def has_a_backward_pass(subject: Subject, variant: str) -> bool:
 
 
 def expect_same_gradients(subject: Subject, model: Any, twin: Any, most: float) -> None:
-    """Of what trains, apart from the biases."""
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not name.endswith("bias"):
+        if parameter.requires_grad:
             expect(parameter.grad is not None, f"{name} gets no gradient")
             due = [p.grad for n, p in twin.named_parameters() if n.split(".")[0] in name.split(".")]
             if parameter.grad is not None and due:
                 got = subject.read(parameter.grad)
+                got = got if got.shape == due[0].shape else got.t()
                 expect_same_change(got, due[0], most, f"the gradient of {name}")
 
 
-def _expect_as_eager(subject: Subject, variant: str, model: Any, output: Any, most: float) -> None:
+def expect_as_eager(subject: Subject, variant: str, model: Any, output: Any, most: float) -> None:
     twin = twin_of_model(subject, variant, 0)
     due = twin(subject.read(batch_of(subject, variant, 0)))
     expect_near(subject.read(output), subject.read(due), most, "the output")
@@ -104,26 +108,13 @@ def amp_scenario(subject: Subject, variant: str) -> None:
     """
     toy_model.require_a_model(subject, variant)
     model, batch = model_of(subject, variant, 0), batch_of(subject, variant, 0)
+    # As behind another layer, whose output autocast has narrowed.
+    [*toy_model.layers_in(model).values()][1].register_forward_pre_hook(
+        lambda _, inputs: (inputs[0].to(torch.bfloat16),)
+    )
     with (
         torch.set_grad_enabled(has_a_backward_pass(subject, variant)),
         torch.autocast(subject.device.type, torch.bfloat16),
     ):
         output = model(batch)
-    _expect_as_eager(subject, variant, model, output, allowed(subject, variant, 1, 16))
-
-
-@scenario("compile", AS_DATA, "backward", "fullgraph", patience=PATIENCE)
-def compile_scenario(subject: Subject, variant: str) -> None:
-    """A compiled model has the output and the gradients of an eager one with plain weights.
-
-    Why: the compiler runs your handlers once, on fake tensors, and keeps only the operators.
-    Fix: compute the same while being traced, and keep Python side effects out of handlers.
-    """
-    toy_model.require_a_model(subject, variant)
-    require_compilable(subject)
-    model, batch = model_of(subject, variant, 0), batch_of(subject, variant, 0)
-    with compiler.fresh_compiler():
-        options: Any = {"backend": backend_for(subject), "fullgraph": variant == "fullgraph"}
-        with torch.set_grad_enabled(has_a_backward_pass(subject, variant)):
-            output = torch.compile(model, **options)(batch)
-        _expect_as_eager(subject, variant, model, output, allowed(subject, variant))
+    expect_as_eager(subject, variant, model, output, allowed(subject, variant, 1, 16))

@@ -23,6 +23,7 @@ from subclass_lab.subject.acceptance import (
     allowed_drift,
     expect_near,
     expect_same_progress,
+    twin_of_model,
 )
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.toy_model import (
@@ -34,7 +35,6 @@ from subclass_lab.subject.toy_model import (
     output_of,
     sgd_rate,
     trainable,
-    twin_of_model,
     weight_of,
 )
 from subclass_lab.vocabulary.causes import GATHER_HOOKS, Fault
@@ -47,7 +47,6 @@ def _stepped(subject: Subject, model: Any, ranks: Any, foreach: bool = False) ->
     """The output before two steps on the batches of these ranks, and after them."""
     seed_torch(1000 + dist.get_rank())
     batch = batch_of(subject, USUAL, 0)
-    # First, since FSDP2 shows gathered parameters after a forward pass with no backward one.
     optimizer = torch.optim.SGD(trainable(model), sgd_rate(subject), foreach=foreach)
     before = output_of(subject, model, batch)
     for _ in range(2):
@@ -83,8 +82,8 @@ def ddp_scenario(subject: Subject, variant: str) -> None:
 def _sharded(subject: Subject, seed: int, dtype: Any = None) -> Any:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, mesh = model_of(subject, USUAL, seed), mesh_of(subject)
-    for module in (*layers_in(model).values(), model):
+    model, mesh = torch.nn.Sequential(model_of(subject, USUAL, seed)), mesh_of(subject)
+    for module in (model[0], model):  # each block, and then the root
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
     return model
 
@@ -95,7 +94,7 @@ def _expect_shards_keep_the_class(subject: Subject, model: Any) -> None:
         with torch.no_grad():
             held = [getattr(x, "to_local", lambda x=x: x)() for x in layer.parameters()]
         is_kept = any(isinstance(x, subject.cls) for x in (*held, weight_of(subject, layer)))
-        expect(is_kept, f"its shard is a {type(held[0]).__name__}", Fault.SHARDS_ARE_PLAIN)
+        expect(is_kept, "its shards are plain tensors of its values", Fault.SHARDS_ARE_PLAIN)
 
 
 @InScripts.SETTLED
@@ -127,8 +126,9 @@ def fsdp2_scenario(subject: Subject, variant: str) -> None:
     model = _sharded(subject, 0, torch.bfloat16 if variant == "mixed_precision" else None)
     _expect_shards_keep_the_class(subject, model)
     if variant == "uneven":
-        with torch.no_grad():
-            fsdp.require_equal_parts(next(iter(layers_in(model).values())))
+        for weight in model.parameters():
+            with torch.no_grad():
+                fsdp.require_equal_parts(weight, model[0])
     got = _stepped(subject, model, [dist.get_rank()], variant == "foreach")
     if variant == "mixed_precision":
         expect_same_progress(got, _in_one_process(subject), allowed(subject, variant, 1, 16))
@@ -193,7 +193,7 @@ def dcp_scenario(subject: Subject, variant: str) -> None:
         fsdp.require_gathering(subject)
         source, model = _sharded(subject, 0), _sharded(subject, 1)
     else:
-        source, model = model_of(subject, variant, 0), model_of(subject, variant, 1)
+        source, model = storing.used_model(subject, 0), storing.used_model(subject, 1)
     state, folder = _state_of(model), [""]
     with tempfile.TemporaryDirectory() as folder[0]:
         dist.broadcast_object_list(folder)

@@ -1,38 +1,22 @@
-"""Inference, export, and the way in which serving engines load weights."""
+"""Inference in eager mode."""
 
 from typing import Any
 
 import torch
 
-from subclass_lab._script_forms import InScripts
-from subclass_lab._torch import compiler
-from subclass_lab.cell.signals import Skip
-from subclass_lab.checks.compile import PATIENCE
 from subclass_lab.checks.scenarios.declaring import scenario
 from subclass_lab.subject import toy_model
-from subclass_lab.subject.acceptance import allowed, expect_near
-from subclass_lab.subject.instances import Shape, Subject
+from subclass_lab.subject.acceptance import allowed, expect_near, twin_of_model
+from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.toy_model import (
     AS_DATA,
-    USUAL,
     batch_of,
-    can_be_made,
     model_of,
     output_of,
-    twin_of_model,
 )
-from subclass_lab.subject.traits import require_a_linear_weight, require_values
-from subclass_lab.vocabulary.checks import Param
-
-_WIDE = (256, 256)  # so that a quarter of it still holds whole blocks
 
 
-@InScripts.SETTLED
-def backend_for(subject: Subject) -> str:
-    return "inductor" if subject.thorough else "aot_eager"
-
-
-def _batches(subject: Subject, variant: str) -> dict[str, Any]:
+def batches_of(subject: Subject, variant: str) -> dict[str, Any]:
     x = batch_of(subject, variant, 0)
     if variant == AS_DATA:
         return {"an instance": x, "another": batch_of(subject, variant, 1)}
@@ -45,10 +29,11 @@ def _batches(subject: Subject, variant: str) -> dict[str, Any]:
         "a vector": x[0],
         "every other row": x[::2],
         "a transposed matrix": x.t().contiguous().t(),
+        "many rows": x.repeat(9, 1),  # for which a library may pick another kernel
     }
 
 
-def _expect_served(subject: Subject, variant: str, model: Any, batches: dict[str, Any]) -> None:
+def expect_served(subject: Subject, variant: str, model: Any, batches: dict[str, Any]) -> None:
     twin = twin_of_model(subject, variant, 0)
     for name, batch in batches.items():
         with torch.inference_mode():
@@ -66,118 +51,4 @@ def inference_scenario(subject: Subject, variant: str) -> None:
     """
     toy_model.require_a_use(subject, variant)
     model = model_of(subject, variant, 0).eval()
-    _expect_served(subject, variant, model, _batches(subject, variant))
-
-
-@scenario("compile", AS_DATA, patience=PATIENCE)
-def compiled_inference_scenario(subject: Subject, variant: str) -> None:
-    """Under ``inference_mode``, a compiled model takes batches of two shapes.
-
-    Why: the second shape makes the compiler trace the class again, with symbolic sizes.
-    Fix: compute the same while being traced, and keep Python side effects out of handlers.
-    """
-    toy_model.require_a_use(subject, variant)
-    with compiler.fresh_compiler():
-        model = torch.compile(model_of(subject, variant, 0).eval(), backend=backend_for(subject))
-        _expect_served(subject, variant, model, dict([*_batches(subject, variant).items()][:2]))
-
-
-@scenario("compile", AS_DATA, patience=PATIENCE)
-def export_scenario(subject: Subject, variant: str) -> None:
-    """An exported model gives the right output for a new batch.
-
-    Why: deployment runs the exported graph, not your Python.
-    Fix: compute the same while being traced, and keep Python side effects out of handlers.
-    """
-    toy_model.require_a_model(subject, variant)
-    model, batch = model_of(subject, variant, 0).eval(), batch_of(subject, variant, 1)
-    with compiler.fresh_compiler():
-        exported = torch.export.export(model, (batch_of(subject, variant, 0),)).module()
-    due = output_of(subject, twin_of_model(subject, variant, 0), subject.read(batch))
-    got = output_of(subject, exported, batch)
-    expect_near(got, due, allowed(subject, variant), "the exported model's output")
-
-
-@InScripts.SETTLED
-def _stored_shape(subject: Subject, way: str) -> Shape:
-    """The factory's input for a weight in the checkpoint."""
-    require_values(subject)
-    require_a_linear_weight(subject)
-    if subject.info.ranks:
-        raise Skip("it has ranks of its own, and so is sharded already")
-    subject.make_other()
-    shape = _WIDE if can_be_made(subject, _WIDE) else toy_model.factory_shape(subject)
-    if min(shape[0] // 2, shape[-1]) < 2:
-        raise Skip("it takes no matrix that is large enough to be shared out")
-    if way == "experts" and not can_be_made(subject, (2, *shape)):
-        raise Skip("it takes no weight of three dimensions")
-    return shape
-
-
-@InScripts.SETTLED
-def _shard_shape(subject: Subject, way: str) -> Shape | None:
-    """None if the factory takes no such shape."""
-    rows, columns = _stored_shape(subject, way)
-    shape = (rows // 2, columns) if way == "rows" else (rows, columns // 2)
-    return shape if can_be_made(subject, shape) else None
-
-
-def _stored(subject: Subject, way: str, number: int) -> Any:
-    """They differ in size, as a model's weights do, so that one cannot have another's scale."""
-    if subject.info.from_dense and subject.is_lossy and not subject.is_live:
-        dense = subject.plain(_stored_shape(subject, way), number) * number
-        return subject.recipe.factory(dense.to(subject.recipe.dtype)).requires_grad_(False)
-    return subject.make_variant(_stored_shape(subject, way), number)
-
-
-def _load_a_shard(subject: Subject, way: str) -> tuple[Any, Any]:
-    dim, stored = int(way == "columns"), _stored(subject, way, 2)
-    half = subject.read(stored).shape[dim] // 2
-    if _shard_shape(subject, way):
-        empty = subject.make_variant(_shard_shape(subject, way), 0)  # type: ignore[arg-type]
-    else:
-        empty = _stored(subject, way, 1).narrow(dim, 0, half)
-    parameter = toy_model.as_parameter(empty)
-    size = parameter.data.shape[dim]
-    parameter.data.copy_(stored.narrow(dim, size, size))
-    return parameter, subject.read(stored).narrow(dim, half, half)
-
-
-def _load_three_into_one(subject: Subject, way: str) -> tuple[Any, Any]:
-    parameter = toy_model.as_parameter(subject.make_variant(_stored_shape(subject, way), 0))
-    rows, start, due = parameter.shape[0], 0, []
-    for number, size in enumerate([rows - rows // 4 * 2, rows // 4, rows // 4], 1):
-        stored = _stored(subject, way, number)
-        parameter.data.narrow(0, start, size).copy_(stored.narrow(0, rows - size, size))
-        value = subject.read(stored)
-        due.append(value[(rows - size) * len(value) // rows :])
-        start += size
-    return parameter, torch.cat(due)
-
-
-def _load_experts(subject: Subject, way: str) -> tuple[Any, Any]:
-    parameter = toy_model.as_parameter(subject.make_variant((2, *_stored_shape(subject, way)), 0))
-    due = []
-    for expert in range(2):
-        stored = _stored(subject, way, 1 + 2 * expert)
-        parameter.data[expert].copy_(stored)
-        due.append(subject.read(stored))
-    return parameter, torch.stack(due)
-
-
-@scenario("module", params=(Param.of("way", "rows", "columns", "fused", "experts"),))
-def shard_loading_scenario(subject: Subject, way: str) -> None:
-    """A parameter takes its shard of a stored weight through ``narrow`` and ``copy_``.
-
-    That holds along each dimension, for three weights fused into one, and expert by expert.
-
-    Why: vLLM and SGLang load every weight so, and serve noise if a scale does not follow.
-    Fix: let ``narrow`` and ``select`` give views of the data and of its scales, or raise.
-    """
-    if way == "fused":
-        parameter, due = _load_three_into_one(subject, way)
-    elif way == "experts":
-        parameter, due = _load_experts(subject, way)
-    else:
-        parameter, due = _load_a_shard(subject, way)
-    expect_near(subject.read(parameter), due, allowed(subject, USUAL, 2), "the loaded weight")
+    expect_served(subject, variant, model, batches_of(subject, variant))

@@ -32,6 +32,13 @@ def expect_restored(subject: Subject, model: Any) -> None:
     expect_near(got, due, allowed_drift(subject), "after loading, the output")
 
 
+def used_model(subject: Subject, seed: int) -> Any:
+    """One that has run, and so has filled any cache of its weights."""
+    model = model_of(subject, USUAL, seed)
+    output_of(subject, model, batch_of(subject, USUAL, 0))
+    return model
+
+
 def saved(state: Any) -> io.BytesIO:
     torch.save(state, file := io.BytesIO())
     file.seek(0)
@@ -84,8 +91,8 @@ def checkpoint_scenario(subject: Subject, variant: str) -> None:
             raise for_want_of_an_allowlist(state) from error
         return
     toy_model.require_a_model(subject, variant)
-    state = torch.load(saved(model_of(subject, variant, 0).state_dict()), weights_only=False)
-    model = model_of(subject, variant, 1)
+    state = torch.load(saved(used_model(subject, 0).state_dict()), weights_only=False)
+    model = used_model(subject, 1)
     if variant == USUAL:
         try:
             model.load_state_dict(state)

@@ -9,7 +9,7 @@ import torch
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import simulated
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Refused, expect
+from subclass_lab.cell.signals import LabBug, Refused, expect
 from subclass_lab.checks.devices import places
 from subclass_lab.checks.libraries import models, offloading
 from subclass_lab.checks.libraries.models import PATIENCE
@@ -19,11 +19,14 @@ from subclass_lab.subject import toy_model
 from subclass_lab.subject.acceptance import (
     allowed,
     allowed_drift,
+    allowed_in_depth,
     expect_near,
     expect_same_change,
     expect_same_progress,
+    twin_of_model,
 )
 from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.live_modules import weight_behind
 from subclass_lab.subject.toy_model import (
     USUAL,
     batch_of,
@@ -31,7 +34,6 @@ from subclass_lab.subject.toy_model import (
     loss_of,
     model_of,
     output_of,
-    twin_of_model,
 )
 from subclass_lab.vocabulary.causes import TYPE_LOST
 
@@ -42,6 +44,11 @@ _RANK = 8  # of an adapter
 def _require(subject: Subject, library: str) -> None:
     toy_model.require_a_model(subject, USUAL)
     models.import_library(library)
+    if subject.info.quantization_config and library in ("transformers", "peft"):
+        config = subject.info.quantization_config()
+        if not (isinstance(config, dict) or hasattr(config, "quant_method")):
+            given = type(config).__name__
+            raise LabBug(f"its quantization_config gives a {given}, and no config of transformers")
 
 
 @InScripts.SETTLED
@@ -88,7 +95,7 @@ def safetensors_scenario(subject: Subject) -> None:
     _require(subject, "safetensors.torch")
     from safetensors.torch import load_file, save_file
 
-    source, model = model_of(subject, USUAL, 0), model_of(subject, USUAL, 1)
+    source, model = storing.used_model(subject, 0), storing.used_model(subject, 1)
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "model.safetensors")
         if subject.info.save and subject.info.load:
@@ -155,10 +162,14 @@ def _llama_and_twin(subject: Subject) -> tuple[Any, Any]:
     _expect_instances(subject, model, "with its quantization_config")
     for name, layer in twin.named_modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = subject.read(
-                toy_model.weight_of(subject, model.get_submodule(name))
-            )
+            layer.weight.data = _value_of(subject, model.get_submodule(name))
     return model, twin
+
+
+def _value_of(subject: Subject, layer: Any) -> Any:
+    if subject.is_live and subject.misreports:  # its reader fits only the live layer's shape
+        return weight_behind(layer, subject.dtype, subject.device)
+    return subject.read(toy_model.weight_of(subject, layer))
 
 
 def _expect_instances(subject: Subject, model: Any, when: str) -> None:
@@ -187,7 +198,7 @@ def transformers_scenario(subject: Subject) -> None:
     batch = subject.plain((toy_model.BATCH, _llama_sizes(subject)[1]))
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         before, due = (subject.read(_logits(one, batch)) for one in (model, twin))
-        expect_near(before, due, min(2 * allowed(subject, USUAL), 0.5), "the output")
+        expect_near(before, due, allowed_in_depth(subject), "the output")
         model.save_pretrained(folder)
         loaded = _from_folder(subject, folder)
         after = subject.read(_logits(loaded, batch))
@@ -205,7 +216,8 @@ def _adapted(subject: Subject, model: Any) -> Any:
     if subject.info.quantization_config:
         targets, scaling = ["gate_proj", "up_proj"], 3.0
     else:
-        targets, scaling = ["first", "second"], 4 * _llama_sizes(subject)[1] ** 0.5
+        length = toy_model.weight_size(subject, USUAL) * _llama_sizes(subject)[1] ** 0.5
+        targets, scaling = ["first", "second"], 4 * length
     options: Any = {"lora_alpha": _RANK * scaling, "init_lora_weights": False}
     adapted = peft.get_peft_model(
         model, peft.LoraConfig(r=_RANK, target_modules=targets, **options)
@@ -224,7 +236,7 @@ def _tuned(subject: Subject, model: Any, batch: Any) -> list[Any]:
     """The output before a step and after it, and the gradient of the input."""
     batch = batch.clone().requires_grad_()
     optimizer = torch.optim.Adam(toy_model.trainable(model), 0.2 / batch.shape[1])
-    before = _run(subject, model, batch)
+    before = _run(subject, model.train(), batch)
     loss_of(subject, before, 0).backward()
     optimizer.step()
     expect(batch.grad is not None, "no gradient passes the frozen weights")
@@ -247,11 +259,12 @@ def lora_scenario(subject: Subject, variant: str) -> None:
     batch = subject.plain((toy_model.BATCH, _llama_sizes(subject)[1]))
     if variant == "merge":
         with torch.no_grad():
-            adapted = subject.read(_run(subject, twin, batch))
+            unmerged = subject.read(_run(subject, twin, batch))
+            _run(subject, model.eval(), batch)  # which may fill a cache, or repack a weight
             merged = subject.read(_run(subject, model.merge_and_unload(), batch))
-        expect_near(merged, adapted, allowed(subject, USUAL, 2), "after merging, the output")
+        expect_near(merged, unmerged, allowed(subject, USUAL, 2), "after merging, the output")
     else:
         got, due = _tuned(subject, model, batch), _tuned(subject, twin, batch)
-        most = min(2 * allowed(subject, USUAL), 0.5)
+        most = allowed_in_depth(subject)
         expect_same_progress(got, due, most)
         expect_same_change(got[2], due[2], most, "the gradient that passes the frozen weights")
