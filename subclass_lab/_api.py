@@ -28,6 +28,7 @@ def check_subclass(
     repro_dir: str | os.PathLike[str] | None = None,
     require: str | Iterable[str] | None = None,
     min_coverage: float | None = None,
+    fail_on: str | Iterable[str] | None = None,
 ) -> Report:
     """Run the checks, each subject in a worker of its own.
 
@@ -40,7 +41,8 @@ def check_subclass(
     _require_positive(timeout=timeout, jobs=jobs)
     settings = Settings(str(device), seed, timeout, thorough)
     files = repro_dir, baseline, update_baseline
-    run = Run(settings, jobs, strict, *files, require=require, min_coverage=min_coverage)
+    gates: dict[str, Any] = {"require": require, "min_coverage": min_coverage, "fail_on": fail_on}
+    run = Run(settings, jobs, strict, *files, **gates)
     plan = plan_for_objects(targets_in(subject), Selection.of(only, skip, checks), settings)
     return _if_complete(run.check(plan))
 

@@ -11,16 +11,20 @@ from typing import Any
 from subclass_lab.baseline import comparing, document, expected
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
-from subclass_lab.results import BUILD_ID, LabError, Report, Result, printable
+from subclass_lab.reports import bug_reports
+from subclass_lab.results import BUILD_ID, LabError, Report, Result
 from subclass_lab.runner import scripts
 from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.code_coverage import code_coverage, has_source
 from subclass_lab.runner.jobs import NotesJob, SearchJob
 from subclass_lab.runner.plan import Plan, Target, distinct_names
 from subclass_lab.runner.readiness import readiness_of
-from subclass_lab.runner.scheduler import Job, Scheduler
+from subclass_lab.runner.scheduler import Job, Scheduler, default_workers
 from subclass_lab.runner.scripts import ScriptJob
 from subclass_lab.vocabulary.cells import Settings
+from subclass_lab.vocabulary.harms import fail_on_named
+from subclass_lab.vocabulary.roles import Standing
+from subclass_lab.vocabulary.words import printable
 from subclass_lab.vocabulary.workflows import workflows_named
 
 _IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
@@ -40,10 +44,12 @@ class Run:
     in_process: bool = False
     require: str | Iterable[str] | None = None
     min_coverage: float | None = None
+    fail_on: str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
         try:
             self._required = workflows_named(self.require)
+            self._fail_on = fail_on_named(self.fail_on)
         except ValueError as error:
             raise LabError(str(error)) from None
         if self.min_coverage is not None and not 0 <= self.min_coverage <= 100:
@@ -77,13 +83,16 @@ class Run:
             jobs = {t: ScriptJob.for_findings(t) for t in plan.targets}
             scheduler.run(jobs, self.workers)
         report = self._report(plan, not scheduler.is_cancelled)
-        standings = {target.name: target.standing for target in plan.targets if target.profile}
+        chosen = set(ran)
+        standings = {target.name: target.standing for target in plan.targets if target.standing}
         report = dataclasses.replace(
             report,
             roles={name: list(standing.roles) for name, standing in standings.items()},
             stale={target.name: globs for target, globs in stale.items() if globs},
             readiness=readiness_of(report.results, plan.every_id, standings, self._required),
             required=self._required,
+            fail_on=self._fail_on,
+            left_out=[cell_id for cell_id in plan.every_id if cell_id not in chosen],
             configurations={
                 target.name: [label.whole for label in target.profile.configurations]
                 for target in plan.targets
@@ -91,6 +100,10 @@ class Run:
             },
         )
         report = self._with_coverage(report, plan)
+        if self.repro_dir and report.complete:
+            packages = {t.name: t.profile.package for t in plan.targets if t.profile}
+            workers = self.workers or default_workers()
+            report = bug_reports.written(report, packages, self.settings.timeout, workers)
         if self._baseline is None:
             return report
         compared = comparing.compared(report, self._baseline, catalogue)
@@ -115,7 +128,7 @@ class Run:
         return dataclasses.replace(report, searches=searches)
 
     def _red_cells(self, target: Target, plan: Plan) -> set[str]:
-        results, standing = [*target.results.values()], {target.name: target.standing}
+        results, standing = [*target.results.values()], {target.name: target.standing or Standing()}
         tables = readiness_of(results, plan.every_id, standing, self._required).values()
         return {state["cell"] for table in tables for state in table.values() if "cell" in state}
 

@@ -29,7 +29,8 @@ class _CannotRun(click.ClickException):
 
 @contextlib.contextmanager
 def _without_traceback() -> Iterator[None]:
-    from subclass_lab.results import LabError, printable
+    from subclass_lab.results import LabError
+    from subclass_lab.vocabulary.words import printable
 
     # A CI host ends a job with SIGTERM. Stop as for Ctrl-C, which leaves nothing behind.
     is_main = threading.current_thread() is threading.main_thread()
@@ -122,7 +123,7 @@ def _require_writable(options: dict[str, Any]) -> None:
 
 
 def _publish(report: "Report", options: dict[str, Any]) -> None:
-    from subclass_lab.reports import terminal
+    from subclass_lab.reports import annotations, terminal
     from subclass_lab.user_files import access
 
     try:
@@ -133,7 +134,8 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
                 text = importlib.import_module(f"subclass_lab.reports.{name}").render(report)
             access.write(options[name], text)
     finally:
-        terminal.show_report(report, verbose=options.get("verbose", False))
+        with annotations.annotating(report):
+            terminal.show_report(report, verbose=options.get("verbose", False))
 
 
 @main.command()
@@ -143,6 +145,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @_checks
 @click.option("--require", multiple=True, metavar="WORKFLOW[,...]", help="Fail unless these work.")
 @click.option("--min-coverage", type=float, metavar="PERCENT", help="Fail if less of a class ran.")
+@click.option("--fail-on", multiple=True, metavar="any|high|own[,...]", help="Let the rest pass.")
 @_file("--baseline", help="Fail only on what differs from this file.")
 @click.option("--update-baseline", is_flag=True, help="Accept this run's results into it.")
 @_json
@@ -151,7 +154,7 @@ def _publish(report: "Report", options: dict[str, Any]) -> None:
 @_file("--html", help="Write a page with a heat map here.")
 @_repro_dir
 @click.option("--pdb", is_flag=True, help="Run in this process, and debug the first finding.")
-@click.option("-v", "--verbose", is_flag=True, help="Also list torch's faults and every skip.")
+@click.option("-v", "--verbose", is_flag=True, help="Show every finding in full, and every skip.")
 @click.option("--thorough/--no-thorough", help="Try every OpInfo sample and dtype, and inductor.")
 @_strict
 @_seconds("--timeout", 60, "The time limit of one cell, in seconds.")
@@ -176,7 +179,7 @@ def check(targets: tuple[str, ...], **options: Any) -> None:
     with _without_traceback():
         _require_writable(options)
         names = "jobs", "strict", "repro_dir", "baseline", "update_baseline", "pdb", "require"
-        run = Run(settings, *(options[name] for name in (*names, "min_coverage")))
+        run = Run(settings, *(options[name] for name in (*names, "min_coverage", "fail_on")))
         with terminal.Progress(hidden=options["pdb"]) as progress:
             selection = _selection(options["only"], options["skip"], options["checks"])
             plan = plan_for_names(targets, selection, settings)
@@ -274,6 +277,20 @@ def diff(old: Path, new: Path) -> None:
         found = diffing.between(before, after)
     difference.show_difference(before, after, found)
     raise SystemExit(1 if found.regressions else 0 if after.complete else 2)
+
+
+@main.command()
+@click.argument("report", type=Path, metavar="REPORT.json")
+@_file("--baseline", required=True, help="The file to update.")
+@_no_config
+def accept(report: Path, baseline: Path) -> None:
+    """Update a baseline from the JSON report of a run, such as CI's, without running it again."""
+    from subclass_lab.baseline import accepting
+    from subclass_lab.reports import stored, terminal
+
+    with _without_traceback():
+        accepting.accept(stored.load(report), str(report), baseline)
+    terminal.show_written(str(baseline))
 
 
 @main.command()

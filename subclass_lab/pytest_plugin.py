@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     flag("--lab-isolate", help="run each subclass in a worker, so that a crash fails one test")
     group.addoption("--lab-checks", action="append", default=[], help="a file or module of checks")
     group.addoption("--lab-baseline", metavar="FILE", help="fail only on what differs from it")
+    group.addoption("--lab-fail-on", metavar="any|high|own[,...]", help="let other findings xfail")
     flag("--lab-update-baseline", help="accept this run's results into it")
     flag("--lab-watch", help="compare each operator that a test calls on a subclass with its twin")
 
@@ -34,7 +35,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(session)
     config.add_cleanup(session.close)
     _sessions.append(session)
-    if any(config.getoption(f"lab_{name}") for name in ("baseline", "update_baseline", "checks")):
+    early = "baseline", "update_baseline", "checks", "fail_on"
+    if any(config.getoption(f"lab_{name}") for name in early):
         session.lab()  # a bad file is one error, before any test
     if config.getoption("lab_watch"):
         from subclass_lab._plugin.watching import Watching
@@ -57,7 +59,8 @@ class _Session:
 
     def lab(self) -> "Lab":
         from subclass_lab._plugin.lab import Lab
-        from subclass_lab.results import LabError, printable
+        from subclass_lab.results import LabError
+        from subclass_lab.vocabulary.words import printable
 
         try:
             self._lab = self._lab or Lab(self._config)

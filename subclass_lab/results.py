@@ -12,7 +12,17 @@ from typing import Any, Literal, NamedTuple
 from subclass_lab import _notebook
 from subclass_lab.vocabulary.areas import SWEEP, VARYING
 from subclass_lab.vocabulary.causes import Fault
+from subclass_lab.vocabulary.harms import PRODUCTS, Harm
 from subclass_lab.vocabulary.profiles import DEFAULT
+from subclass_lab.vocabulary.words import (
+    caveat_text,
+    coverage_text,
+    plural,
+    printable,
+    readiness_text,
+    searched,
+    stale_message,
+)
 
 __all__ = ["Report", "Result"]
 
@@ -60,13 +70,18 @@ class Result:
         rerun: the command that runs this one cell.
         change: how it differs from the baseline, and ``was`` what the baseline says.
         program: the script that ``fuzz`` found.
-        heading: the mistake in a few words, where its cause tells more than the check does.
+        heading: the call that went wrong, and what it gave against what was due.
         avoidable: for ``upstream``, whether a well-written class of its family passes the cell.
         refused: the operators that the class refused in this cell, whatever its status.
         compared: how many of the lines that it tried were compared; ``untested`` has the rest.
         also: the messages of the class's other problems in this cell.
         configuration: the options that the factory was called with, if it has any.
         configurations: for a finding, each in which it was seen, by what is not the default.
+        harm: for a finding, ``"high"`` or ``"low"``.
+        owner: the other package whose base class holds its line; ``"torch"`` for ``upstream``.
+        missing: for a finding with no line, the method or handler that the class lacks.
+        base: the base class of ours on which this cell has passed.
+        bug_report: the path of a Markdown page with its script and that script's output.
     """
 
     subject: str
@@ -95,6 +110,11 @@ class Result:
     also: tuple[str, ...] = ()
     configuration: str | None = None
     configurations: tuple[str, ...] = ()
+    harm: Harm | None = None
+    owner: str | None = None
+    missing: str | None = None
+    base: str | None = None
+    bug_report: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +134,8 @@ class Report:
         min_coverage: the percentage of those lines that must run.
         configurations: by subject, those that were tried.
         roles: by subject, what it is for.
+        fail_on: ``"high"`` lets low findings pass, and ``"own"`` those with another owner.
+        left_out: the ids of the cells that the run did not choose.
     """
 
     environment: Mapping[str, str]
@@ -130,13 +152,16 @@ class Report:
     min_coverage: float | None = None
     configurations: Mapping[str, Sequence[str]] = field(default_factory=dict)
     roles: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    fail_on: Sequence[str] = ()
+    left_out: Sequence[str] = ()
 
     @property
     def failures(self) -> tuple[Result, ...]:
         """The results that fail the run."""
         failing = ("error", "fail", "warn", "upstream") if self.strict else ("error", "fail")
         reviewed = (r for r in self.results if self.strict or r.change != "unreviewed")
-        return tuple(r for r in reviewed if r.change or (r.status in failing and not r.known))
+        counted = (r for r in reviewed if not is_let_pass(r, self.fail_on))
+        return tuple(r for r in counted if r.change or (r.status in failing and not r.known))
 
     @property
     def exit_code(self) -> int:
@@ -155,7 +180,8 @@ class Report:
     def to_json(self) -> str:
         document = {"schema": SCHEMA, **dataclasses.asdict(dataclasses.replace(self, results=()))}
         document["coverage"] = operator_coverage(self.results)
-        del document["results"]  # they go last, so that the rest is easy to find
+        del document["results"]  # the long lists go last, so that the rest is easy to find
+        document["left_out"] = document.pop("left_out")
         document["results"] = [
             vars(result) | {"untested": [line._asdict() for line in result.untested]}
             for result in self.results
@@ -178,6 +204,7 @@ class Report:
         for name, globs in self.stale.items():
             lines += ["", *(f"{name}: {stale_message(glob)}" for glob in globs)]
         lines += [line for _, problem in unmet(self) for line in ("", problem)]
+        lines += ["", offer] if (offer := offer_of_a_base(self.results)) else []
         return printable("\n".join([*lines, "", tally(self.results)]).lstrip())
 
     def _repr_html_(self) -> str:
@@ -189,6 +216,11 @@ class Report:
         sections += [(f"about {n}", "\n".join(s), False) for n, s in self.notes.items() if s]
         plain = [(printable(title), printable(text), is_open) for title, text, is_open in sections]
         return _notebook.folded(tally(self.results), self.ok, plain)
+
+
+def is_let_pass(result: Result, fail_on: Sequence[str]) -> bool:
+    is_low = "high" in fail_on and result.harm == "low"
+    return is_low or ("own" in fail_on and result.owner is not None)
 
 
 def unmet(report: Report) -> list[tuple[str, str]]:
@@ -213,11 +245,6 @@ def misses_its_coverage(report: Report, subject: str) -> bool:
     return report.complete and 100 * ran < (report.min_coverage or 0) * lines
 
 
-def coverage_text(coverage: Mapping[str, Any]) -> str:
-    percent = 100 * coverage["ran"] // coverage["lines"]
-    return f"{coverage['ran']} of its {plural(coverage['lines'], 'line')} ran ({percent}%)"
-
-
 def is_inconclusive(result: Result) -> bool:
     """Whether the cell applies to its subject, and yet has no verdict."""
     return result.status == "skip" and result.cause is not None
@@ -236,22 +263,20 @@ def torch_failures(report: Report) -> list[str]:
     ]
 
 
-def readiness_text(state: Mapping[str, Any]) -> str:
-    if state.get("inconclusive"):
-        return "untried (inconclusive)"
-    if caveats := state.get("caveats"):
-        return f"works ({plural(len(caveats), 'caveat')})"
-    needs = state["needs"] if state["status"] == "blocked" else []
-    return state["status"] + f" (needs {', '.join(needs)})" * bool(needs)
+def inherited_from(result: Result) -> str | None:
+    return None if result.status == "upstream" else result.owner
 
 
-def caveat_text(caveat: Mapping[str, Any]) -> str:
-    return f"{caveat['variant']} is {caveat['status']}: {caveat['reason']}"
+def offer_of_a_base(results: Iterable[Result]) -> str | None:
+    groups = [group[0] for group in findings(results) if group[0].base and not group[0].known]
+    names = " or ".join(dict.fromkeys(f"`subclass_lab.bases.{one.base}`" for one in groups))
+    return f"A class on {names} passes the cells of {len(groups)} of these." if groups else None
 
 
 def _title(finding: list[Result]) -> str:
     first = finding[0]
     status = f"{first.change}: {first.status}" if first.change else first.status
+    status += "".join(f" ({word})" for word in (first.harm, inherited_from(first)) if word)
     title = f"{status} {first.subject} {first.id} ({plural(len(finding), 'cell')})"
     return f"{title}: {first.heading}" if first.heading else title
 
@@ -262,14 +287,31 @@ def findings(results: Iterable[Result]) -> list[list[Result]]:
     Torch's own faults are grouped across subjects, since they have one remedy.
     """
     groups: dict[tuple[object, ...], list[Result]] = {}
+    results = list(results)
+    accepted = {(r.subject, r.cause): r.known for r in results if r.known and r.status == "fail"}
     for result in results:
         if result.status in ("error", *FINDINGS) or result.change:
             owner = None if result.status == "upstream" else result.subject
             status = "fail" if result.status == "warn" else result.status
-            key = owner, status, result.known, result.change, result.cause or result.message
+            only_warns = result.status == "warn" and not result.change
+            known = (
+                accepted.get((result.subject, result.cause), result.known)
+                if only_warns
+                else result.known
+            )
+            key = owner, status, known, result.change, result.cause or result.message
             groups.setdefault(key, []).append(result)
-    ordered = [sorted(g, key=lambda r: (_urgency(r), _how_roundabout(r))) for g in groups.values()]
-    return sorted(ordered, key=lambda group: _urgency(group[0]))
+    ordered = [
+        sorted(group, key=lambda r: (_urgency(r)[1:], _how_roundabout(r)))
+        for group in groups.values()
+    ]
+    return sorted(ordered, key=lambda group: (_urgency(group[0]), _reach(group)))
+
+
+def _reach(finding: list[Result]) -> tuple[bool, int]:
+    """Lower for one that more users meet: a wrong product, and then one that fails many cells."""
+    is_a_product = not set(PRODUCTS).isdisjoint((finding[0].operator or "").split("."))
+    return not is_a_product, -len(finding)
 
 
 def is_trap(result: Result) -> bool:
@@ -285,9 +327,9 @@ def _how_roundabout(result: Result) -> int:
     return "form=" in result.id or bool(is_traced and result.area not in ("ops", "aliasing"))
 
 
-def _urgency(result: Result) -> tuple[bool, int, bool, int]:
+def _urgency(result: Result) -> tuple[bool, int, bool, bool, int]:
     status, kind = _STATUS_ORDER.index(result.status), _KIND_ORDER.index(result.kind)
-    return bool(result.known), status, not is_trap(result), kind
+    return bool(result.known), status, not is_trap(result), result.harm == "low", kind
 
 
 def operator_coverage(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
@@ -316,11 +358,12 @@ def details(result: Result) -> list[tuple[str, str]]:
         ("options", _where_it_shows(result)),
         ("also", listed_problems(result.also)),
         ("path", result.path),
-        ("at", result.location),
+        ("at", result.location or (result.missing and f"it has no {result.missing} of its own")),
         (remedy, result.fix),
         ("known", result.known),
         ("was", result.was and f"{result.was}; now {result.status}"),
         ("repro", result.repro),
+        ("report", result.bug_report),
         ("rerun", result.rerun),
     ]
     return [(label, text) for label, text in labelled if text]
@@ -350,31 +393,6 @@ def explain(result: Result) -> str:
     return "\n".join([*lines, "", result.program.rstrip()] if result.program else lines)
 
 
-def searched(counts: Mapping[str, int]) -> str:
-    ran = f"{plural(counts['programs'], 'program')}, {plural(counts['steps'], 'step')}"
-    return f"ran {ran}; the class refused {counts['refused']} more"
-
-
-def stale_message(glob: str) -> str:
-    return printable(f"expected failure {glob!r} now passes; remove it from expected_failures")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def first_of(names: Sequence[str], most: int | None) -> str:
-    shown, rest = ", ".join(names[:most]), len(names) - len(names[:most])
-    return f"{shown} and {rest} more" if rest else shown
-
-
 def tally(results: Iterable[Result]) -> str:
     counts = Counter(result.status for result in results)
     return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cells"
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that none can drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -8,9 +8,10 @@ import pytest
 
 from subclass_lab._plugin.lab import REFRESH, Lab
 from subclass_lab._run import Run
-from subclass_lab.results import LabError, Result, explain, printable, stale_message
+from subclass_lab.results import LabError, Result, explain, is_let_pass
 from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import Target, plan_for_objects
+from subclass_lab.vocabulary.words import printable, stale_message
 
 
 class Case:
@@ -79,6 +80,9 @@ class FuzzCase:
 def conclude(title: str, result: Result, stale: str | None, lab: Lab) -> Result:
     __tracebackhide__ = True
     told = printable(f"{title}\n{explain(result)}")
+    if is_let_pass(result, lab.fail_on) and result.status != "warn":
+        whose = f"{result.owner}'s" if result.owner else f"of {result.harm} harm"
+        pytest.xfail(printable(f"{whose}: {result.heading or result.message}"))
     if result.change == "unreviewed" and not (lab.strict or lab.updates):
         pytest.xfail(printable(f"unreviewed, in a check newer than the baseline: {result.message}"))
     if result.change and not lab.updates:

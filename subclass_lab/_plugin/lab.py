@@ -10,7 +10,7 @@ import pytest
 
 from subclass_lab.baseline import comparing, document, expected, updating
 from subclass_lab.baseline.globs import Catalogue
-from subclass_lab.results import LabError, Report, Result, findings, plural
+from subclass_lab.results import LabError, Report, Result, findings
 from subclass_lab.runner.cell_jobs import CellJob
 from subclass_lab.runner.plan import Target, environment_of
 from subclass_lab.runner.scheduler import Scheduler
@@ -19,6 +19,8 @@ from subclass_lab.runner.worker.catalogue import all_cells
 from subclass_lab.user_files.config import load_defaults
 from subclass_lab.vocabulary.areas import SWEEP
 from subclass_lab.vocabulary.cells import Cell, Settings
+from subclass_lab.vocabulary.harms import fail_on_named
+from subclass_lab.vocabulary.words import plural
 
 
 class Lab:
@@ -27,6 +29,11 @@ class Lab:
     def __init__(self, config: pytest.Config | None) -> None:
         defaults = load_defaults(config.rootpath) if config else {}
         self.strict: bool = defaults.get("strict", False)
+        given = config and config.getoption("lab_fail_on")
+        try:
+            self.fail_on = fail_on_named(given or defaults.get("fail_on"))
+        except ValueError as error:
+            raise LabError(str(error)) from None
         chosen = {key: value for key, value in defaults.items() if hasattr(Settings, key)}
         self.settings = Settings(**chosen, is_configured=bool(defaults))
         self.updates = bool(config and config.getoption("lab_update_baseline"))

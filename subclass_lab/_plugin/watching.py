@@ -6,7 +6,8 @@ from typing import Any
 
 import pytest
 
-from subclass_lab.results import Report, explain, findings, printable
+from subclass_lab.results import Report, explain, findings
+from subclass_lab.vocabulary.words import printable
 from subclass_lab.watching.session import NOTHING_SEEN, Watch, listed
 
 _WATCH = pytest.StashKey[Watch]()

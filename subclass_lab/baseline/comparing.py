@@ -9,7 +9,8 @@ from subclass_lab.baseline.diffing import is_worse, now_passes, verdict
 from subclass_lab.baseline.document import Baseline
 from subclass_lab.baseline.entries import Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives, varies
-from subclass_lab.results import FINDINGS, Change, Report, Result, printable
+from subclass_lab.results import FINDINGS, Change, Report, Result
+from subclass_lab.vocabulary.words import printable
 
 
 class AcceptedCells(NamedTuple):
@@ -24,6 +25,8 @@ class Comparison:
     def __init__(self, baseline: Baseline, catalogue: Catalogue, run: Report) -> None:
         self._baseline, self._catalogue, self._strict = baseline, catalogue, run.strict
         self._entries = [entry for entry in baseline.entries if entry.applies(run.environment)]
+        self._of_owners = [entry for entry in self._entries if entry.owner]
+        self._entries = [entry for entry in self._entries if not entry.owner]
         self.accepted = functools.cache(self._accepted)
 
     def _accepted(self, subject: str) -> AcceptedCells:
@@ -44,6 +47,16 @@ class Comparison:
     def entries_for(self, result: Result) -> list[Entry]:
         return [entry for entry, cells in self.accepted(result.subject).known if result.id in cells]
 
+    def entry_of_its_owner(self, result: Result) -> Entry | None:
+        for entry in self._of_owners:
+            is_its = (entry.owner, entry.subject) == (
+                result.owner,
+                printable(result.subject).strip(),
+            )
+            if is_its and result.id in self._catalogue.cells(entry.ids):
+                return entry
+        return None
+
     def judge(self, result: Result) -> Result:
         """The result, marked as known or as a change. One cell is enough to tell."""
         accepted, entries = self.accepted(result.subject), self.entries_for(result)
@@ -52,6 +65,8 @@ class Comparison:
             if entries and all(is_worse(entry.status, entry.kind, result) for entry in entries):
                 return _changed(dataclasses.replace(result, known=None), "worse", entries[0])
             return result
+        if inherited := self.entry_of_its_owner(result):
+            return dataclasses.replace(result, known=inherited.reason or f"{result.owner}'s")
         if result.status in FINDINGS:
             for entry in entries:
                 if not is_worse(entry.status, entry.kind, result):

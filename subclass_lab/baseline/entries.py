@@ -13,7 +13,7 @@ from subclass_lab.results import Kind, LabError
 from subclass_lab.user_files import toml
 
 KEYS = {
-    "known": ("subject", "status", "kind", "reason", "torch", "device", "ids"),
+    "known": ("subject", "status", "kind", "reason", "torch", "device", "owner", "ids"),
     "passed": ("subject", "torch", "device", "ids", "except"),
 }
 _CHOICES: dict[str, Sequence[str]] = {
@@ -35,6 +35,7 @@ class Entry:
     reason: str = ""
     torch: str | None = None
     device: str | None = None
+    owner: str | None = None  # it then accepts only that package's findings, and is never edited
     text: str = ""  # as the file has it, with its comments
     remarks: str = ""  # comments above it that stand apart, and so outlive it
 
@@ -61,7 +62,7 @@ def from_table(table: str, written: Mapping[str, Any], where: str) -> Entry:
     for key, value in values.items():
         if not isinstance(value, str):
             raise LabError(f"{where}: {key} must be a string in quotes, got {value!r}")
-        value = values[key] = value if key in ("subject", "reason") else value.lower()
+        value = values[key] = value if key in ("subject", "reason", "owner") else value.lower()
         if key in _CHOICES and value not in _CHOICES[key]:
             hint = toml.suggestion(value, _CHOICES[key])
             raise LabError(f"{where}: {value!r} is not a {key}; {hint}")

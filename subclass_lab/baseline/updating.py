@@ -13,8 +13,9 @@ from subclass_lab.baseline.comparing import Comparison
 from subclass_lab.baseline.document import Baseline, load
 from subclass_lab.baseline.entries import KEYS, Entry
 from subclass_lab.baseline.globs import Catalogue, alternatives, packed, varies
-from subclass_lab.results import FINDINGS, Report, Result, findings, printable
+from subclass_lab.results import FINDINGS, Report, Result, findings
 from subclass_lab.user_files import access, toml
+from subclass_lab.vocabulary.words import printable
 
 _REASON_LENGTH = 160
 _UPSTREAM = "caused by torch: a minimal subclass fails these too"
@@ -40,7 +41,10 @@ def _bring_up_to_date(baseline: Baseline, report: Report, catalogue: Catalogue) 
     for subject, results in by_subject.items():
         _narrow_known(comparison, catalogue, results)
         failing = FINDINGS if report.strict else ("fail", "upstream")
-        _add_known(baseline, comparison, catalogue, [r for r in results if r.status in failing])
+        to_list = [
+            r for r in results if r.status in failing and not comparison.entry_of_its_owner(r)
+        ]
+        _add_known(baseline, comparison, catalogue, to_list)
         coverage = comparison.accepted(subject).coverage
         if coverage is None:
             coverage = _new_coverage(baseline, printable(subject).strip(), report.environment)

@@ -6,7 +6,7 @@ import linecache
 import os
 import sysconfig
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from subclass_lab.processes import child
 from subclass_lab.vocabulary.outcomes import Frame, Stack
@@ -48,15 +48,29 @@ def user_line(stack: Stack, class_files: tuple[str, ...] = ()) -> str | None:
     if frame is None:
         return None
     source = linecache.getline(frame.file, frame.line).strip()
-    return f"{short_path(frame.file)}:{frame.line}: {source}"
+    return f"{within_its_package(frame.file)}:{frame.line}: {source}"
 
 
 def first_line_of(function: FunctionType | None) -> Stack:
-    if function is None:
-        return ()
-    code = function.__code__
+    return (first_line_in(function.__code__),) if function else ()
+
+
+def first_line_in(code: CodeType) -> Frame:
     lines = [line for *_, line in code.co_lines() if line and line > code.co_firstlineno]
-    return (Frame(code.co_filename, min(lines, default=code.co_firstlineno), code.co_name),)
+    first = Frame(code.co_filename, min(lines, default=code.co_firstlineno), code.co_name)
+    return standing_for_its_function(first)
+
+
+def standing_for_its_function(frame: Frame) -> Frame:
+    """For a function of which any line may be wrong: its ``def``, unless it has just one line."""
+    name, lines = _function_around(frame)
+    is_vague = len(lines) > 2 and not name.startswith("__torch_")
+    return frame._replace(line=lines.start) if is_vague else frame
+
+
+def _function_around(frame: Frame) -> tuple[str, range]:
+    around = [span for span in _functions_in(frame.file) if frame.line in span[1]]
+    return max(around, key=lambda span: span[1].start, default=("__torch_", range(0)))
 
 
 def short_path(file: str) -> str:
@@ -68,16 +82,20 @@ def is_labs(file: str) -> bool:
 
 
 def within_its_package(file: str) -> str:
-    """Without the folder that an installed package lies in."""
-    parts = Path(file).parts
+    """Relative to the project, or else without the folder that its package lies in."""
+    path, parts = Path(file), Path(file).parts
     inside = [index + 1 for index, part in enumerate(parts) if part in _SITE_FOLDERS]
-    return "/".join(parts[inside[-1] :]) if inside else short_path(file)
+    if inside:
+        return "/".join(parts[inside[-1] :])
+    if not path.is_absolute() or path.is_relative_to(os.getcwd()):
+        return short_path(file)
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    return path.relative_to(root).as_posix()
 
 
 def function_of(frame: Frame) -> str:
     """``file:line`` of the function around a frame. A dispatcher holds many, so there, its own."""
-    around = [span for span in _functions_in(frame.file) if frame.line in span[1]]
-    name, lines = max(around, key=lambda span: span[1].start, default=("__torch_", range(0)))
+    name, lines = _function_around(frame)
     line = frame.line if name.startswith("__torch_") else lines.start
     return f"{within_its_package(frame.file)}:{line}"
 

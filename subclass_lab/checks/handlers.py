@@ -22,7 +22,6 @@ from subclass_lab.cell.thrown import Thrown, summarize
 from subclass_lab.driving import custom_operators, judging, witnesses
 from subclass_lab.driving.attempts import attempt
 from subclass_lab.driving.pool import ground_of, is_a_product, of_the_factory, why_not_driven
-from subclass_lab.results import first_of
 from subclass_lab.subject.handlers import Handler, handlers_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import require_dense_twin, trait
@@ -30,6 +29,7 @@ from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.vocabulary.driven import DrivenCall
 from subclass_lab.vocabulary.outcomes import Frame
+from subclass_lab.vocabulary.words import first_of
 
 _PATIENCE = 30  # seconds, for the first cell, which fills the pool
 

@@ -22,13 +22,13 @@ from subclass_lab.driving.own_calls import OwnCalls
 from subclass_lab.driving.pool import ground_of, of_the_factory
 from subclass_lab.oracle import own_results
 from subclass_lab.oracle.programs import lines, supported_results
-from subclass_lab.results import first_of
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.own_methods import OwnMethod, own_methods, why_never_called
 from subclass_lab.subject.traits import could_be_new
 from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.checks import Param, check
 from subclass_lab.vocabulary.driven import DrivenCall, Law
+from subclass_lab.vocabulary.words import first_of
 
 _PATIENCE = 30  # seconds, for the first cell, which fills the pool
 _HELD_TO_THE_LAWS, _MOST_PROBLEMS, _MOST_CONFIGURATIONS = 5, 4, 4
@@ -123,8 +123,9 @@ def _is_broken(subject: Subject, method: OwnMethod, call: DrivenCall, law: Law) 
             seen = str(error) if is_the_laws else f"it raises {thrown}"
             cause = law.cause or Cause(Fault.OWN_CALL, method.name)
             with gathered():
+                raised, stack = None if is_the_laws else thrown, first_line_of(method.function)
                 raise Violation(
-                    f"{what}, {law.claim}: {seen}", cause, stack=first_line_of(method.function)
+                    f"{what}, {law.claim}: {seen}", cause, None, raised, stack
                 ) from None
     return len(ledger.problems) > before
 

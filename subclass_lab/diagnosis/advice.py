@@ -1,16 +1,22 @@
-"""What a finding is headed, and what it tells the author to do. Both come from its cause."""
+"""The mistake behind a finding in a few words, and what mends it. Both come from its cause."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from subclass_lab.vocabulary.causes import PROTOCOLS, Cause, Fault
+from subclass_lab.vocabulary.causes import PROTOCOLS, Aspect, Cause, Fault
 from subclass_lab.vocabulary.cells import Cell
+from subclass_lab.vocabulary.harms import is_unusual
 
 MIXIN = (
     "inherit `subclass_lab.reducers.ReducibleMixin`, first among the bases: "
     "this cell was run again with it, and passed."
 )
-BASE = "inherit `subclass_lab.bases.{}`: a class on it passed this cell."
+_UNDER_DDP = (
+    "DDP joins the weights with `view` and `cat`, broadcasts that and copies it back, so return a "
+    "plain tensor from `cat`."
+)
+# Where the line says more than any advice could, and the check's own is about another mistake.
+_SEEN_IN_ITS_CODE = {Fault.ACCIDENT, Fault.WRONG_OPERATOR, Fault.WRONG_HANDLER, Fault.OWN_CALL}
 LAYER = "Use `subclass_lab.reducers` in place of the stock function: this cell passes with it."
 # For the faults of torch that have a cause of their own.
 OF_TORCH = {
@@ -24,7 +30,7 @@ OF_TORCH = {
 class Advice(NamedTuple):
     """Templates. ``wrapper_fix`` follows ``fix`` for a class with ``__torch_dispatch__``.
 
-    With no ``fix``, that of the check says more.
+    With no ``heading``, the symptom says it all; with no ``fix``, that of the check says more.
     """
 
     heading: str
@@ -33,25 +39,19 @@ class Advice(NamedTuple):
 
 
 ADVICE = {
-    Fault.RAISES: Advice(""),
-    Fault.ACCIDENT: Advice(
-        "its code raises by accident",
-        "No `raise` or `assert` accounts for this, so it looks like a slip. Mend the line above, "
-        "or raise NotImplementedError for what you do not support.",
-    ),
     Fault.LACKS_OPERATOR: Advice(
-        "it refuses {about}",
+        "",
         "Implement {about}: copies, checkpoints or modules cannot do without it.",
     ),
-    Fault.RECURSES: Advice("it recurses without end"),
     Fault.CRASHES: Advice(
-        "the process dies",
-        "Look at the line above, or at the last step of the script: it touches memory that is "
-        "not there.",
+        "",
+        "At the line above, or at the last step of the script, it touches memory that is not "
+        "there, or "
+        "takes too much.",
         "A wrapper's own storage and `data_ptr()` are null; go through the inner tensors.",
     ),
     Fault.HANGS: Advice(
-        "it never returns",
+        "",
         "At the line above, or at the last step of the script, it loops or waits: for a lock that "
         "it holds, or for another rank. If it is only slow, raise --timeout, or use `setup`.",
     ),
@@ -73,10 +73,6 @@ ADVICE = {
         "what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes "
         "and functions, and edit a copy of `__dict__`, never the live instance.",
     ),
-    Fault.OWN_METHOD: Advice(
-        "its override of `{about}` goes wrong",
-        "Make `{about}` do what it does for a plain tensor of the same value, as the rule says.",
-    ),
     Fault.FLATTENING: Advice(
         "flattening loses part of it",
         "List each inner tensor in `__tensor_flatten__` and put every other attribute into the "
@@ -84,7 +80,7 @@ ADVICE = {
     ),
     Fault.ROUND_TRIP_LOSES: Advice("a round trip loses {what}"),
     Fault.OPERATION_DROPS: Advice(
-        "an operation drops {what}",
+        "",
         "Hand it on to each new result, from an operand found in lists and keywords too. Leave a "
         "result that is one of the operands as it is.",
     ),
@@ -135,23 +131,13 @@ ADVICE = {
         "its handler drops keyword arguments",
         "Pass `kwargs` on, with the instances in it unwrapped as those in `args` are.",
     ),
-    Fault.WRONG_OPERATOR: Advice(
-        "`{about}` is wrong",
-        "Make it do what it does to plain tensors, for every argument; or raise.",
-    ),
-    Fault.WRONG_HANDLER: Advice(
-        "{handler} at {where} is wrong",
-        "Make it give and write what it does for plain tensors, and write nothing else. "
-        "Raise, or fall back, for the cases that it cannot handle.",
-    ),
     Fault.CUSTOM_OPERATOR: Advice("the custom operator {about} fails opcheck"),
-    Fault.OWN_CALL: Advice("its method `{about}` goes wrong"),
     Fault.COPY_BEHAVES_OTHERWISE: Advice(
         "its methods give something else on {about}",
         "Carry every cache whole, or leave it out whole, so that the copy fills it again.",
     ),
     Fault.INCONSISTENT: Advice(
-        "an instance breaks its invariant",
+        "",
         "Work out the metadata that describes the values again in this operation, or drop it.",
     ),
     Fault.REDEFINES: Advice(
@@ -166,7 +152,7 @@ ADVICE = {
         "Give the scale a floor, such as the smallest normal number of its dtype.",
     ),
     Fault.WRONG_FALLBACK: Advice(
-        "the general fallback gives wrong {about}",
+        "its fallback gives wrong {about}",
         "The code that operators without a handler of their own share is at fault. Run the "
         "operator once, with all of its arguments and keywords.",
         "Decode each operand, and store all that is written: every part, without bias, zeros too.",
@@ -273,9 +259,7 @@ ADVICE = {
     Fault.GATHERED_IS_KEPT: Advice("the gathered weight is never freed"),
     Fault.ENCODES_AGAIN: Advice(
         "its value moves when it is written back",
-        "Let a decoded value encode to the same again, and copy stored tensors as they are. DDP "
-        "joins the weights with `view` and `cat`, broadcasts that and copies it back, so return a "
-        "plain tensor from `cat`.",
+        "Let a decoded value encode to the same again, and copy stored tensors as they are.",
     ),
     Fault.ROUNDS_APART: Advice(
         "each rank rounds in its own way, so the replicas drift apart",
@@ -298,27 +282,41 @@ def of_check(cell: Cell, has_dispatch: bool) -> str | None:
     return _joined(cell.fix, cell.wrapper_fix * has_dispatch)
 
 
-def _filled(cause: Cause, methods: Sequence[str] = (), handler: str = "") -> Advice:
+def _filled(cause: Cause, methods: Sequence[str] = ()) -> Advice:
     pickling = [f"`{name}`" for name in methods if PROTOCOLS.get(name) is Fault.OWN_PICKLING]
     what = f"x{cause.where}" if cause.where else cause.about
     what = what if cause.where or what.startswith(("the", "added")) else f"its {what}"
     words = {**cause._asdict(), "what": what, "methods": " and ".join(reversed(pickling))}
-    words["handler"] = f"the handler of {handler}" if handler else "the handler"
     return Advice(*(text.format(**words) for text in ADVICE.get(cause.fault, Advice(""))))
 
 
-def heading_for(cause: Cause, methods: Sequence[str] = (), handler: str = "") -> str | None:
-    return _filled(cause, methods, handler).heading or None
+def mistake_of(cause: Cause, methods: Sequence[str] = ()) -> str | None:
+    return _filled(cause, methods).heading or None
 
 
-def fix_for(cause: Cause, cell: Cell | None, has_dispatch: bool) -> str | None:
-    """A check's own fix wins if it is the user's, or is about this very method."""
+def fix_for(
+    cause: Cause, cell: Cell | None, has_dispatch: bool, aspect: Aspect | None = None
+) -> str | None:
+    """None where no advice is known to fit. That of a user's own check always does."""
     _, fix, wrapper_fix = _filled(cause)
-    if cell:
-        is_about_it = cause.fault is Fault.OWN_METHOD and cause.about in cell.methods
-        if not fix or (cell.source and cell.fix) or is_about_it:
-            return of_check(cell, has_dispatch)
-    return _joined(fix, wrapper_fix * has_dispatch)
+    if cell and cell.source and cell.fix:
+        return of_check(cell, has_dispatch)
+    if cause.fault is Fault.OPERATION_DROPS and (not cause.where or aspect is Aspect.ELEMENTS):
+        return None  # no attribute is gone: the type is, or a part has other values
+    if fix:
+        under_ddp = _UNDER_DDP * bool(cause.fault is Fault.ENCODES_AGAIN and cell and cell.ranks)
+        return _joined(fix, under_ddp, wrapper_fix * has_dispatch)
+    return of_check(cell, has_dispatch) if cell and _is_what_it_checks(cause, cell) else None
+
+
+def _is_what_it_checks(cause: Cause, cell: Cell) -> bool:
+    if cause.fault is Fault.OWN_METHOD:
+        return cause.about in cell.methods
+    if cause.fault is Fault.RECURSES:
+        return cell.reducer is not None
+    if cause.fault is Fault.RAISES:
+        return cell.level == "required" and not is_unusual(cell.id)
+    return cause.fault not in _SEEN_IN_ITS_CODE
 
 
 def _joined(*texts: str) -> str | None:

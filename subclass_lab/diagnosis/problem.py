@@ -12,6 +12,7 @@ from subclass_lab.vocabulary.causes import BASIC_FACTS, PROTOCOLS, Aspect, Cause
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import FaultyCall, Frame, Outcome, Stack, repeating
 from subclass_lab.vocabulary.profiles import MIRRORS_BITS, Family, Profile
+from subclass_lab.vocabulary.roles import ROLES
 from subclass_lab.vocabulary.workflows import is_in_a_workflow
 
 _REFERENCES = {
@@ -56,11 +57,13 @@ class Reruns(NamedTuple):
         subject: runs a cell, with ``ReducibleMixin`` if the second argument is true.
         control: runs a cell on the control or the reference of a family.
         trace: calls a method of ``tracing.Tracer`` on this cell. None if that stops the worker.
+        roles: gives the subject's.
     """
 
     subject: Callable[[Cell, bool], Outcome]
     control: Callable[[Family, Cell], Outcome]
     trace: Callable[..., Any]
+    roles: Callable[[], Sequence[str]] = lambda: ROLES
 
 
 @dataclasses.dataclass
@@ -147,7 +150,7 @@ class Problem:
 
     @property
     def usual_fix(self) -> str | None:
-        return advice.fix_for(self.cause, self.cell, self.profile.has_dispatch)
+        return advice.fix_for(self.cause, self.cell, self.profile.has_dispatch, self.seen.aspect)
 
     # Reruns of the class under a tracer
 
@@ -304,10 +307,9 @@ class Problem:
         reference = _REFERENCES.get(self.profile.family.name)
         return bool(is_met and reference and self.passes_on(reference))
 
-    def offering(self, fix: str | None) -> str | None:
-        """The fix, and the class's base too if a class on that passes."""
+    @property
+    def base(self) -> str | None:
+        """The one that fits the class, if a class on it passes the cell."""
         base, is_mendable = self.profile.base, self.is_the_classes or self.is_avoidable
-        if not (base and is_mendable and self.cell.source is None and self.passes_on(base)):
-            return fix and advice.sentence(fix)
-        offer = advice.BASE.format(base)
-        return advice.sentence(f"{fix} Or {offer}" if fix else offer)
+        helps = base and is_mendable and self.cell.source is None and self.passes_on(base)
+        return base if helps else None

@@ -77,26 +77,26 @@ RULES = Rules(
         (causes.keeps_only_its_bytes, Cause(Fault.MISREPORTS)),
         (True, lambda p: p.sign),
     ),
-    # What is the author to do? The mixin or a base is offered only if the cell passes with it.
+    # What is the author to do? The mixin is offered only if the cell passes with it.
     fix=(
         (
             lambda p: p.cause.fault in advice.OF_TORCH,
-            lambda p: p.offering(advice.OF_TORCH[p.cause.fault]),
+            lambda p: advice.OF_TORCH[p.cause.fault],
         ),
-        (lambda p: p.is_torchs and p.passes_with_the_mixin, advice.sentence(advice.MIXIN)),
-        (lambda p: p.is_torchs and p.passes_with("lab"), lambda p: p.offering(advice.LAYER)),
-        (lambda p: p.is_torchs and p.cell.workaround, lambda p: p.offering(p.cell.workaround)),
+        (lambda p: p.is_torchs and p.passes_with_the_mixin, advice.MIXIN),
+        (lambda p: p.is_torchs and p.passes_with("lab"), advice.LAYER),
+        (lambda p: p.is_torchs and p.cell.workaround, lambda p: p.cell.workaround),
         # The check's fix is for a mistake, so it helps only if some class can pass at all.
         (lambda p: p.is_torchs and not p.is_avoidable, None),
         (
             lambda p: p.is_torchs,
-            lambda p: p.offering(advice.of_check(p.cell, p.profile.has_dispatch)),
+            lambda p: advice.of_check(p.cell, p.profile.has_dispatch),
         ),
         # Trying the mixin after a crash or a hang would be slow. An override comes before it.
         (
             lambda p: not (p.seen.has_stopped or p.methods) and p.passes_with_the_mixin,
-            lambda p: f"{p.usual_fix} Or {advice.MIXIN}",
+            lambda p: f"{p.usual_fix} Or {advice.MIXIN}" if p.usual_fix else advice.MIXIN,
         ),
-        (True, lambda p: p.offering(p.usual_fix)),
+        (True, lambda p: p.usual_fix),
     ),
 )

@@ -6,13 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from subclass_lab._torch import compiler, dispatch
+from subclass_lab.cell.location import first_line_in, first_line_of, standing_for_its_function
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.diagnosis.auditor import Auditor, Culprit
-from subclass_lab.oracle.operators import traits_of
+from subclass_lab.oracle.operators import traits_by_name, traits_of
 from subclass_lab.oracle.programs import error_in, operands, run
 from subclass_lab.oracle.twins import difference
 from subclass_lab.subject import overrides, traits
+from subclass_lab.subject.handlers import handlers_of
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.vocabulary.causes import PROTOCOLS, Cause, Fault
@@ -167,6 +172,24 @@ class Tracer:
                 return ran[name]._replace(function=name)
         return None
 
+    def line_or_gap(self, names: Sequence[str]) -> tuple[Frame | None, str | None]:
+        """The first of these methods and operators that the class serves, or else one it lacks."""
+        cls, handlers = self.subject.cls, handlers_of(self.subject.cls)
+        names = [
+            name for name in names if hasattr(Tensor, name) or hasattr(torch, name) or "__" in name
+        ]
+        for name in names:
+            for code in overrides.definitions(cls, [name]):
+                return first_line_in(code), None
+            for one in (one for one in handlers.values() if name in one.name.split(".")[1:2]):
+                branches = (Frame(file, lines.start, "") for file, lines in one.branches)
+                if line := next(iter((*first_line_of(one.function), *branches)), None):
+                    return line, None
+        if not names:
+            return None, None
+        is_a_method = "__" in names[0] or names[0] in self.cell.methods or names[0] == "data"
+        return None, f"`{names[0]}`" if is_a_method else f"handler of `{names[0]}`"
+
     def _tracing(self, trail: list[Frame]) -> Any:
         return overrides.tracing(self.class_files, trail)
 
@@ -199,7 +222,8 @@ class Tracer:
         handler = next((f for f in named if (f.file, f.function) not in functions), None)
         if handler and overrides.is_a_property(self.subject.cls, handler):
             handler = None  # a branch of the dispatcher reads it, and does the work itself
-        line = handler or next(iter(named or lines), None)
+        handler = _in_its_table(self.subject.cls, culprit) or handler
+        line = (handler and standing_for_its_function(handler)) or next(iter(named or lines), None)
         served_by: Any = "handler" if handler else "branch"
         # With no line of its own, a write can only go wrong where every write is stored.
         is_general = culprit.is_write in general.wrong or (culprit.is_write and not line)
@@ -216,6 +240,15 @@ class Tracer:
         return FaultyCall(
             name, operator.family, symptom, fault, is_write, is_by_key, line, served_by
         )
+
+
+def _in_its_table(cls: type, culprit: Culprit) -> Frame | None:
+    """The first line that ran of the function which the class has registered for the operator."""
+    family = traits_of(culprit.func).family
+    served = (one for one in handlers_of(cls).values() if one.function)
+    codes = [one.function.__code__ for one in served if traits_by_name(one.name).family == family]
+    places = {(code.co_filename, line) for code in codes for *_, line in code.co_lines()}
+    return next((frame for frame in culprit.ran if (frame.file, frame.line) in places), None)
 
 
 @traits.trait

@@ -1,15 +1,16 @@
 """From all the problems that a cell gathered to one result."""
 
+import re
 from typing import Any, NamedTuple
 
-from subclass_lab.cell.location import user_line
-from subclass_lab.diagnosis import advice
+from subclass_lab.cell.location import user_frame, user_line
+from subclass_lab.diagnosis import advice, harm, headings, lines
 from subclass_lab.diagnosis.problem import Problem, Reruns, Witness
 from subclass_lab.diagnosis.rules import RULES
 from subclass_lab.results import Result, UntestedLine
 from subclass_lab.vocabulary.causes import BASIC_FACTS
 from subclass_lab.vocabulary.cells import Cell
-from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.outcomes import Frame, Outcome
 from subclass_lab.vocabulary.profiles import Profile
 
 WORST_FIRST = ("error", "fail", "warn", "upstream", "skip", "unsupported")
@@ -50,24 +51,36 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
     elif worst and status != "error":
         more |= {"rule": cell.rule, "cause": str(told.cause)}
         if status != "unsupported":
-            more["fix"] = worst.answer(RULES.fix)
+            fix = worst.answer(RULES.fix)
+            more |= {"fix": fix and advice.sentence(fix), "base": worst.base}
+            more |= {"harm": worst.answer(harm.ROWS), "heading": _heading(worst)}
         if worst.is_torchs:
             more["avoidable"], witness = worst.is_avoidable, worst.witness
+            more["owner"] = "torch"
         elif worst.is_the_classes:
-            more["heading"] = advice.heading_for(worst.cause, worst.method_names, _handler(worst))
+            if not (user_frame(told.stack, profile.class_files) or cell.source):
+                stack, more["missing"] = lines.line_or_gap(worst)
+                told = told._replace(stack=stack)
+            more["owner"] = _owner_of(user_frame(told.stack, profile.class_files), profile)
             more["also"] = _others(worst, problems)
     result = result_of(profile, cell.id, status, told, **more)
     return Verdict(result, cell, worst.seen if worst else None, witness)
 
 
-def _handler(problem: Problem) -> str:
-    """The one that was called, unless the call went wrong in another."""
-    called, faulty = dict(problem.cell.labels).get("handler", ""), problem.explained.operator
-    is_same = faulty is None or faulty.rpartition(".")[2] == called.rpartition(".")[2]
-    is_same = is_same or bool(
-        called and not called.startswith("aten.") and str(faulty).startswith("torch.")
-    )
-    return called if is_same else faulty or ""
+def _heading(p: Problem) -> str:
+    mistake = advice.mistake_of(p.cause, p.method_names) if p.is_the_classes else None
+    labels, operator = dict(p.cell.labels), p.explained.operator
+    called = labels.get("op") or labels.get("method") or (p.seen.ending == "raised" and operator)
+    in_the_rule = re.search("`[^`]+`", p.cell.rule)
+    words = p.cell.check.partition(".")[2].replace("-", " ")
+    words = labels.get("transport", words) if p.cell.reducer else words
+    context = f"`{called}`" if called else in_the_rule[0] if in_the_rule else words
+    return headings.heading_of(p.seen, mistake, context)
+
+
+def _owner_of(line: Frame | None, profile: Profile) -> str | None:
+    inherited = profile.inherited if line else ()
+    return next((name for prefix, name in inherited if line and line.file.startswith(prefix)), None)
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:

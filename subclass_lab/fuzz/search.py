@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 from subclass_lab.fuzz.program import Failures, Program, Step, Tally, Topic, suspect
 from subclass_lab.fuzz.shrinking import shrunk
 from subclass_lab.processes.stops import Died, TimedOut, stopped
-from subclass_lab.results import plural
 from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.words import plural
 
 ID = "fuzz.search"
 RULE = "After every step, instances agree with plain tensors that took the same steps."

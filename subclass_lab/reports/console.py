@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from subclass_lab.results import printable
+from subclass_lab.vocabulary.words import printable
 
 _WIDTH_IN_LOGS = 120
 

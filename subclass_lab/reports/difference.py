@@ -5,8 +5,9 @@ from collections import Counter
 from subclass_lab.baseline.diffing import ReportDiff
 from subclass_lab.reports import summary
 from subclass_lab.reports.console import labelled, open_console, show, text
-from subclass_lab.reports.terminal import show_finding
-from subclass_lab.results import CHANGES, Report, findings, plural, tally
+from subclass_lab.reports.listing import show_finding
+from subclass_lab.results import CHANGES, Report, findings, tally
+from subclass_lab.vocabulary.words import plural
 
 
 def show_difference(old: Report, new: Report, difference: ReportDiff) -> None:

@@ -10,15 +10,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from subclass_lab.reports import own_code, readiness, summary
-from subclass_lab.results import (
-    Report,
-    Result,
-    coverage_text,
-    printable,
-    readiness_text,
-    tally,
-    torch_failures,
-)
+from subclass_lab.results import Report, Result, offer_of_a_base, tally, torch_failures
+from subclass_lab.vocabulary.words import coverage_text, printable, readiness_text
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -77,6 +70,7 @@ def render(report: Report) -> str:
             check: {subject: _square(results) for subject, results in by_subject.items()}
             for check, by_subject in cells.items()
         },
+        offer=offer_of_a_base(report.results),
         torch_failures=torch_failures(report),
         halves=summary.titled(report),
         readiness=readiness,

@@ -5,7 +5,8 @@ import io
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from subclass_lab.reports import summary
-from subclass_lab.results import Report, Result, explain, printable, stale_message, unmet
+from subclass_lab.results import Report, Result, explain, unmet
+from subclass_lab.vocabulary.words import printable, stale_message
 
 
 def render(report: Report) -> str:
@@ -43,7 +44,8 @@ def _problem(subject: str, name: str, outcome: Failure | Error) -> TestCase:
 
 def _case(result: Result, fails: bool) -> TestCase:
     case = TestCase(result.id, printable(f"{result.subject}.{result.area}"))
-    message = printable(f"{summary.badge(result).lower()}: {result.known or result.message}")
+    harm = f" ({result.harm})" if result.harm and not result.known else ""
+    message = printable(f"{summary.badge(result).lower()}{harm}: {result.known or result.message}")
     if fails:
         outcome = (Error if result.status == "error" else Failure)(message, result.kind)
         outcome.text = printable(explain(result))

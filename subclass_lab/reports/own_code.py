@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from subclass_lab.cell.location import within_its_package
-from subclass_lab.results import plural
+from subclass_lab.vocabulary.words import plural
 
 TITLE = "Your code"
 

@@ -1,14 +1,18 @@
 """The readiness table in words, for every format."""
 
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from subclass_lab.results import Report, caveat_text, first_of
+from subclass_lab.results import Report
+from subclass_lab.vocabulary.words import caveat_text, first_of
 from subclass_lab.vocabulary.workflows import WORKFLOWS
 
 States = Mapping[str, Mapping[str, Any]]
 _ORDER = ("works", "wrong", "blocked", "upstream", "untried", "not-applicable")
+_SHORTEST = 70  # of a reason that is cut
+CAVEAT = "  caveat"
 _FOR_ITS_OWN_ROUTE = {"save": "`save` and `load`"}
 
 
@@ -81,11 +85,14 @@ def _of_those_that_work(states: States, width: int | None) -> list[tuple[str, st
         if state["status"] == "works" and "reason" in state:
             by_text.setdefault(("  note", state["reason"]), []).append(name)
         for caveat in state.get("caveats", ()):
-            by_text.setdefault(("  caveat", caveat_text(caveat)), []).append(name)
+            by_text.setdefault((CAVEAT, caveat_text(caveat)), []).append(name)
     return [(label, _cut(names, said, width)) for (label, said), names in by_text.items()]
 
 
 def _cut(names: list[str], said: str, width: int | None) -> str:
     is_to_paste = said.endswith("`")
-    short = said if is_to_paste or not width else textwrap.shorten(said, width, placeholder=" ...")
-    return f"{', '.join(names)}: {short}"
+    start = f"{', '.join(names)}: "
+    if is_to_paste or not width:
+        return start + said
+    said = re.sub(r"on rank \d+ of \d+: ", "", said)
+    return start + textwrap.shorten(said, max(width - len(start), _SHORTEST), placeholder=" ...")

@@ -29,7 +29,7 @@ def load(path: Path) -> Report:
             raise LabError(f"{path} is damaged: it has no {key}")
     results = [_result(r, f"{path}, result {n}") for n, r in enumerate(document["results"], 1)]
     optional = ["notes", "stale", "strict", "complete", "baseline", "searches", "readiness"]
-    optional += ["code_coverage", "min_coverage", "configurations", "roles"]
+    optional += ["code_coverage", "min_coverage", "configurations", "roles", "fail_on", "left_out"]
     rest = {key: document[key] for key in optional if key in document}
     return Report(document["environment"], tuple(results), **rest)
 

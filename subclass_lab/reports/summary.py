@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from subclass_lab import results as model
-from subclass_lab.results import CHANGES, Report, Result, details, findings, plural, stale_message
+from subclass_lab.results import CHANGES, Report, Result, details, findings
 from subclass_lab.vocabulary.areas import VARYING
 from subclass_lab.vocabulary.causes import BASIC_FACTS
+from subclass_lab.vocabulary.words import plural, stale_message
 
 _KINDS = {"wrong": "silently wrong", "raised": "raises", "crash": "crashes", "timeout": "hangs"}
 _CHECKS_NAMED = 4
@@ -40,6 +41,8 @@ def score(counts: Counter[str]) -> tuple[str, str]:
 def badge(result: Result) -> str:
     if result.change in ("new", "worse", "unreviewed"):
         return f"{result.change} {result.status}".upper()
+    if result.known and result.status == "upstream":
+        return "KNOWN UPSTREAM"
     return (result.change or shown_status(result)).upper()
 
 
@@ -47,13 +50,17 @@ class Sections(NamedTuple):
     """The findings of a run, in the order in which every format shows them.
 
     Attributes:
-        own: the class's own, and whatever else fails the run.
+        own: the class's own that are high, and whatever differs from the baseline.
+        low: its own that are low.
+        inherited: those whose line lies in a base class of another package.
         traps: faults of torch that are silent or fatal, and that the class can avoid.
         upstream: the other faults of torch.
         known: those that the baseline or ``expected_failures`` accept.
     """
 
     own: list[list[Result]]
+    low: list[list[Result]]
+    inherited: list[list[Result]]
     traps: list[list[Result]]
     upstream: list[list[Result]]
     known: list[list[Result]]
@@ -62,6 +69,8 @@ class Sections(NamedTuple):
 Titled = tuple[str, list[list[Result]]]
 TITLES = {
     "own": "Findings",
+    "low": "Low: the values are right, or its users seldom make the call",
+    "inherited": "In a base class of another package",
     "traps": "Traps: torch's default is wrong here, and your class can avoid it",
     "upstream": "Other faults of torch, which a minimal subclass shows too",
     "known": "Known",
@@ -69,11 +78,16 @@ TITLES = {
 
 
 def sections(report: Report) -> Sections:
-    found = Sections([], [], [], [])
+    found = Sections([], [], [], [], [], [])
     for finding in findings(result for result in report.results if result.area != "setup"):
         first = finding[0]
+        is_usual = not first.change or model.is_let_pass(first, report.fail_on)
         if first.known:
-            found.known.append(finding)
+            (found.upstream if first.status == "upstream" else found.known).append(finding)
+        elif is_usual and model.inherited_from(first):
+            found.inherited.append(finding)
+        elif is_usual and first.harm == "low" and first.status != "upstream":
+            found.low.append(finding)
         elif (
             first.status != "upstream" or first.change in ("new", "worse", "fixed") or report.strict
         ):
@@ -84,22 +98,24 @@ def sections(report: Report) -> Sections:
 
 
 def titled(report: Report) -> tuple[list[Titled], list[Titled]]:
-    """The sections that hold anything, with their counts: those before the readiness, and after."""
+    """The sections that hold anything, with their counts: those to show, and those to fold."""
     named = [
         (f"{TITLES[name]} ({len(groups)})", groups)
         for name, groups in sections(report)._asdict().items()
     ]
-    return [one for one in named[:2] if one[1]], [one for one in named[2:] if one[1]]
+    return [one for one in named[:4] if one[1]], [one for one in named[4:] if one[1]]
 
 
 def heading(result: Result) -> str:
-    is_finding = result.heading and result.change not in ("lost", "fixed")
-    return result.heading if is_finding and result.heading else result.id
+    """A cell that is lost or fixed has no symptom. A report of an older release may have none."""
+    return result.id if result.change in ("lost", "fixed") else result.heading or result.id
 
 
 def whose(result: Result) -> str:
     is_finding = result.kind and result.change not in ("lost", "fixed")
-    return f"{result.subject}, {_KINDS[result.kind or '']}" if is_finding else result.subject
+    owner = "torch" if result.status == "upstream" else result.owner
+    name = f"{owner} (seen on {result.subject})" if owner and is_finding else result.subject
+    return f"{name}, {_KINDS[result.kind or '']}" if is_finding else name
 
 
 def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
@@ -109,6 +125,7 @@ def rows(finding: Sequence[Result]) -> list[tuple[str, str]]:
     also = list(dict.fromkeys([*also, *finding[0].also]))
     seen_in = tuple(dict.fromkeys(one for cell in finding for one in cell.configurations))
     found = details(dataclasses.replace(finding[0], also=tuple(also), configurations=seen_in))
+    found += [("harm", harm)] if (harm := finding[0].harm) else []
     if len(finding) > 1:
         checks = Counter(map(_check_or_handler, finding))
         shown = [f"{check} ({count})" for check, count in list(checks.items())[:_CHECKS_NAMED]]
@@ -154,11 +171,14 @@ def conclusion(report: Report) -> str:
             f"Cells that differ from {report.baseline}: {counts}. "
             "To accept them, run this again with --update-baseline."
         )
-    own = sections(report).own
-    mild = sum(group[0] not in failing and not group[0].change for group in own)
-    warnings = plural(mild, "warning")
+    found = sections(report)
+    firsts = [group[0] for group in (*found.own, *found.low, *found.inherited)]
+    mild = sum(first not in failing and not first.change for first in firsts)
+    warnings = f"{plural(mild, 'finding')} let pass" if report.fail_on else plural(mild, "warning")
     if failing:
-        return f"{plural(len(own), 'finding')}{f', of which {warnings}' * bool(mild)}."
+        high = sum(first.harm == "high" for first in firsts)
+        split = f": {high} high, {len(firsts) - high} low" if high < len(firsts) else ""
+        return f"{plural(len(firsts), 'finding')}{split}."
     if report.ok:
         ending = f"Nothing differs from {report.baseline}" if report.baseline else "Nothing failed"
         # Only where the check that reports the fault was left out of the run.

@@ -6,21 +6,13 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from subclass_lab.reports.console import labelled, show, text
-from subclass_lab.results import (
-    COVERAGE_COUNTS,
-    Result,
-    first_of,
-    is_inconclusive,
-    operator_coverage,
-    plural,
-)
+from subclass_lab.results import COVERAGE_COUNTS, Result, is_inconclusive, operator_coverage
 from subclass_lab.vocabulary.areas import SWEEP
 from subclass_lab.vocabulary.causes import BASIC_FACTS
+from subclass_lab.vocabulary.harms import EVERYDAY
+from subclass_lab.vocabulary.words import first_of, plural
 
 _REASONS_SHOWN, _NAMES_SHOWN = 4, 8
-# Of the operators that stay untried, these are named first: few models do without them.
-_EVERYDAY = ["nn.functional.linear", "matmul", "addmm", "mm", "bmm", "nn.functional.embedding"]
-_EVERYDAY += ["add", "mul", "sum", "cat", "nn.functional.conv2d", "nn.functional.layer_norm"]
 
 
 def show_untested(console: Console, results: Sequence[Result], verbose: bool) -> None:
@@ -33,7 +25,7 @@ def show_untested(console: Console, results: Sequence[Result], verbose: bool) ->
     for subject, coverage in operator_coverage(sweep).items():
         counts = ", ".join(f"{coverage[key]} {key.replace('_', ' ')}" for key in COVERAGE_COUNTS)
         untried = [_operator(r) for r in sweep if r.subject == subject and r.status == "skip"]
-        untried.sort(key=lambda name: name not in _EVERYDAY)
+        untried.sort(key=lambda name: name.rpartition(".")[2] not in EVERYDAY)
         names = f": {_listed(untried, verbose)}" if untried else ""
         rows.append(("operators", f"{subject}: {counts}{names}"))
     if rows:

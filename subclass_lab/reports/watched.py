@@ -1,6 +1,6 @@
 """The report of a watch, on standard error: the standard output is the program's."""
 
-from subclass_lab.reports import summary, terminal
+from subclass_lab.reports import listing, summary
 from subclass_lab.reports.console import labelled, open_console, show, text
 from subclass_lab.results import Report
 
@@ -13,8 +13,9 @@ def show_watched(report: Report, rank: str) -> None:
         notes = report.notes.items()
         rows = [(name * (n == 0), note) for name, said in notes for n, note in enumerate(said)]
         show(console, labelled(rows, indent=0))
-        for finding in summary.sections(report).own:
-            terminal.show_finding(console, finding)
+        sections = summary.sections(report)
+        for finding in (*sections.own, *sections.low):
+            listing.show_finding(console, finding)
         if ran:
             console.print(text(f"\n{summary.totals(ran)}"))
         if not report.complete:

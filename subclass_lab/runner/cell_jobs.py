@@ -98,6 +98,7 @@ class CellRunner:
         if calls := tuple(problem.call for problem in outcome.problems if problem.call):
             cell = cell.given(calls=calls)  # whoever runs it again need not search
         reruns = Reruns(functools.cache(self.executor.run), self.controls.run, self._tracer(cell))
+        reruns = reruns._replace(roles=lambda: self.target.standing_by(self.executor).roles)
         return verdict_on(cell, outcome, self._profile, reruns)
 
     def _tracer(self, cell: Cell) -> Any:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from subclass_lab.cell.location import short_path
-from subclass_lab.results import Result, first_of
+from subclass_lab.results import Result
 from subclass_lab.vocabulary.areas import OF_EACH_HANDLER
 from subclass_lab.vocabulary.profiles import OwnFunction
+from subclass_lab.vocabulary.words import first_of
 
 _NAMES_SHOWN, _LONGEST_CONDITION = 3, 90
 _UNCALLED = "nothing called it; a `use` that does would"

@@ -2,9 +2,10 @@
 
 import pdb
 
-from subclass_lab.results import FINDINGS, Report, findings, printable
+from subclass_lab.results import FINDINGS, Report, findings
 from subclass_lab.runner.plan import Plan
 from subclass_lab.vocabulary.outcomes import STOPS
+from subclass_lab.vocabulary.words import printable
 
 
 def post_mortem(report: Report, plan: Plan) -> None:

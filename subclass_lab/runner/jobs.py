@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from subclass_lab.diagnosis import headings
 from subclass_lab.diagnosis.verdicts import result_of
 from subclass_lab.fuzz import search
 from subclass_lab.fuzz.program import Tally
 from subclass_lab.processes.stops import NO_ANSWER
-from subclass_lab.results import Result, plural
+from subclass_lab.results import Result
 from subclass_lab.runner import scripts
 from subclass_lab.runner.cell_jobs import CellRunner
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
 from subclass_lab.vocabulary.cells import Cell
+from subclass_lab.vocabulary.words import plural
 
 _SHARE_OF_HANDLERS = 1 / 3  # of a search's time
 
@@ -30,8 +32,7 @@ class NotesJob:
     is_local = False
 
     def run(self, target: Target, executor: Executor, controls: Controls) -> Iterator[Result]:
-        with contextlib.suppress(*NO_ANSWER):
-            target.standing = executor.call("standing", timeout=executor.settings.timeout)
+        target.standing_by(executor)
         with contextlib.suppress(*NO_ANSWER):
             target.notes = executor.call("notes", timeout=executor.settings.timeout)
             target.functions = executor.call("own_functions", timeout=executor.settings.timeout)
@@ -112,6 +113,8 @@ class SearchJob:
             target.scripts[result_id] = text
             said = f"after {plural(len(program), 'step')}, {outcome.message}"
             more = {"rule": search.RULE, "fix": fix, "cause": result_id, "rerun": rerun}
+            more["heading"] = headings.heading_of(outcome, None, plural(len(program), "step"))
+            more |= {"harm": "high", "owner": "torch" if is_upstream else None}
             status = "upstream" if is_upstream else "fail"
             outcome = outcome._replace(message=said)
             yield result_of(profile, result_id, status, outcome, program=shown, **more)

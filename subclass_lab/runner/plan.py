@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from subclass_lab.diagnosis.verdicts import Verdict
 from subclass_lab.processes import starting
+from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.processes.worker import Worker
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import worker as in_child
@@ -67,7 +68,16 @@ class Target:
     functions: list[OwnFunction] = field(default_factory=list)
     divergence: Divergence | None = None
     red_cells: set[str] = field(default_factory=set)
-    standing: Standing = field(default_factory=Standing)
+    standing: Standing | None = None
+
+    def standing_by(self, executor: Executor) -> Standing:
+        """If asking stops the worker, so will some cell, and nothing narrows its roles."""
+        if self.standing is None:
+            standing = Standing()
+            with contextlib.suppress(*NO_ANSWER):
+                standing = executor.call("standing", timeout=executor.settings.timeout)
+            self.standing = standing
+        return self.standing
 
     def rerun_command(self, command: Sequence[str], settings: Settings) -> str | None:
         if not (self.address and self.address.module):

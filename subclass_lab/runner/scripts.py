@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from subclass_lab.fuzz.program import Program
 from subclass_lab.processes.stops import NO_ANSWER, Died, TimedOut, stopped
-from subclass_lab.results import FINDINGS, Report, Result, findings, printable
+from subclass_lab.results import FINDINGS, Report, Result, findings
 from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.launcher import on_ranks
@@ -26,6 +26,7 @@ from subclass_lab.user_files import access
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import STOPS, Outcome
+from subclass_lab.vocabulary.words import printable
 
 _CELLS_TRIED = 4  # of one finding
 _NAME_LENGTH = 110

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from subclass_lab.cell.signals import Signal
 from subclass_lab.cell.thrown import Thrown, summarize
-from subclass_lab.results import first_of, plural
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.vocabulary.pairing import MOST_CONFIGURATIONS, Combination, combinations
 from subclass_lab.vocabulary.profiles import ConfigurationLabel
+from subclass_lab.vocabulary.words import first_of, plural
 
 _MOST_INFERRED = 16
 _NAMES_SHOWN = 8

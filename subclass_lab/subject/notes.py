@@ -6,12 +6,12 @@ from torch import Tensor
 
 from subclass_lab import snapshot
 from subclass_lab.cell.signals import may_refuse
-from subclass_lab.results import first_of
 from subclass_lab.subject import toy_model, traits
 from subclass_lab.subject.acceptance import activation_error, is_held_to_the_original
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.roles import roles_of
 from subclass_lab.vocabulary.roles import ROLES
+from subclass_lab.vocabulary.words import first_of
 
 _PATHS_NAMED = 4
 

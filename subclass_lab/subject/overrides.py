@@ -46,6 +46,25 @@ def class_files(cls: type) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
+def other_packages(cls: type) -> tuple[tuple[str, str], ...]:
+    """Those that it has a base from, each after the prefix of its files.
+
+    A lone module beside the class's own is part of the same project.
+    """
+    own, found = cls.__module__.partition(".")[0], dict[str, str]()
+    for package in {base.__module__.partition(".")[0] for base in own_bases(cls)} - {own}:
+        found |= {os.path.join(folder, ""): package for folder in _folders_of(package)}
+        file = getattr(sys.modules.get(package), "__file__", None)
+        if file and not _folders_of(package) and os.path.dirname(file) != _root_of(own):
+            found[file] = package
+    return tuple(sorted(found.items()))
+
+
+def _root_of(package: str) -> str:
+    file = getattr(sys.modules.get(package), "__file__", None) or os.path.abspath("_")
+    return os.path.dirname(next(iter(_folders_of(package)), file))
+
+
 def _folders_of(package: str) -> Iterable[str]:
     return getattr(sys.modules.get(package), "__path__", ())
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from subclass_lab._script_forms import InScripts
+from subclass_lab._torch.randomness import seed_torch
 from subclass_lab.cell.signals import Skip, may_refuse
 from subclass_lab.cell.thrown import summarize
 from subclass_lab.subject.instances import Shape, Subject
@@ -203,6 +204,11 @@ def model_of(subject: Subject, use: str, seed: int) -> Any:
     model = unconverted_model(subject, use, seed)
     if use == AS_DATA:
         return model
+    seed_torch(seed)  # converting may round at random
+    return ready_to_run(subject, use, model)
+
+
+def ready_to_run(subject: Subject, use: str, model: Any) -> Any:
     if subject.info.convert:
         model = _converted(subject, model)
     for layer in layers_in(model).values():

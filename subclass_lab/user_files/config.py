@@ -9,7 +9,7 @@ from subclass_lab.results import LabError
 from subclass_lab.user_files import access, toml
 
 _MOST_MEGABYTES = 5
-_LISTS = ("targets", "checks", "only", "skip", "require")
+_LISTS = ("targets", "checks", "only", "skip", "require", "fail-on")
 _PATHS = ("baseline", "json", "junit", "html", "markdown", "repro-dir")
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(_PATHS, ((str,), "a path")),

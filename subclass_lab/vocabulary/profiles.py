@@ -46,6 +46,8 @@ class Profile(NamedTuple):
         misreports: it reports another shape or dtype than that of its value.
         configurations: the label of each of its own, if its factory has options.
         may_redefine: it declares so, or overrides an arithmetic method of Tensor.
+        package: the one that holds the class.
+        inherited: the other packages that it has a base from, by the prefix of their files.
     """
 
     name: str
@@ -63,6 +65,8 @@ class Profile(NamedTuple):
     misreports: bool = False
     configurations: tuple[ConfigurationLabel, ...] = ()
     may_redefine: bool = False
+    package: str = ""
+    inherited: tuple[tuple[str, str], ...] = ()
 
 
 class OwnFunction(NamedTuple):

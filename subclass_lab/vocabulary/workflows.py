@@ -129,7 +129,9 @@ WORKFLOWS: dict[str, Workflow] = {
         stand_in=("compile.export",)
     ),
     "ddp": _decided_by(
-        "distributed.ddp-scenario", WEIGHTS, {"ranks that start apart": "apart"}
+        "distributed.ddp-scenario",
+        WEIGHTS,
+        {"ranks that start apart": "apart", "init_sync=False": "unsynced"},
     )._replace(stand_in=("distributed.ddp-keeps-replicas-equal",)),
     "fsdp2": _decided_by(
         "distributed.fsdp2-scenario",

@@ -14,11 +14,11 @@ import torch
 from subclass_lab._torch import dispatch, operators
 from subclass_lab.cell import location
 from subclass_lab.oracle.operators import traits_of
-from subclass_lab.results import printable
 from subclass_lab.subject import inference
 from subclass_lab.subject.replicas import CannotCopy, pickled
 from subclass_lab.vocabulary.address import roots_for
 from subclass_lab.vocabulary.causes import Aspect, Cause, Fault
+from subclass_lab.vocabulary.words import printable
 from subclass_lab.watching.comparing import Sighting
 from subclass_lab.watching.reading import Readers
 from subclass_lab.watching.traces import Trace

@@ -13,9 +13,11 @@ from typing import Self
 import torch
 
 from subclass_lab._torch import dispatch, handlers, shell
-from subclass_lab.diagnosis import advice
-from subclass_lab.results import BUILD_ID, LabError, Report, Result, plural, printable
+from subclass_lab.diagnosis import advice, headings
+from subclass_lab.results import BUILD_ID, LabError, Report, Result
 from subclass_lab.user_files import access
+from subclass_lab.vocabulary.outcomes import Outcome
+from subclass_lab.vocabulary.words import plural, printable
 from subclass_lab.watching import sampling
 from subclass_lab.watching.findings import Finding
 from subclass_lab.watching.observer import Observer, Record
@@ -142,6 +144,7 @@ def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record
         if record.compared:
             return Result(*cell, "pass", message=counts, rule=RULE, operator=operator)
         return Result(*cell, "skip", message=_why_skipped(record), rule=RULE, operator=operator)
+    seen = Outcome("wrong", finding.message)
     return Result(
         *cell,
         "warn" if finding.is_mild else "fail",
@@ -153,5 +156,6 @@ def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record
         cause=str(finding.cause),
         operator=operator,
         repro=finding.repro,
-        heading=advice.heading_for(finding.cause),
+        heading=headings.heading_of(seen, advice.mistake_of(finding.cause), f"`{operator}`"),
+        harm="low" if finding.is_mild else "high",
     )

@@ -219,6 +219,20 @@ def test_noisy_steps_train_but_leave_replicas_apart():
     assert "against rank 0's replica" in result.message
 
 
+class BuiltWithNoise(Nibbles):
+    def __init__(self, dense):
+        self.steps, self.unit = self.coded(dense.detach(), Dithered.whole)
+
+
+@pytest.mark.slow
+def test_seeds_that_its_user_must_set_are_a_caveat():
+    cell = "distributed.ddp-scenario[variant=unsynced]"
+    noisy = info_with(converting.CodedLinear, BuiltWithNoise)
+    assert statuses(noisy, CHECKPOINT) == statuses(CODED, cell) == {"pass"}
+    [result] = judged(noisy, cell)
+    assert (result.status, "seed every rank alike" in result.message) == ("unsupported", True)
+
+
 @pytest.mark.slow
 def test_init_writes_an_info_with_convert(tmp_path):
     done = invoke("init", f"{TESTS / 'converting.py'}:quantize", "-o", tmp_path / "test_it.py")

@@ -1,5 +1,6 @@
 """DDP, FSDP2, tensor parallelism and distributed checkpoints."""
 
+import inspect
 import pickle
 import tempfile
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from subclass_lab._script_forms import InScripts
 from subclass_lab._torch.randomness import seed_torch
-from subclass_lab.cell.signals import Skip, expect, expect_none
+from subclass_lab.cell.signals import NotRun, Refused, Skip, expect, expect_none
 from subclass_lab.cell.thrown import Thrown
 from subclass_lab.checks.distributed import checkpoints, dtensor, fsdp, steps
 from subclass_lab.checks.distributed.steps import PATIENCE, mesh_of
@@ -21,6 +22,7 @@ from subclass_lab.subject import toy_model
 from subclass_lab.subject.acceptance import (
     allowed,
     allowed_drift,
+    distance,
     expect_near,
     expect_same_progress,
     twin_of_model,
@@ -40,6 +42,7 @@ from subclass_lab.subject.toy_model import (
 from subclass_lab.vocabulary.causes import GATHER_HOOKS, Fault
 
 _ON_TWO: Any = {"patience": PATIENCE, "ranks": 2}
+_ROUNDS_AT_RANDOM = "its factory rounds at random, so seed every rank alike before you build it"
 _FSDP_RANKS = {USUAL: 2, "uneven": 3, "mixed_precision": 2, "foreach": 2}
 
 
@@ -61,7 +64,30 @@ def _in_one_process(subject: Subject) -> list[Any]:
     return _stepped(subject, twin_of_model(subject, USUAL, 0), range(dist.get_world_size()))
 
 
-@scenario("distributed", "apart", relies_on=steps.TRAINING, **_ON_TWO)
+@InScripts.SETTLED
+def _require_building_apart(subject: Subject) -> None:
+    subject.require_a_factory()
+    if "init_sync" not in inspect.signature(DistributedDataParallel).parameters:
+        raise NotRun("this torch's DDP has no init_sync")
+
+
+def _starts_apart(subject: Subject, output: Any) -> bool:
+    outputs = [output.clone() for _ in range(dist.get_world_size())]
+    dist.all_gather(outputs, output.contiguous())
+    return distance(outputs[1], outputs[0]) > allowed_drift(subject)
+
+
+def _built_with_a_seed_of_its_own(subject: Subject) -> Any:
+    """From the same values on every rank, as from one checkpoint."""
+    model = toy_model.unconverted_model(subject, USUAL, 0)
+    seed_torch(1000 + dist.get_rank())
+    for layer in () if subject.info.convert else layers_in(model).values():
+        dense = subject.plain(toy_model.factory_shape(subject)).to(subject.recipe.dtype)
+        layer.weight = toy_model.as_parameter(subject.recipe.factory(dense))
+    return toy_model.ready_to_run(subject, USUAL, model)
+
+
+@scenario("distributed", "apart", "unsynced", relies_on=steps.TRAINING, **_ON_TWO)
 def ddp_scenario(subject: Subject, variant: str) -> None:
     """Under DDP, a model trains as in one process, and its replicas stay equal.
 
@@ -70,11 +96,18 @@ def ddp_scenario(subject: Subject, variant: str) -> None:
     """
     toy_model.require_a_model(subject, variant)
     rank = dist.get_rank()
-    model = DistributedDataParallel(model_of(subject, variant, rank if variant == "apart" else 0))
+    if variant == "unsynced":
+        _require_building_apart(subject)
+        model = DistributedDataParallel(_built_with_a_seed_of_its_own(subject), init_sync=False)
+    else:
+        model = DistributedDataParallel(model_of(subject, variant, rank * (variant == "apart")))
     got = _stepped(subject, model, [rank])
     of_rank_0 = got[1].clone()
     dist.broadcast(of_rank_0, 0)
-    expect_same_progress(got, _in_one_process(subject), allowed(subject, variant, 1))
+    if variant != "unsynced":
+        expect_same_progress(got, _in_one_process(subject), allowed(subject, variant, 1))
+    elif _starts_apart(subject, got[0]):
+        raise Refused.because(_ROUNDS_AT_RANDOM)
     expect_near(got[1], of_rank_0, allowed_drift(subject), "against rank 0's replica, the output")
     storing.expect_class_kept(subject, model, "under DDP")
 

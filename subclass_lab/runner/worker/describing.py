@@ -74,6 +74,11 @@ class Describer:
             outcome = self._of_thrown(thrown, error.message)
             is_accident = outcome.manner == "accident" or not outcome.failed
             return outcome if is_accident else outcome._replace(manner="forbidden")
+        if thrown and thrown is evidence and error.cause.fault is Fault.OWN_CALL:
+            raised = self._of_thrown(thrown, error.message)
+            return (
+                raised._replace(manner="forbidden", cause=error.cause) if raised.failed else raised
+            )
         aspect = alike = getattr(evidence, "aspect", None)
         if error.path and aspect in _OF_AN_ATTRIBUTE:
             alike = Aspect.VALUE  # whether it is gone or reset depends on the constructor

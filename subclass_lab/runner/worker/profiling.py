@@ -47,6 +47,8 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         subject.misreports,
         own_labels(subject),
         bool(info.redefines or overrides.arithmetic(cls)),
+        cls.__module__.partition(".")[0],
+        overrides.other_packages(cls),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 

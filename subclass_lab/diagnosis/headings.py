@@ -1,0 +1,54 @@
+"""A finding's heading: the call, and what it gave against what was due.
+
+It is cut from the message, so nothing but its own words may depend on how it comes out.
+"""
+
+import re
+import textwrap
+
+from subclass_lab.vocabulary.outcomes import Outcome
+
+_LENGTH = 150
+_OPERANDS = re.compile(r", with \w+ = .*?[>)](?=: |, must |\)$)")
+_NOISE = re.compile(r"^on rank \d+ of \d+: |; underneath, .*|; it overrides `\w+`$")
+_IN_A_PROGRAM = re.compile(r"(?s)(.*) \(in (.*)\)$")
+_EXPECTED = re.compile(r"(?:^|: )expected (.+?), got (.+?)(?: at \[[\d, ]*\])?(?:; (.* differ))?$")
+
+
+def call_of(seen: Outcome) -> str:
+    """The line of torch code that went wrong, if that is known."""
+    if seen.call:
+        return seen.call.code
+    quoted = re.search(r"`([^`]*[(\[ ][^`]*)`", seen.message)
+    ran = _IN_A_PROGRAM.match(_NOISE.sub("", seen.message)) if seen.ending == "raised" else None
+    return ran[2].strip("`") if ran else quoted[1] if quoted else ""
+
+
+def heading_of(seen: Outcome, mistake: str | None, context: str) -> str:
+    """``mistake`` is what its cause says. ``context`` names the step, if the message does not."""
+    said = _OPERANDS.sub("", _NOISE.sub("", seen.message))
+    if seen.ending == "raised" and not said.startswith("`"):
+        ran = _IN_A_PROGRAM.match(said)
+        call = f"`{ran[2]}`" if ran and "`" not in ran[2] else ran[2] if ran else context
+        said = f"{call} raises {ran[1] if ran else said}"
+    else:
+        said = _EXPECTED.sub(_as_a_sentence, said).strip()
+        said = said.replace(": its result cannot be read", " gives what cannot be read")
+        if "`" not in said and not mistake:
+            said = f"{context}: {said}"
+    whole = f"{mistake}: {said}" if mistake else said
+    return textwrap.shorten(whole, _LENGTH, placeholder=" ...")
+
+
+def _as_a_sentence(found: re.Match[str]) -> str:
+    due, got = (re.sub(r"-?\d+\.\d{5,}(e-?\d+)?", _rounded, found[n]) for n in (1, 2))
+    due, got = (found[1], found[2]) if due == got else (due, got)
+    if due.startswith("shape "):
+        due, got = due.removeprefix("shape "), f"the shape {got}"
+    is_a_call = re.search(r"`( under .*)?$", found.string[: found.start()])
+    verb = "gives" if is_a_call and " after " not in found.string else "is"
+    return f" {verb} {got}, not {due}" + (f" ({found[3]})" if found[3] else "")
+
+
+def _rounded(number: re.Match[str]) -> str:
+    return f"{float(number[0]):.4g}"
