@@ -268,7 +268,8 @@ def inherited_from(result: Result) -> str | None:
 
 
 def offer_of_a_base(results: Iterable[Result]) -> str | None:
-    groups = [group[0] for group in findings(results) if group[0].base and not group[0].known]
+    shown = (r for r in results if not r.known and (r.status != "upstream" or is_trap(r)))
+    groups = [group[0] for group in findings(shown) if group[0].base]
     names = " or ".join(dict.fromkeys(f"`subclass_lab.bases.{one.base}`" for one in groups))
     return f"A class on {names} passes the cells of {len(groups)} of these." if groups else None
 

@@ -2,7 +2,8 @@
 
 from subclass_lab.diagnosis.problem import Problem
 from subclass_lab.vocabulary import harms
-from subclass_lab.vocabulary.causes import Aspect, Fault
+from subclass_lab.vocabulary.causes import TYPE_LOST, Aspect, Fault
+from subclass_lab.vocabulary.roles import FROZEN
 
 _OF_LAYOUT = (Aspect.STRIDE, Aspect.OFFSET, Aspect.FLAGS, Aspect.BITS, Aspect.ADDED)
 _IN_ITS_OWN_CODE = (Fault.WRONG_HANDLER, Fault.OWN_METHOD, Fault.OWN_CALL)
@@ -17,9 +18,16 @@ def _has_odd_arguments(p: Problem) -> bool:
     """An operator that is called by its ATen name may get arguments that torch never passes."""
     if (call := p.seen.call) is None:
         return harms.is_unusual(p.cell.id)
-    is_everyday = not set(harms.EVERYDAY).isdisjoint(call.handler.split("."))
-    is_plain_torch = not call.code.startswith("aten.") and call.operands[0][1] == call.members[0]
-    return not (is_everyday or is_plain_torch)
+    if call.law:
+        return bool(call.law.claim)  # it works, but for an empty batch or in some mode
+    is_everyday = any(part.strip("_") in harms.EVERYDAY for part in call.handler.split("."))
+    name, _ = call.operands[0]
+    is_on_the_instance = call.template.find("{") == call.template.find(f"{{{name}}}")
+    return not (is_everyday or (is_on_the_instance and not call.code.startswith("aten.")))
+
+
+def _only_decodes_a_frozen_weight(p: Problem) -> bool:
+    return p.cause == TYPE_LOST and p.seen.ending == "wrong" and p.reruns.roles() == (FROZEN,)
 
 
 def _is_met(p: Problem) -> bool:
@@ -31,6 +39,7 @@ ROWS = (
     (lambda p: p.cell.source, "high"),  # its author has asked for it
     (lambda p: p.seen.has_stopped and (p.own_frames or _is_met(p)), "high"),
     (_keeps_the_values, "low"),
+    (lambda p: _only_decodes_a_frozen_weight(p) and not p.cell.conduct.is_scenario, "low"),
     (lambda p: p.seen.ending == "wrong" and p.cause.fault in _IN_ITS_OWN_CODE, "high"),
     (lambda p: not _is_met(p), "low"),
     (lambda p: p.seen.ending == "raised" and _has_odd_arguments(p), "low"),

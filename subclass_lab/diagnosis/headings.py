@@ -32,8 +32,10 @@ def heading_of(seen: Outcome, mistake: str | None, context: str) -> str:
         call = f"`{ran[2]}`" if ran and "`" not in ran[2] else ran[2] if ran else context
         said = f"{call} raises {ran[1] if ran else said}"
     else:
-        said = _EXPECTED.sub(_as_a_sentence, said).strip()
-        said = said.replace(": its result cannot be read", " gives what cannot be read")
+        said = _EXPECTED.sub(_as_a_sentence, said).replace("`, must ", "` must ")
+        said = said.replace("`: its result cannot be read", "` gives what cannot be read")
+        if "`" not in said and mistake and "`" in mistake:
+            return mistake  # which has the call
         if "`" not in said and not mistake:
             said = f"{context}: {said}"
     whole = f"{mistake}: {said}" if mistake else said
@@ -43,11 +45,11 @@ def heading_of(seen: Outcome, mistake: str | None, context: str) -> str:
 def _as_a_sentence(found: re.Match[str]) -> str:
     due, got = (re.sub(r"-?\d+\.\d{5,}(e-?\d+)?", _rounded, found[n]) for n in (1, 2))
     due, got = (found[1], found[2]) if due == got else (due, got)
-    if due.startswith("shape "):
-        due, got = due.removeprefix("shape "), f"the shape {got}"
-    is_a_call = re.search(r"`( under .*)?$", found.string[: found.start()])
-    verb = "gives" if is_a_call and " after " not in found.string else "is"
-    return f" {verb} {got}, not {due}" + (f" ({found[3]})" if found[3] else "")
+    got = f"shape {got}" if due.startswith("shape ") else got
+    share = f" ({found[3]})" if found[3] else ""
+    if re.fullmatch(r"`[^`]*`( under .*)?", found.string[: found.start()]):
+        return f" gives {got}, not {due}{share}"
+    return ": " * bool(found.start()) + f"expected {due}, got {got}{share}"
 
 
 def _rounded(number: re.Match[str]) -> str:

@@ -22,17 +22,19 @@ def _names_behind(p: Problem) -> list[str]:
     operator = p.explained.operator or ""
     named = operator.split(".")[1 if operator.startswith("aten.") else -1]
     called = re.findall(r"\.(\w+)\(", call_of(p.seen))[:1]
-    names = [named, _BEHIND.get(p.cause.fault, ""), *called, *p.cell.methods]
+    names = [_BEHIND.get(p.cause.fault, ""), named, *called, *p.cell.methods]
+    names += [p.cause.about] if p.cause.fault is Fault.OWN_METHOD else []
     if p.cell.reducer:
         words = [dict(p.cell.labels).get("transport"), *p.cell.check.partition(".")[2].split("-")]
         ways = (_OF_A_TRANSPORT[word] for word in words if word in _OF_A_TRANSPORT)
         names.append(next(ways, "__reduce_ex__" * p.cell.conduct.pickles_elsewhere))
-    names += re.findall(r"`(?:[\w.]+\.)?(\w+)\(?[^`]*`", p.cell.rule)[:1]
+    else:
+        names += re.findall(r"`(\w+)\(?[^`]*`", p.cell.fix)[:1]
     return [name for name in dict.fromkeys(names) if name]
 
 
 def line_or_gap(p: Problem) -> tuple[Stack, str | None]:
     """Where the class serves the call; or else what it lacks, so that a default serves it."""
     names = _names_behind(p)
-    line, gap = p.trace("line_or_gap", names) or (None, None)
+    line, gap = p.trace("line_or_gap", tuple(names)) or (None, None)
     return ((line,) if line else ()), gap

@@ -6,9 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from subclass_lab._torch import compiler, dispatch
 from subclass_lab.cell.location import first_line_in, first_line_of, standing_for_its_function
 from subclass_lab.cell.signals import may_refuse
@@ -17,7 +14,7 @@ from subclass_lab.oracle.operators import traits_by_name, traits_of
 from subclass_lab.oracle.programs import error_in, operands, run
 from subclass_lab.oracle.twins import difference
 from subclass_lab.subject import overrides, traits
-from subclass_lab.subject.handlers import handlers_of
+from subclass_lab.subject.handlers import DISPATCHERS, handlers_of
 from subclass_lab.subject.inference import READER_NAMES
 from subclass_lab.subject.instances import Subject, probing
 from subclass_lab.vocabulary.causes import PROTOCOLS, Cause, Fault
@@ -173,11 +170,11 @@ class Tracer:
         return None
 
     def line_or_gap(self, names: Sequence[str]) -> tuple[Frame | None, str | None]:
-        """The first of these methods and operators that the class serves, or else one it lacks."""
+        """The first of these methods and operators that the class serves.
+
+        Or else a method that it lacks; or its dispatcher, which serves all other operators.
+        """
         cls, handlers = self.subject.cls, handlers_of(self.subject.cls)
-        names = [
-            name for name in names if hasattr(Tensor, name) or hasattr(torch, name) or "__" in name
-        ]
         for name in names:
             for code in overrides.definitions(cls, [name]):
                 return first_line_in(code), None
@@ -185,10 +182,11 @@ class Tracer:
                 branches = (Frame(file, lines.start, "") for file, lines in one.branches)
                 if line := next(iter((*first_line_of(one.function), *branches)), None):
                     return line, None
-        if not names:
-            return None, None
-        is_a_method = "__" in names[0] or names[0] in self.cell.methods or names[0] == "data"
-        return None, f"`{names[0]}`" if is_a_method else f"handler of `{names[0]}`"
+        methods = [name for name in names if _is_a_protocol(name, self.cell)]
+        dispatchers = [*overrides.definitions(cls, DISPATCHERS)]
+        if dispatchers and not methods:
+            return Frame(dispatchers[0].co_filename, dispatchers[0].co_firstlineno, ""), None
+        return None, next((f"`{name}`" for name in (*methods, *names)), None)
 
     def _tracing(self, trail: list[Frame]) -> Any:
         return overrides.tracing(self.class_files, trail)
@@ -240,6 +238,10 @@ class Tracer:
         return FaultyCall(
             name, operator.family, symptom, fault, is_write, is_by_key, line, served_by
         )
+
+
+def _is_a_protocol(name: str, cell: Cell) -> bool:
+    return name in (*PROTOCOLS, *cell.methods, "data")
 
 
 def _in_its_table(cls: type, culprit: Culprit) -> Frame | None:

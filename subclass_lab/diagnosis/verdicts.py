@@ -70,10 +70,11 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
 def _heading(p: Problem) -> str:
     mistake = advice.mistake_of(p.cause, p.method_names) if p.is_the_classes else None
     labels, operator = dict(p.cell.labels), p.explained.operator
-    called = labels.get("op") or labels.get("method") or (p.seen.ending == "raised" and operator)
-    in_the_rule = re.search("`[^`]+`", p.cell.rule)
-    words = p.cell.check.partition(".")[2].replace("-", " ")
-    words = labels.get("transport", words) if p.cell.reducer else words
+    called = next((labels[name] for name in ("op", "method", "write") if name in labels), None)
+    called = called or (p.seen.ending == "raised" and not p.cell.reducer and operator)
+    in_the_rule = re.search(r"`\w[\w.]*[(.][^`]*`", p.cell.rule)
+    ways = [labels[name] for name in ("transport", "form") if name in labels]
+    words = ", ".join(ways) or p.cell.check.partition(".")[2].replace("-", " ")
     context = f"`{called}`" if called else in_the_rule[0] if in_the_rule else words
     return headings.heading_of(p.seen, mistake, context)
 

@@ -10,12 +10,13 @@ from rich.text import Text
 from subclass_lab.reports import summary
 from subclass_lab.reports.console import labelled, show, text
 from subclass_lab.results import Report, Result, details, inherited_from
+from subclass_lab.vocabulary.areas import VARYING
 from subclass_lab.vocabulary.words import plural
 
 STYLES = {"pass": "green", "warn": "yellow", "upstream": "cyan", "known": "dim", "skip": "dim"}
 STYLES |= {"fail": "bold red", "error": "bold red", "unsupported": "dim"}
 _COPIED = ("repro", "report", "rerun")
-_LINES_IN_FULL, _LINES_OF_A_LIST = 48, 10  # for each subject, so that a report fits two screens
+_LINES_IN_FULL, _LINES_OF_A_LIST = 44, 10  # for each subject, so that a report fits two screens
 _FEW = 3  # so few findings are all shown with every row
 _IN_BRIEF = ("at", "options", "fix", "known", "was", *_COPIED)
 
@@ -77,7 +78,10 @@ def show_finding(console: Console, finding: Sequence[Result], is_brief: bool = F
     console.print(heading + text(summary.heading(first), "bold"), soft_wrap=True)
     rows = summary.rows(finding)
     if is_brief and first.heading:  # which has said what was seen
-        rows = [row for row in rows if row[0] in (*_IN_BRIEF, "fix" if first.fix else "rule")]
+        # A made-up call means little without its operands, and its rule is always the same.
+        more = "seen" if first.id.startswith(tuple(VARYING)) else "fix" if first.fix else "rule"
+        rows = [row for row in rows if row[0] in (*_IN_BRIEF, more)]
+        rows = [(label, said.partition("; underneath")[0]) for label, said in rows]
     _show_rows(console, rows, first.program, indent=2)
 
 

@@ -68,7 +68,7 @@ def rows(states: States, width: int | None) -> list[tuple[str, str]]:
         found += [(status, _cut(names, reason, width)) for reason, names in by_reason.items()]
         if status == "upstream":
             ways = {name: one["workaround"] for name, one in chosen.items() if "workaround" in one}
-            found += [(f"for {name}", way) for name, way in ways.items()]
+            found += [("  way out", _cut([name], way, width)) for name, way in ways.items()]
     found[1:1] = _of_those_that_work(states, width)
     return [*found, ("stock route", stock)] if (stock := stock_routes(states)) else found
 

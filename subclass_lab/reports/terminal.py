@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -175,6 +176,11 @@ def _show_own_code(console: Console, report: Report, verbose: bool) -> None:
         rows.append((subject, coverage_text(coverage)))
         if verbose or is_alone or misses_its_coverage(report, subject):
             lines = own_code.unreached(coverage, None if verbose else _UNREACHED_SHOWN)
+            if not verbose:
+                lines = [
+                    textwrap.shorten(line, 2 * (console.width - _LABEL_WIDTH), placeholder=" ...")
+                    for line in lines
+                ]
             rows += [("never ran" if n == 0 else "", line) for n, line in enumerate(lines)]
     if rows:
         console.print(text(f"\n{own_code.TITLE}", "bold"))

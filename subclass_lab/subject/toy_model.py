@@ -28,7 +28,7 @@ from subclass_lab.vocabulary.roles import DATA, TRAINED, WEIGHTS
 
 AS_DATA, USUAL = "as_data", "usual"
 BATCH = 32  # rows; integer and float8 kernels take no fewer
-_SHAPE = (32, 64)
+_SHAPE, WIDE = (32, 64), (256, 256)
 
 
 class Gain(nn.Module):
@@ -103,14 +103,16 @@ def can_be_made(subject: Subject, shape: Shape) -> bool:
 
 
 @trait
-def _is_enlarged(subject: Subject) -> bool:
-    """Rounding errors cancel out only over many values."""
-    return math.prod(subject.shape) < math.prod(_SHAPE) and can_be_made(subject, _SHAPE)
+def _larger_shape(subject: Subject) -> Shape | None:
+    """Rounding errors cancel out only over many values, and a shard must hold whole blocks."""
+    shapes = (WIDE, _SHAPE) if subject.is_lossy else (_SHAPE,)
+    larger = (shape for shape in shapes if math.prod(shape) > math.prod(subject.shape))
+    return next((shape for shape in larger if can_be_made(subject, shape)), None)
 
 
 @InScripts.SETTLED
 def factory_shape(subject: Subject) -> Shape:
-    return _SHAPE if _is_enlarged(subject) else subject.recipe.shape
+    return _larger_shape(subject) or subject.recipe.shape
 
 
 @InScripts.SETTLED
@@ -120,7 +122,7 @@ def weight_shape(subject: Subject, use: str) -> Shape:
         return _SHAPE[0], subject.shape[-1]
     if subject.info.convert:  # which may keep it transposed
         return factory_shape(subject)
-    return _SHAPE if _is_enlarged(subject) else subject.shape
+    return _larger_shape(subject) or subject.shape
 
 
 @InScripts.SETTLED

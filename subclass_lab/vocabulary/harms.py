@@ -10,11 +10,14 @@ from subclass_lab.vocabulary.roles import DATA, FROZEN, TRAINED
 Harm = Literal["high", "low"]
 FAIL_ON = ("any", "high", "own")
 
-# The values are right, and only a contract is broken.
+# The values are right, or within the format's own error, and only a contract is broken.
 OF_A_CONTRACT = {Fault.NAMES_LOST, Fault.REDEFINES, Fault.IMPRECISE, Fault.NOT_PINNED}
 _CONTRACTS = (
     "aliasing.view-shares-outer-storage",
     "aliasing.in-place-returns-self",
+    "aliasing.own-value-changes-nothing[written=its_value]",
+    "copy.deepcopy-cycle",
+    "distributed.ddp-leaves-frozen-weights",
     "autograd.version-counter",
     "compile.no-needless-recompile",
     "compile.one-graph-for-many-sizes",
@@ -39,11 +42,19 @@ _UNUSUAL = (
     "ops.*-shapes",
     "ops.opinfo",
     "parameter.lazy-module",
+    "training.meta-init",
+    "*view=as_strided*",
 )
 _OF_TRAINING = ("parameter.optimizer-*", "parameter.*-init", "training.learns-*", "training.loss-*")
 _OF_WEIGHTS = ("parameter.*", "module.*", "distributed.*", "libraries.*", *_OF_TRAINING)
 _NEVER_MET = {
-    FROZEN: (*_OF_TRAINING, "*.dataloader-*", "training.batching-*", "aliasing.in-place-view"),
+    FROZEN: (
+        *_OF_TRAINING,
+        "*.dataloader-*",
+        "training.batching-*",
+        "aliasing.in-place-view",
+        "*view=to,*",
+    ),
     TRAINED: ("*.dataloader-*", "training.batching-*"),
     DATA: _OF_WEIGHTS,
 }

@@ -12,12 +12,11 @@ from subclass_lab.subject.acceptance import allowed, expect_near
 from subclass_lab.subject.instances import Shape, Subject
 from subclass_lab.subject.toy_model import (
     USUAL,
+    WIDE,
     can_be_made,
 )
 from subclass_lab.subject.traits import require_a_linear_weight, require_values
 from subclass_lab.vocabulary.checks import Param
-
-_WIDE = (256, 256)  # so that a quarter of it still holds whole blocks
 
 
 @InScripts.SETTLED
@@ -28,7 +27,7 @@ def _stored_shape(subject: Subject, way: str) -> Shape:
     if subject.info.ranks:
         raise Skip("it has ranks of its own, and so is sharded already")
     subject.make_other()
-    shape = _WIDE if can_be_made(subject, _WIDE) else toy_model.factory_shape(subject)
+    shape = WIDE if can_be_made(subject, WIDE) else toy_model.factory_shape(subject)
     if min(shape[0] // 2, shape[-1]) < 2:
         raise Skip("it takes no matrix that is large enough to be shared out")
     if way == "experts" and not can_be_made(subject, (2, *shape)):
