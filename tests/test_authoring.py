@@ -88,7 +88,7 @@ def test_a_finding_with_a_rerun_and_a_baseline(project):
 def test_its_script_fails_until_the_class_is_fixed(project, body, is_plain_torch):
     write_checks(body)
     lab("--repro-dir", "out")
-    [script] = (project / "out").iterdir()
+    [script] = (project / "out").glob("*.py")
     assert ("subclass_lab" not in script.read_text()) == is_plain_torch
     assert str(project) not in script.read_text()
 

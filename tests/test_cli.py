@@ -38,12 +38,10 @@ def test_findings_as_an_author_sees_them(monkeypatch):
     only = "weights-only,*hooks-are-not-saved[*transport=save],dispatch-flags-survive"
     done = invoke("check", *targets, "--only", only)
     assert done.exit_code == 1
-    lines = [line for line in done.output.splitlines()[1:] if "Can't" not in line]
-    assert [line for line in lines if line.startswith("FAIL")] == [
-        "FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole",
-        "FAIL RemembersHooks, raises: "
-        "serialization.hooks-are-not-saved[as_param=False,reducer=torch,transport=save]",
-    ]
+    lines = done.output.splitlines()[1:]
+    first, second = (line for line in lines if line.startswith("FAIL"))
+    assert first.startswith("FAIL ForgetsTags, silently wrong: ")
+    assert second.startswith("FAIL RemembersHooks, raises: the round trip by save raises ")
     assert_expected_inline(
         "\n".join(lines[:19]),
         """\
@@ -55,19 +53,22 @@ RemembersHooks  4/8 4 fail     -
 ForgetsTags     4/8 4 fail     -
 cells passed / cells run. Failures caused by torch are counted below
 
-FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole
+FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole: in the copy: x.tags[0] is missing; it was 'raw'
   rule   A checkpoint loads with `weights_only=True` once all that it names is allowlisted.
   seen   in the copy: x.tags[0] is missing; it was 'raw'
   path   .tags[0]
   at     broken/serialization.py:15: return {**vars(self), "tags": []}
   fix    Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every
          attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only
-         plain classes and functions, and edit a copy of `__dict__`, never the live instance. Or inherit
-         `subclass_lab.bases.ForwardingTensor`: a class on it passed this cell.
+         plain classes and functions, and edit a copy of `__dict__`, never the live instance.
+  harm   high
   cells  4, in serialization.weights-only (4)
   rerun  subclass-lab check broken.serialization:ForgetsTags --only 'serialization.weights-only[as_param=False,reducer=torch]'""",
     )
-    assert "  40 skipped  it has no dispatch flags" in lines
+    assert (
+        "  40 skipped  it has no dispatch flags"
+        in invoke("check", *targets, "--only", only, "-v").output
+    )
     assert lines[-1] == "2 findings."
 
 

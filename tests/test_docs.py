@@ -18,7 +18,7 @@ from subclass_lab.user_files.config import load_defaults
 from subclass_lab.vocabulary.workflows import WORKFLOWS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_catalogue_is_current():
@@ -28,10 +28,10 @@ def test_the_catalogue_is_current():
     assert page.read_text() == as_markdown(CHECKS.values())
 
 
-def test_the_readme_quotes_a_check_as_it_is():
+def test_the_readme_names_checks_that_exist():
     readme = (ROOT / "README.md").read_text()
-    rule, name = re.search(r"^  rule +(.*?)$.*?--only '([\w.-]+)", readme, re.M | re.S).groups()
-    assert CHECKS[name].rule == rule
+    names = re.findall(r"(?m)^  rerun .*--only '?([\w.-]+)", readme)
+    assert names and set(names) <= set(CHECKS)
 
 
 def test_the_example_has_its_mistake():

@@ -34,8 +34,8 @@ def heading_of(seen: Outcome, mistake: str | None, context: str) -> str:
     else:
         said = _EXPECTED.sub(_as_a_sentence, said).replace("`, must ", "` must ")
         said = said.replace("`: its result cannot be read", "` gives what cannot be read")
-        if "`" not in said and mistake and "`" in mistake:
-            return mistake  # which has the call
+        if "`" not in said and re.search(r"`[^`]*[(=][^`]*`", mistake or ""):
+            return str(mistake)  # which has the call
         if "`" not in said and not mistake:
             said = f"{context}: {said}"
     whole = f"{mistake}: {said}" if mistake else said
@@ -46,6 +46,7 @@ def _as_a_sentence(found: re.Match[str]) -> str:
     due, got = (re.sub(r"-?\d+\.\d{5,}(e-?\d+)?", _rounded, found[n]) for n in (1, 2))
     due, got = (found[1], found[2]) if due == got else (due, got)
     got = f"shape {got}" if due.startswith("shape ") else got
+    got = re.sub("^one on ", "a tensor on ", got)
     share = f" ({found[3]})" if found[3] else ""
     if re.fullmatch(r"`[^`]*`( under .*)?", found.string[: found.start()]):
         return f" gives {got}, not {due}{share}"

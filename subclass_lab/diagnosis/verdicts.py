@@ -74,7 +74,8 @@ def _heading(p: Problem) -> str:
     called = called or (p.seen.ending == "raised" and not p.cell.reducer and operator)
     in_the_rule = re.search(r"`\w[\w.]*[(.][^`]*`", p.cell.rule)
     ways = [labels[name] for name in ("transport", "form") if name in labels]
-    words = ", ".join(ways) or p.cell.check.partition(".")[2].replace("-", " ")
+    words = p.cell.check.partition(".")[2].replace("-", " ")
+    words = f"the round trip by {', '.join(ways)}" if "transport" in labels else words
     context = f"`{called}`" if called else in_the_rule[0] if in_the_rule else words
     return headings.heading_of(p.seen, mistake, context)
 

@@ -176,7 +176,7 @@ def conclusion(report: Report) -> str:
     mild = sum(first not in failing and not first.change for first in firsts)
     warnings = f"{plural(mild, 'finding')} let pass" if report.fail_on else plural(mild, "warning")
     if failing:
-        high = sum(first.harm == "high" for first in firsts)
+        high = sum(first.harm != "low" for first in firsts)
         split = f": {high} high, {len(firsts) - high} low" if high < len(firsts) else ""
         return f"{plural(len(firsts), 'finding')}{split}."
     if report.ok:

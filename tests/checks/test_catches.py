@@ -44,7 +44,7 @@ def test_check_catches(check, cls, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     finding = first_finding(check, cls)
     if not shell.has_dispatch(cls) and finding.status != "upstream":
-        assert not re.search(OF_WRAPPERS, finding.fix)
+        assert not re.search(OF_WRAPPERS, finding.fix or "")
 
     cell = cell_behind(cls, finding)
     host = executor_of(cls).for_cell(cell)

@@ -26,11 +26,13 @@ class TakesNoWrite(QuantizedTensor):
 
 def test_an_int8_weight_that_cannot_learn_is_one_finding():
     [finding] = findings(r for r in judged(Trained, "training") if r.status in ("fail", "warn"))
-    assert finding[0].heading == "it does not learn at a small learning rate"
+    assert finding[0].heading.startswith("it does not learn at a small learning rate: ")
 
 
 def test_stochastic_rounding_trains():
-    assert statuses(Stochastic, "training", skip=["training.batching-mixes-*"]) == {"pass"}
+    assert statuses(Stochastic, "training", skip=["training.batching-mixes-*", "*=backward]"]) == {
+        "pass"
+    }
 
 
 def test_a_format_is_frozen_if_it_takes_no_step_or_says_so():

@@ -42,7 +42,7 @@ def test_it_stays_in_the_workers():
         (broken.LeavesItsScaleBehind, "a move to another device leaves part of it behind"),
         (broken.DriftsWithEachOffload, "a move to another device changes it"),
         (broken.MakesAConstantOnTheCpu, "it mixes tensors of two devices"),
-        (broken.ZerosAreOnTheCpu, "the handler of aten.zeros_like.default at"),
+        (broken.ZerosAreOnTheCpu, "`torch.zeros_like(x)` gives a tensor on cpu"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

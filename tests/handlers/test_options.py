@@ -152,7 +152,7 @@ def test_an_option_with_no_spelling_is_taken_from_the_info(tmp_path):
         ).exit_code
         == 1
     )
-    [script] = (tmp_path / "out").iterdir()
+    [script] = (tmp_path / "out").glob("*.py")
     assert "shifted=INFO.options['shifted'][1]" in script.read_text()
 
 

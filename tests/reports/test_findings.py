@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from broken.handlers import DropsABiasByKeyword
-from broken.parameter import CopiesItsWholeDict, DetachAddsOne, HashesByValue
+from broken.parameter import CopiesItsWholeDict, DetachAddsOne
 from broken.serialization import ForgetsTags
 from formats import Coded
 from lab import TESTS, invoke, judged
@@ -42,9 +42,9 @@ def test_a_wrong_value_is_high_and_a_broken_contract_low():
 
 
 def test_a_call_that_the_role_never_makes_is_low_unless_its_handler_is_wrong():
-    cell = "parameter.joins-a-module[container=list]"
+    cell = "module.data-assignment[pair=instance,via=data]"
 
-    roles = SubclassInfo("data", from_dense=HashesByValue, role="data"), HashesByValue
+    roles = SubclassInfo("data", from_dense=Coded, role="data"), Coded
     assert [result.harm for one in roles for result in judged(one, cell)] == ["low", "high"]
     assert [result.harm for result in judged(AS_DATA, WRAPS)] == ["high"]
 

@@ -117,7 +117,8 @@ def shown_in_a_terminal(report, verbose=False):
 
 
 def upstream(name, kind, avoidable):
-    return Result("S", name, "copy", "upstream", kind, f"<{name}>", fix="f", avoidable=avoidable)
+    more = {"fix": "f", "avoidable": avoidable, "heading": f"<{name}>"}
+    return Result("S", name, "copy", "upstream", kind, f"<{name}>", **more)
 
 
 MIXED = Report(
@@ -127,8 +128,8 @@ MIXED = Report(
         upstream("copy.fate", "wrong", False),
         Result("S", "copy.skipped", "copy", "skip", message="<copy.skipped>"),
         upstream("copy.trap", "wrong", True),
-        Result("S", "copy.mild", "copy", "warn", "wrong", "<copy.mild>"),
-        Result("S", "copy.own", "copy", "fail", "raised", "<copy.own>"),
+        Result("S", "copy.mild", "copy", "warn", "wrong", "<copy.mild>", harm="low"),
+        Result("S", "copy.own", "copy", "fail", "raised", "<copy.own>", harm="high"),
     ),
 )
 
@@ -139,17 +140,17 @@ def order_in(text):
 
 def test_the_terminal_folds_what_the_author_cannot_mend():
     folded, unfolded = shown_in_a_terminal(MIXED), shown_in_a_terminal(MIXED, verbose=True)
-    assert order_in(folded) == ["own", "mild", "trap", "skipped"]
-    assert "shows too: 2. --verbose lists them" in folded
+    assert order_in(folded) == ["own", "mild", "trap"]
+    assert "2 other faults of torch. --verbose says what was not tested" in folded
     assert order_in(unfolded) == ["own", "mild", "trap", "skipped", "fate", "loud"]
 
 
 @pytest.mark.parametrize("form", [markdown, html])
 def test_every_format_has_the_same_order_and_counts(form):
-    text = form.render(MIXED).partition("Findings (2)")[2]
+    text = form.render(MIXED).partition("Findings (1)")[2]
     assert order_in(text) == ["own", "mild", "trap", "fate", "loud"]
     assert re.findall(r"(?:avoid it|shows too) \((\d)\)", text) == ["1", "2"]
-    assert "2 findings, of which 1 warning." in form.render(MIXED)
+    assert "2 findings: 1 high, 1 low." in form.render(MIXED)
 
 
 def test_a_notebook_shows_findings_as_text():

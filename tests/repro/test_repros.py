@@ -44,7 +44,7 @@ def test_users_text_stays_a_comment(tmp_path):
     )
     options = "--only", "clone-equal", "--repro-dir", tmp_path / "out"
     invoke("check", tmp_path / "odd-name.py", *options)
-    [script] = (tmp_path / "out").iterdir()
+    [script] = (tmp_path / "out").glob("*.py")
     done = subprocess.run([sys.executable, script], capture_output=True, env={"PYTHONPATH": TESTS})
     assert done.stdout == b""
     assert b"ValueError: coding: x" in done.stderr

@@ -178,8 +178,8 @@ def test_controls_hold_under_the_layer(family):
 def test_a_base_is_offered_only_where_a_class_on_it_passes():
     [helped] = judged(ForgetsTags, "serialization.weights-only[as_param=False,reducer=torch]")
     [not_helped] = judged(Sized, "serialization.out-of-band[*reducer=torch*]")
-    assert "inherit `subclass_lab.bases.ForwardingTensor`" in helped.fix
-    assert (not_helped.status, "bases" in not_helped.fix) == ("upstream", False)
+    assert (helped.base, "bases" in helped.fix) == ("ForwardingTensor", False)
+    assert (not_helped.status, not_helped.base) == ("upstream", None)
 
 
 def test_a_property_that_a_branch_reads_is_not_taken_for_the_handler():

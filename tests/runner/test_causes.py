@@ -31,7 +31,7 @@ def test_the_cells_that_fail_through_one_method_are_one_finding():
 
     [finding] = own_findings(Doubles, "copy")
     assert {result.status for result in finding} == {"fail", "warn"}
-    assert len({(result.heading, result.fix) for result in finding}) == 1
+    assert len({(result.heading.partition(":")[0], result.fix) for result in finding}) == 1
     assert finding[0].location.endswith("return self * 1")
 
 
@@ -41,7 +41,7 @@ def test_an_override_is_named_if_the_problem_goes_with_it():
             return (-self).numpy().tolist()
 
     [finding] = own_findings(Lists, "interop.converts", "metadata.unusual-input")
-    assert finding[0].heading == "its override of `tolist` goes wrong"
+    assert finding[0].heading == "`x.tolist()` gives 2.56, not -2.56"
 
 
 def halved(func, *args, **kwargs):
@@ -67,7 +67,7 @@ def test_a_wrong_fallback_is_one_finding():
             return super().wrapped_result(-result if result.is_floating_point() else result)
 
     [finding] = own_findings(Flips, *sweeping("sin", "mm", "sum", "nn.functional.gelu"))
-    assert finding[0].heading == "the general fallback gives wrong results"
+    assert finding[0].heading.startswith("its fallback gives wrong results: ")
 
 
 def test_a_write_that_a_copied_view_swallows_is_put_down_to_the_view():
@@ -87,7 +87,7 @@ def test_a_wrong_store_is_one_finding_whichever_operator_meets_it():
             return result.mul_(1.5) if func._schema.is_mutable and result is not None else result
 
     [finding] = own_findings(KeepsItsUnit, "aliasing.in-place-lands", "aliasing.foreach")
-    assert finding[0].heading == "the general fallback gives wrong writes"
+    assert finding[0].heading.startswith("its fallback gives wrong writes: x after `x.mul_(2)`")
 
 
 def test_a_write_that_reaches_a_clones_original_is_put_down_to_the_clone():
@@ -100,7 +100,7 @@ def test_a_write_that_reaches_a_clones_original_is_put_down_to_the_clone():
             return result
 
     [finding] = own_findings(SharesItsUnit, "copy.clone-independent", *sweeping("zero_"))
-    assert finding[0].heading == "a result shares memory with its operand"
+    assert finding[0].heading.startswith("a result shares memory with its operand: ")
 
 
 def test_a_line_that_misses_lost_state_is_not_blamed_for_it():
@@ -118,7 +118,7 @@ def test_a_plain_operand_that_is_taken_for_an_instance_is_an_accident():
             return super().add_(other.wrapped)
 
     [finding] = own_findings(Assumes, "metadata.in-place-keeps-state")
-    assert finding[0].heading == "its code raises by accident"
+    assert finding[0].heading.startswith("`x.add_(p * 0)` raises AttributeError")
 
 
 def test_a_lock_that_python_cannot_copy_is_no_accident():
@@ -138,7 +138,8 @@ def test_a_reset_to_the_default_shows_though_the_factory_gives_the_default():
             self.rate = rate
 
     [finding] = own_findings(Rated, "metadata.edited-state-survives[through=flatten]")
-    assert (finding[0].path, finding[0].heading) == (".rate", "flattening loses part of it")
+    assert finding[0].path == ".rate"
+    assert finding[0].heading.startswith("flattening loses part of it: ")
 
 
 def test_dropped_keywords_are_one_finding():
@@ -149,7 +150,7 @@ def test_dropped_keywords_are_one_finding():
 
     checks = "parameter.random-init", "aliasing.out-argument", "metadata.memory-format"
     [finding] = own_findings(Positional, *checks)
-    assert finding[0].heading == "its handler drops keyword arguments"
+    assert finding[0].heading.startswith("its handler drops keyword arguments: ")
 
 
 class Bytes(torch.nn.Parameter):
@@ -196,4 +197,6 @@ def test_a_run_that_leaves_out_the_broken_fact_says_so():
 def test_every_fault_of_a_class_has_advice():
     of_torch = {Fault.LAZY_BITS, Fault.GRAPH_BREAK}
     no_verdict = {Fault.NOT_RUN, Fault.INCONCLUSIVE, Fault.TORCH_FAILS}
-    assert set(Fault) - set(ADVICE) == {Fault.CHECK, Fault.NO_PARAMETER, *no_verdict, *of_torch}
+    of_the_check = {Fault.CHECK, Fault.NO_PARAMETER, Fault.RAISES, Fault.RECURSES, Fault.OWN_METHOD}
+    of_its_line = {Fault.ACCIDENT, Fault.OWN_CALL, Fault.WRONG_HANDLER, Fault.WRONG_OPERATOR}
+    assert set(Fault) - set(ADVICE) == of_the_check | of_its_line | no_verdict | of_torch

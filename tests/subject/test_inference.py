@@ -73,6 +73,7 @@ Or say how to build and read it, and name INFO:
         from_dense=lambda dense: Pair(dense, second=...),  # a plain tensor to an instance
         # to_dense=lambda x: ...,  and back, if the lab finds no way
         # shapes=[(32, 64)],  if it accepts only some
+        # convert=lambda model: ...,  in place of from_dense, if its users convert a model
     )""",
     )
 
