@@ -11,7 +11,7 @@ import jinja2
 
 from subclass_lab.reports import own_code, readiness, summary
 from subclass_lab.results import Report, Result, offer_of_a_base, tally, torch_failures
-from subclass_lab.vocabulary.words import coverage_text, printable, readiness_text
+from subclass_lab.vocabulary.words import coverage_text, printable
 
 _WORST_FIRST = ("error", "fail", "warn", "upstream", "known", "pass", "unsupported", "skip")
 
@@ -74,7 +74,6 @@ def render(report: Report) -> str:
         torch_failures=torch_failures(report),
         halves=summary.titled(report),
         readiness=readiness,
-        readiness_text=readiness_text,
         style=_asset("style.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -29,6 +29,11 @@ def _is_told(state: Mapping[str, Any]) -> bool:
     return state["status"] not in ("untried", "not-applicable") or "inconclusive" in state
 
 
+def mark(state: Mapping[str, Any]) -> str:
+    status = "n/a" if state["status"] == "not-applicable" else state["status"]
+    return f"{status}*" if state.get("caveats") else status
+
+
 def explanations(state: Mapping[str, Any]) -> list[str]:
     """Its reason, its caveats and its way out, a sentence each."""
     found = [_reason(state)] if "reason" in state else []
