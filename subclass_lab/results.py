@@ -271,7 +271,9 @@ def offer_of_a_base(results: Iterable[Result]) -> str | None:
     shown = (r for r in results if not r.known and (r.status != "upstream" or is_trap(r)))
     groups = [group[0] for group in findings(shown) if group[0].base]
     names = " or ".join(dict.fromkeys(f"`subclass_lab.bases.{one.base}`" for one in groups))
-    return f"A class on {names} passes the cells of {len(groups)} of these." if groups else None
+    kinds = Counter("trap" if one.status == "upstream" else "finding" for one in groups)
+    counts = " and ".join(plural(count, kind) for kind, count in kinds.items())
+    return f"A class on {names} passes the checks behind {counts} here." if groups else None
 
 
 def _title(finding: list[Result]) -> str:

@@ -41,7 +41,7 @@ def test_findings_as_an_author_sees_them(monkeypatch):
     lines = done.output.splitlines()[1:]
     first, second = (line for line in lines if line.startswith("FAIL"))
     assert first.startswith("FAIL ForgetsTags, silently wrong: ")
-    assert second.startswith("FAIL RemembersHooks, raises: the round trip by save raises ")
+    assert second.startswith("FAIL RemembersHooks, raises: it raises AttributeError")
     assert_expected_inline(
         "\n".join(lines[:19]),
         """\
@@ -53,7 +53,7 @@ RemembersHooks  4/8 4 fail     -
 ForgetsTags     4/8 4 fail     -
 cells passed / cells run. Failures caused by torch are counted below
 
-FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole: in the copy: x.tags[0] is missing; it was 'raw'
+FAIL ForgetsTags, silently wrong: it does not come through its own `__getstate__` whole: in the copy: x.tags[0] is missing; it was 'raw' (due: a checkpoint loads with `weights_only=True` once all that it names is allowlisted)
   rule   A checkpoint loads with `weights_only=True` once all that it names is allowlisted.
   seen   in the copy: x.tags[0] is missing; it was 'raw'
   path   .tags[0]

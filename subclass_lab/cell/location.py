@@ -61,6 +61,11 @@ def first_line_in(code: CodeType) -> Frame:
     return standing_for_its_function(first)
 
 
+def definition_of(code: CodeType) -> Frame:
+    first = first_line_in(code)
+    return first._replace(line=_function_around(first)[1].start or first.line)
+
+
 def standing_for_its_function(frame: Frame) -> Frame:
     """For a function of which any line may be wrong: its ``def``, unless it has just one line."""
     name, lines = _function_around(frame)

@@ -249,6 +249,15 @@ def refusable() -> Iterator[None]:
         raise refusal(error) from error
 
 
+@script_form_of(refusable)
+@contextlib.contextmanager
+def _refusable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise refusal(error) from error
+
+
 @InScripts.LEFT_OUT
 def may_refuse() -> contextlib.AbstractContextManager[Any]:
     """Around a question that is asked on the side: the class may raise anything, or take no such

@@ -349,7 +349,8 @@ def runs_in_every_mode(subject: Subject, kind: str, mode: Any, made: str) -> Non
         with mode() if made == "inside" else torch.no_grad():
             variables = operands(subject, program)
         with mode():
-            expect_none(error_in(program, variables), f"`{program}` raises only in this mode")
+            name = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+            expect_none(error_in(program, variables), f"`{program}` raises only under {name}")
 
 
 _HOOKS = {

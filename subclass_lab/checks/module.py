@@ -200,8 +200,8 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
 
     Why: a half-converted tensor reports one dtype and computes in another.
     Fix: make ``to(dtype)`` convert the value, and keep the metadata.
-    Wrappers: handle the ``dtype`` of ``aten._to_copy``, and add ``__tensor_flatten__`` or a
-    ``data`` setter that replaces the inner tensors.
+    Wrappers: handle the ``dtype`` of ``aten._to_copy``. ``Module.to`` keeps the old inner tensors
+    unless the result is an instance that can be flattened, or a ``data`` setter replaces them.
     """
     _require_floats(subject)
     module = holder(w=subject.make(as_param=as_param))
@@ -253,7 +253,7 @@ def meta_then_to_empty(subject: Subject, future: str) -> None:
     """A module moves to ``meta``, comes back with ``to_empty``, and loads a checkpoint.
 
     Why: that is how a model too large for one device is built.
-    Fix: make ``to(device)`` and ``empty_like`` move all of the data.
+    Fix: make ``empty_like`` and ``to(device)`` move all of the data.
     Wrappers: handle ``device`` in ``_to_copy`` and ``empty_like``, for every inner tensor.
     """
     module = holder(w=subject.make(as_param=True))

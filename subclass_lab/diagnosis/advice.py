@@ -46,9 +46,11 @@ ADVICE = {
     Fault.CRASHES: Advice(
         "",
         "At the line above, or at the last step of the script, it touches memory that is not "
-        "there, or "
-        "takes too much.",
+        "there.",
         "A wrapper's own storage and `data_ptr()` are null; go through the inner tensors.",
+    ),
+    Fault.OUTGROWS: Advice(
+        "", "Look for a result or a table that grows with the square of the input."
     ),
     Fault.HANGS: Advice(
         "",
@@ -75,8 +77,8 @@ ADVICE = {
     ),
     Fault.FLATTENING: Advice(
         "flattening loses part of it",
-        "List each inner tensor in `__tensor_flatten__` and put every other attribute into the "
-        "context. Restore all of both in `__tensor_unflatten__`.",
+        "List each inner tensor in `__tensor_flatten__`, each member of a tuple too, and put the "
+        "attributes that hold no tensor into the context. Restore both in `__tensor_unflatten__`.",
     ),
     Fault.ROUND_TRIP_LOSES: Advice("a round trip loses {what}"),
     Fault.OPERATION_DROPS: Advice(
@@ -105,7 +107,8 @@ ADVICE = {
     Fault.VIEWS_ARE_COPIES: Advice(
         "a view is a copy, so a write to it is lost",
         "Let views, `detach()` and `.data` use the memory of their base. If the format cannot, "
-        "raise when such a view is made or written to.",
+        "raise when such a view is made or written to. If the copy is on purpose, accept this "
+        "finding in a baseline.",
         "Wrap a view of the inner tensor, and write into inner tensors instead of replacing them.",
     ),
     Fault.RESULTS_SHARE: Advice(
@@ -215,7 +218,7 @@ ADVICE = {
         "Give the result new containers for what it holds. Do not move their tensors in place.",
     ),
     Fault.ROWS_DEPEND: Advice("it declares `independent_rows`, but its rows depend on each other"),
-    Fault.NOT_PINNED: Advice("`pin_memory()` leaves its data unpinned"),
+    Fault.NOT_PINNED: Advice(""),
     Fault.MIXES_DEVICES: Advice(
         "it mixes tensors of two devices",
         "Make each tensor and generator on the device of the data, with `new_zeros` or "
@@ -259,7 +262,8 @@ ADVICE = {
     Fault.GATHERED_IS_KEPT: Advice("the gathered weight is never freed"),
     Fault.ENCODES_AGAIN: Advice(
         "its value moves when it is written back",
-        "Let a decoded value encode to the same again, and copy stored tensors as they are.",
+        "Between instances, copy the stored tensors as they are. If encoding a decoded value moves "
+        "it by design, accept this finding in a baseline.",
     ),
     Fault.ROUNDS_APART: Advice(
         "each rank rounds in its own way, so the replicas drift apart",

@@ -33,6 +33,7 @@ def where_it_stopped(p: Problem) -> Cause:
     stack = p.seen.stack
     elsewhere = stack and not is_labs(stack[0].file) and within_its_package(stack[0].file)
     fault = Fault.CRASHES if p.seen.ending == "crash" else Fault.HANGS
+    fault = p.seen.cause.fault if p.seen.cause else fault
     return Cause(fault, where=p.function or elsewhere or p.cell.check)
 
 

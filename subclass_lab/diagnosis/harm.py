@@ -19,7 +19,7 @@ def _has_odd_arguments(p: Problem) -> bool:
     if (call := p.seen.call) is None:
         return harms.is_unusual(p.cell.id)
     if call.law:
-        return bool(call.law.claim)  # it works, but for an empty batch or in some mode
+        return call.law.is_rare
     is_everyday = any(part.strip("_") in harms.EVERYDAY for part in call.handler.split("."))
     name, _ = call.operands[0]
     is_on_the_instance = call.template.find("{") == call.template.find(f"{{{name}}}")
@@ -40,6 +40,7 @@ ROWS = (
     (lambda p: p.seen.has_stopped and (p.own_frames or _is_met(p)), "high"),
     (_keeps_the_values, "low"),
     (lambda p: _only_decodes_a_frozen_weight(p) and not p.cell.conduct.is_scenario, "low"),
+    (lambda p: p.seen.aspect is Aspect.UNREADABLE and _has_odd_arguments(p), "low"),  # it is loud
     (lambda p: p.seen.ending == "wrong" and p.cause.fault in _IN_ITS_OWN_CODE, "high"),
     (lambda p: not _is_met(p), "low"),
     (lambda p: p.seen.ending == "raised" and _has_odd_arguments(p), "low"),

@@ -10,6 +10,8 @@ from subclass_lab.vocabulary.outcomes import Outcome
 
 _LENGTH = 150
 _OPERANDS = re.compile(r", with \w+ = .*?[>)](?=: |, must |\)$)")
+# An instance that is no plain matrix from the factory, such as a batch or a vector.
+_UNUSUAL_OPERAND = re.compile(r", with (x = (?:[\w.]+\(|<instance \[\d+\]))")
 _NOISE = re.compile(r"^on rank \d+ of \d+: |; underneath, .*|; it overrides `\w+`$")
 _IN_A_PROGRAM = re.compile(r"(?s)(.*) \(in (.*)\)$")
 _EXPECTED = re.compile(r"(?:^|: )expected (.+?), got (.+?)(?: at \[[\d, ]*\])?(?:; (.* differ))?$")
@@ -24,22 +26,39 @@ def call_of(seen: Outcome) -> str:
     return ran[2].strip("`") if ran else quoted[1] if quoted else ""
 
 
-def heading_of(seen: Outcome, mistake: str | None, context: str) -> str:
-    """``mistake`` is what its cause says. ``context`` names the step, if the message does not."""
-    said = _OPERANDS.sub("", _NOISE.sub("", seen.message))
+def heading_of(seen: Outcome, mistake: str | None, called: str | None, rule: str = "") -> str:
+    """``mistake`` is what its cause says, and ``called`` the operator, if the message has none.
+
+    ``rule`` is added where the symptom leaves open what was done, or what was due.
+    """
+    message = _NOISE.sub("", seen.message)
+    said, ran = _OPERANDS.sub("", message), None
     if seen.ending == "raised" and not said.startswith("`"):
         ran = _IN_A_PROGRAM.match(said)
-        call = f"`{ran[2]}`" if ran and "`" not in ran[2] else ran[2] if ran else context
-        said = f"{call} raises {ran[1] if ran else said}"
+        call = (ran and ran[2]) or called
+        call = f"`{call}`" if call and "`" not in call else call
+        said = f"{call or 'it'} raises {ran[1] if ran else said}"
     else:
         said = _EXPECTED.sub(_as_a_sentence, said).replace("`, must ", "` must ")
         said = said.replace("`: its result cannot be read", "` gives what cannot be read")
         if "`" not in said and re.search(r"`[^`]*[(=][^`]*`", mistake or ""):
             return str(mistake)  # which has the call
-        if "`" not in said and not mistake:
-            said = f"{context}: {said}"
-    whole = f"{mistake}: {said}" if mistake else said
-    return textwrap.shorten(whole, _LENGTH, placeholder=" ...")
+        said = (
+            f"`{called}`: {said}"
+            if called and not re.search(rf"`|{re.escape(called)}", said)
+            else said
+        )
+    if operand := _UNUSUAL_OPERAND.search(message):
+        closing = "...)" if operand[1].endswith("(") else ">"
+        said = said.replace("` ", f"`, for {operand[1]}{closing}, ", 1)
+    whole = textwrap.shorten(f"{mistake}: {said}" if mistake else said, _LENGTH, placeholder=" ...")
+    is_complete = ran or not rule or " works, but " in said
+    return whole if is_complete else f"{whole} (due: {_first_sentence(rule)})"
+
+
+def _first_sentence(rule: str) -> str:
+    sentence = re.split(r"\.(?: |$)", rule)[0]
+    return re.sub(r"^[A-Z](?=[a-z]* )", lambda found: found[0].lower(), sentence)
 
 
 def _as_a_sentence(found: re.Match[str]) -> str:

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from subclass_lab._torch import compiler, dispatch
-from subclass_lab.cell.location import first_line_in, first_line_of, standing_for_its_function
+from subclass_lab.cell.location import (
+    definition_of,
+    first_line_in,
+    first_line_of,
+    standing_for_its_function,
+)
 from subclass_lab.cell.signals import may_refuse
 from subclass_lab.diagnosis.auditor import Auditor, Culprit
 from subclass_lab.oracle.operators import traits_by_name, traits_of
@@ -169,7 +174,7 @@ class Tracer:
                 return ran[name]._replace(function=name)
         return None
 
-    def line_or_gap(self, names: Sequence[str]) -> tuple[Frame | None, str | None]:
+    def line_or_gap(self, names: Sequence[str], call: str) -> tuple[Frame | None, str | None]:
         """The first of these methods and operators that the class serves.
 
         Or else a method that it lacks; or its dispatcher, which serves all other operators.
@@ -178,15 +183,29 @@ class Tracer:
         for name in names:
             for code in overrides.definitions(cls, [name]):
                 return first_line_in(code), None
-            for one in (one for one in handlers.values() if name in one.name.split(".")[1:2]):
+            for one in (one for one in handlers.values() if _is_named(one.name, name)):
                 branches = (Frame(file, lines.start, "") for file, lines in one.branches)
                 if line := next(iter((*first_line_of(one.function), *branches)), None):
                     return line, None
+        if line := self._handler_that_serves(call):
+            return line, None
         methods = [name for name in names if _is_a_protocol(name, self.cell)]
         dispatchers = [*overrides.definitions(cls, DISPATCHERS)]
         if dispatchers and not methods:
-            return Frame(dispatchers[0].co_filename, dispatchers[0].co_firstlineno, ""), None
+            return definition_of(dispatchers[0]), None
         return None, next((f"`{name}`" for name in (*methods, *names)), None)
+
+    def _handler_that_serves(self, call: str) -> Frame | None:
+        """Torch may take a call apart, as it does ``narrow`` into ``slice``."""
+        trail: list[Frame] = []
+        if call and not (self.cell.ranks or self.cell.can_crash_torch or self.cell.keywords):
+            with probing(), may_refuse():
+                variables = operands(self.subject, call)
+                with self._tracing(trail):
+                    error_in(call, variables)
+        served = [one.function for one in handlers_of(self.subject.cls).values() if one.function]
+        line = _first_in(served, trail)
+        return line and standing_for_its_function(line)
 
     def _tracing(self, trail: list[Frame]) -> Any:
         return overrides.tracing(self.class_files, trail)
@@ -248,9 +267,19 @@ def _in_its_table(cls: type, culprit: Culprit) -> Frame | None:
     """The first line that ran of the function which the class has registered for the operator."""
     family = traits_of(culprit.func).family
     served = (one for one in handlers_of(cls).values() if one.function)
-    codes = [one.function.__code__ for one in served if traits_by_name(one.name).family == family]
+    own = [one.function for one in served if traits_by_name(one.name).family == family]
+    return _first_in(own, culprit.ran)
+
+
+def _first_in(functions: Sequence[Any], trail: Sequence[Frame]) -> Frame | None:
+    codes = [function.__code__ for function in functions]
     places = {(code.co_filename, line) for code in codes for *_, line in code.co_lines()}
-    return next((frame for frame in culprit.ran if (frame.file, frame.line) in places), None)
+    return next((frame for frame in trail if (frame.file, frame.line) in places), None)
+
+
+def _is_named(handler: str, name: str) -> bool:
+    """``aten._pin_memory`` serves ``pin_memory``."""
+    return handler.split(".")[1].lstrip("_") == name.lstrip("_")
 
 
 @traits.trait

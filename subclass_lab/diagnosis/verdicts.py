@@ -1,6 +1,5 @@
 """From all the problems that a cell gathered to one result."""
 
-import re
 from typing import Any, NamedTuple
 
 from subclass_lab.cell.location import user_frame, user_line
@@ -58,9 +57,8 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
             more["avoidable"], witness = worst.is_avoidable, worst.witness
             more["owner"] = "torch"
         elif worst.is_the_classes:
-            if not (user_frame(told.stack, profile.class_files) or cell.source):
-                stack, more["missing"] = lines.line_or_gap(worst)
-                told = told._replace(stack=stack)
+            stack, more["missing"] = lines.line_or_gap(worst)
+            told = told._replace(stack=stack)
             more["owner"] = _owner_of(user_frame(told.stack, profile.class_files), profile)
             more["also"] = _others(worst, problems)
     result = result_of(profile, cell.id, status, told, **more)
@@ -69,15 +67,11 @@ def verdict_on(cell: Cell, outcome: Outcome, profile: Profile, reruns: Reruns) -
 
 def _heading(p: Problem) -> str:
     mistake = advice.mistake_of(p.cause, p.method_names) if p.is_the_classes else None
-    labels, operator = dict(p.cell.labels), p.explained.operator
+    labels = dict(p.cell.labels)
     called = next((labels[name] for name in ("op", "method", "write") if name in labels), None)
-    called = called or (p.seen.ending == "raised" and not p.cell.reducer and operator)
-    in_the_rule = re.search(r"`\w[\w.]*[(.][^`]*`", p.cell.rule)
-    ways = [labels[name] for name in ("transport", "form") if name in labels]
-    words = p.cell.check.partition(".")[2].replace("-", " ")
-    words = f"the round trip by {', '.join(ways)}" if "transport" in labels else words
-    context = f"`{called}`" if called else in_the_rule[0] if in_the_rule else words
-    return headings.heading_of(p.seen, mistake, context)
+    # The rule of a search is the same for every call.
+    is_a_search = not labels.keys().isdisjoint(("op", "method", "handler"))
+    return headings.heading_of(p.seen, mistake, called, "" if is_a_search else p.cell.rule)
 
 
 def _owner_of(line: Frame | None, profile: Profile) -> str | None:

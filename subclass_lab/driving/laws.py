@@ -182,7 +182,7 @@ def _after_a_write(subject: Subject, call: DrivenCall) -> Iterator[Law]:
         assert_alike(seen(call(used, *rest)), expected)"""
     if holds(subject, call, cold):
         yield _law(
-            "must see a write, also if it was called before", cold + warm, Cause(Fault.STALE)
+            "must see a `copy_`, also if it was called before", cold + warm, Cause(Fault.STALE)
         )
     else:
         _leave_out(call, "seeing a write", "it raises after `copy_`, or the class takes none")
@@ -276,5 +276,7 @@ def _row_by_row(
         return f"{start}{picks}assert_alike(seen(call(*given)), expected, 0.001)"
 
     if batched and all(holds(subject, call, on(rows)) for rows in (":1", "-1:", "1:3")):
-        yield _law("must give no rows for an empty batch", on(":0"), may_refuse=True)
+        yield _law("must give no rows for an empty batch", on(":0"), may_refuse=True)._replace(
+            is_rare=True
+        )
         yield _law("must give the same rows for a strided batch", on("::2"), may_refuse=True)

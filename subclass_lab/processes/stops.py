@@ -1,6 +1,7 @@
 """The ways in which a call to a worker gives no answer."""
 
 from subclass_lab.results import LabError
+from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.outcomes import Outcome, Stack
 
 
@@ -10,6 +11,10 @@ class Died(Exception):
     def __init__(self, how: str, stack: Stack) -> None:
         super().__init__(how, stack)
         self.how, self.stack = how, stack
+
+
+class Outgrew(Died):
+    """It was stopped for the memory that it took."""
 
 
 class TimedOut(Exception):
@@ -30,6 +35,7 @@ NO_ANSWER = Died, TimedOut, RemoteError, LabError  # the last if no new worker c
 def stopped(stop: Died | TimedOut, process: str | None = None) -> Outcome:
     process = process or stop.process
     if isinstance(stop, Died):
-        return Outcome("crash", f"{process} {stop.how}", stack=stop.stack)
+        cause = Cause(Fault.OUTGROWS) if isinstance(stop, Outgrew) else None
+        return Outcome("crash", f"{process} {stop.how}", cause, stack=stop.stack)
     message = f"{process} did not finish within {stop.seconds:g} s"
     return Outcome("timeout", message, stack=stop.stack)

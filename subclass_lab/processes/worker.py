@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from subclass_lab.processes import child, starting
-from subclass_lab.processes.stops import Died, RemoteError, TimedOut
+from subclass_lab.processes.stops import Died, Outgrew, RemoteError, TimedOut
 from subclass_lab.results import LabError
 from subclass_lab.vocabulary.outcomes import Frame, Stack
 
@@ -115,7 +115,9 @@ class Worker:
             if timeout and self._size() - size_at_first > MOST_GROWTH:
                 stack = self._sample_stack()
                 self.kill()
-                raise Died(f"took more than {MOST_GROWTH / 2**30:.2g} GiB, and was stopped", stack)
+                raise Outgrew(
+                    f"took more than {MOST_GROWTH / 2**30:.2g} GiB, and was stopped", stack
+                )
             if is_stuck:
                 stack = self._sample_stack()
                 # The innermost line may move, in a busy loop; its callers may not.

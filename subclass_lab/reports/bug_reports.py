@@ -1,6 +1,7 @@
 """A Markdown page for each high finding, to paste into an issue tracker."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+from subclass_lab.cell.location import within_its_package
 from subclass_lab.reports import summary
 from subclass_lab.reports.markdown import as_block, as_text
 from subclass_lab.results import Report, Result, findings
 from subclass_lab.user_files import access
+from subclass_lab.vocabulary.words import printable
 
 _OUTPUT_LINES = 25
 _TO_IMPORT = 60.0  # seconds
@@ -37,12 +40,18 @@ def written(report: Report, packages: Mapping[str, str], timeout: float, workers
 
 
 def render(result: Result, script: str, output: str, versions: str) -> str:
-    lines = [f"# {as_text(f'{result.subject}: {summary.heading(result)}')}", ""]
+    lines = [f"# {as_text(result.subject)}: {_with_its_code(summary.heading(result))}", ""]
     told = {"Expected": result.rule, "Seen": result.message, "At": result.location}
     lines += as_block("\n".join(f"{label}: {text}" for label, text in told.items() if text))
     lines += ["## To reproduce", "", *as_block(script.rstrip(), "python")]
     lines += ["## Output", "", *as_block(output), "## Versions", "", *as_block(versions)]
     return "\n".join(lines)
+
+
+def _with_its_code(heading: str) -> str:
+    """Nothing is markup inside a code span."""
+    parts = re.split("(`[^`]+`)(?!`)", " ".join(printable(heading).split()))
+    return "".join(part if n % 2 else as_text(part) for n, part in enumerate(parts))
 
 
 def _output_of(script: Path, timeout: float) -> str:
@@ -55,7 +64,10 @@ def _output_of(script: Path, timeout: float) -> str:
             )
     except subprocess.TimeoutExpired:
         return f"(it had not ended after {limit:g} s)"
-    lines = (done.stdout + done.stderr).splitlines()[-_OUTPUT_LINES:]
+    # What is printed before the traceback is the noise of imports, and paths are this machine's.
+    output = done.stderr[max(done.stderr.find("Traceback"), 0) :]
+    output = re.sub('(?<=File ")[^"]+', lambda found: within_its_package(found[0]), output)
+    lines = (done.stdout + output).splitlines()[-_OUTPUT_LINES:]
     return "\n".join([*lines, f"(exit status {done.returncode})"])
 
 

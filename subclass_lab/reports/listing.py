@@ -1,6 +1,7 @@
 """Findings on the terminal: the worst in full, and the others a line each."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -66,7 +67,9 @@ def _show_list(
         names = [_subjects_of(finding)] * (subjects > 1)
         names += [owner, str(first.harm)] if (owner := inherited_from(first)) else []
         whose = f"{', '.join(names)}: " if names else ""
-        console.print(text(f"  {whose}{summary.heading(first)}"), no_wrap=True, overflow="ellipsis")
+        place = re.search(r"([^/]+?:\d+): ", first.location or "")
+        line = text(f"  {whose}{summary.heading(first)}")
+        console.print(line + text(f"  {place[1]}" if place else "", "dim"), soft_wrap=True)
     if rest := len(groups) - len(groups[:most]):
         console.print(text(f"  and {rest} more; see --verbose", "dim"))
 
@@ -78,9 +81,9 @@ def show_finding(console: Console, finding: Sequence[Result], is_brief: bool = F
     console.print(heading + text(summary.heading(first), "bold"), soft_wrap=True)
     rows = summary.rows(finding)
     if is_brief and first.heading:  # which has said what was seen
-        # A made-up call means little without its operands, and its rule is always the same.
-        more = "seen" if first.id.startswith(tuple(VARYING)) else "fix" if first.fix else "rule"
-        rows = [row for row in rows if row[0] in (*_IN_BRIEF, more)]
+        # A made-up call means little without its operands.
+        more = ["seen"] if first.id.startswith(tuple(VARYING)) else []
+        rows = [row for row in rows if row[0] in (*_IN_BRIEF, *more)]
         rows = [(label, said.partition("; underneath")[0]) for label, said in rows]
     _show_rows(console, rows, first.program, indent=2)
 

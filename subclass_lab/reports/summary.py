@@ -69,7 +69,7 @@ class Sections(NamedTuple):
 Titled = tuple[str, list[list[Result]]]
 TITLES = {
     "own": "Findings",
-    "low": "Low: the values are right, or its users seldom make the call",
+    "low": "Low: only a contract is broken, or few of its users make the call",
     "inherited": "In a base class of another package",
     "traps": "Traps: torch's default is wrong here, and your class can avoid it",
     "upstream": "Other faults of torch, which a minimal subclass shows too",

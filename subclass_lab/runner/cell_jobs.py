@@ -14,6 +14,7 @@ from subclass_lab.runner.controls import Controls
 from subclass_lab.runner.executors import Executor
 from subclass_lab.runner.plan import Target
 from subclass_lab.runner.selection import Selection, is_chosen, names_in_ids
+from subclass_lab.vocabulary.causes import Cause, Fault
 from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import RUNS_THE_TWINS, Outcome, inconclusive
 from subclass_lab.vocabulary.profiles import Divergence, Profile
@@ -91,6 +92,8 @@ class CellRunner:
         is_on_twins = any(frame.function == RUNS_THE_TWINS for frame in outcome.stack)
         if outcome.has_stopped and is_on_twins and cell.conduct.makes_up_calls:
             return inconclusive(f"with plain tensors alone, a call {outcome.message}")
+        if outcome.cause == Cause(Fault.OUTGROWS) and "method" in dict(cell.labels):
+            return inconclusive(f"with the arguments that the lab made up, {outcome.message}")
         self.target.lines.update((file, line) for file, _, _, line in outcome.arcs)
         return outcome
 

@@ -113,7 +113,7 @@ class SearchJob:
             target.scripts[result_id] = text
             said = f"after {plural(len(program), 'step')}, {outcome.message}"
             more = {"rule": search.RULE, "fix": fix, "cause": result_id, "rerun": rerun}
-            more["heading"] = headings.heading_of(outcome, None, plural(len(program), "step"))
+            more["heading"] = headings.heading_of(outcome, None, None)
             more |= {"harm": "high", "owner": "torch" if is_upstream else None}
             status = "upstream" if is_upstream else "fail"
             outcome = outcome._replace(message=said)

@@ -53,6 +53,7 @@ class Fault(enum.Enum):
     RECURSES = "recurses without end"
     CRASHES = "crashes"
     HANGS = "hangs"
+    OUTGROWS = "takes too much memory"
     OWN_DEEPCOPY = "its __deepcopy__ goes wrong"
     OWN_COPY = "its __copy__ goes wrong"
     OWN_PICKLING = "its pickling goes wrong"

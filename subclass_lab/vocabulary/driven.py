@@ -27,12 +27,14 @@ class Law(NamedTuple):
     Attributes:
         cause: joins the methods that break it into one finding.
         may_refuse: whether the class may raise on purpose.
+        is_rare: few programs make such a call.
     """
 
     claim: str
     body: str
     cause: Cause | None = None
     may_refuse: bool = False
+    is_rare: bool = False
 
 
 class DrivenCall(NamedTuple):

@@ -10,17 +10,19 @@ from subclass_lab.vocabulary.roles import DATA, FROZEN, TRAINED
 Harm = Literal["high", "low"]
 FAIL_ON = ("any", "high", "own")
 
-# The values are right, or within the format's own error, and only a contract is broken.
+# The values are right, or within the format's own error, or few programs get that far.
 OF_A_CONTRACT = {Fault.NAMES_LOST, Fault.REDEFINES, Fault.IMPRECISE, Fault.NOT_PINNED}
+OF_A_CONTRACT |= {Fault.IN_PLACE_VIEW}
 _CONTRACTS = (
     "aliasing.view-shares-outer-storage",
     "aliasing.in-place-returns-self",
-    "aliasing.own-value-changes-nothing[written=its_value]",
+    "aliasing.own-value-changes-nothing",
     "copy.deepcopy-cycle",
     "distributed.ddp-leaves-frozen-weights",
     "autograd.version-counter",
     "compile.no-needless-recompile",
     "compile.one-graph-for-many-sizes",
+    "interop.ignores-global-defaults",
     "interop.unknown-subclass-is-reached",
     "ops.overrides-take-every-keyword",
     "ops.refuses-mistakes",
@@ -37,12 +39,10 @@ _UNUSUAL = (
     "interop.meets-a-sibling",
     "interop.vmap",
     "metadata.child-classes-stay-instances",
-    "metadata.views-keep-their-labels",
     "ops.empty-operands",
     "ops.*-shapes",
     "ops.opinfo",
     "parameter.lazy-module",
-    "training.meta-init",
     "*view=as_strided*",
 )
 _OF_TRAINING = ("parameter.optimizer-*", "parameter.*-init", "training.learns-*", "training.loss-*")

@@ -156,6 +156,6 @@ def _result(subject: str, cls: type[torch.Tensor], operator: str, record: Record
         cause=str(finding.cause),
         operator=operator,
         repro=finding.repro,
-        heading=headings.heading_of(seen, advice.mistake_of(finding.cause), f"`{operator}`"),
+        heading=headings.heading_of(seen, advice.mistake_of(finding.cause), operator),
         harm="low" if finding.is_mild else "high",
     )

@@ -222,6 +222,17 @@ class Flips(Labelled):
         return self + random.random()
 
 
+class Squares(Labelled):
+    def table(self):
+        return [torch.ones(2**26) for _ in range(64)]
+
+
+@pytest.mark.slow
+def test_a_method_that_outgrows_memory_is_no_finding():
+    [result] = check_subclass(Squares, only=cell("table")).results
+    assert (result.status, "GiB" in result.message) == ("skip", True)
+
+
 FLIPS = SubclassInfo("flips", from_dense=Flips, ignore=["flip"])
 
 

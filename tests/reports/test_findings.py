@@ -64,13 +64,30 @@ def test_a_call_that_the_role_never_makes_is_low_unless_its_handler_is_wrong():
             "`x.t()` gives 1.0000002, not 1.0000001",
         ),
         ("raised", "KeyError: 'dtype' (in x.to(x))", "`x.to(x)` raises KeyError: 'dtype'"),
-        ("raised", "KeyError: 1 (in `x[0]`, with x = <instance [2]>)", "`x[0]` raises KeyError: 1"),
-        ("raised", "on rank 1 of 2: KeyError: 1", "the step raises KeyError: 1"),
-        ("crash", "the process was killed", "the step: the process was killed"),
+        (
+            "raised",
+            "KeyError: 1 (in `x[0]`, with x = <instance [2, 3]>)",
+            "`x[0]` raises KeyError: 1",
+        ),
+        ("raised", "on rank 1 of 2: KeyError: 1", "`mm` raises KeyError: 1"),
+        ("crash", "the process was killed", "`mm`: the process was killed"),
+        (
+            "raised",
+            "IndexError: no (in `x[[]]`, with x = collate([<instance [2, 3]>, it.clone()]))",
+            "`x[[]]`, for x = collate(...), raises IndexError: no",
+        ),
     ],
 )
 def test_a_heading_is_the_call_and_its_symptom(ending, message, heading):
-    assert heading_of(Outcome(ending, message), None, "the step") == heading
+    assert heading_of(Outcome(ending, message), None, "mm") == heading
+
+
+def test_a_symptom_that_leaves_the_call_open_is_followed_by_the_rule():
+    [result] = judged(CopiesItsWholeDict, SPREADS)
+    assert (
+        result.heading
+        == "`x * 2` is a Parameter (due: what is computed from a Parameter is not a Parameter)"
+    )
 
 
 def test_a_wrong_handler_gets_its_call_its_line_and_no_advice_that_fits_any_bug():
@@ -191,6 +208,7 @@ def test_users_text_stays_text_in_a_bug_report():
     result = finding(heading=HOSTILE, message=HOSTILE)
     title, rest = bug_reports.render(result, HOSTILE, HOSTILE, "").split("\n", 1)
     assert not {*"<@`\x1b"} & {*title}
+    assert bug_reports.render(finding(), "", "", "").startswith("# S: `copy.a()` is off")
     assert (rest.count("\n````\n"), "\x1b" in rest) == (3, False)
 
 

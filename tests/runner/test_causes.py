@@ -41,7 +41,7 @@ def test_an_override_is_named_if_the_problem_goes_with_it():
             return (-self).numpy().tolist()
 
     [finding] = own_findings(Lists, "interop.converts", "metadata.unusual-input")
-    assert finding[0].heading == "`x.tolist()` gives 2.56, not -2.56"
+    assert finding[0].heading.startswith("`x.tolist()` gives 2.56, not -2.56")
 
 
 def halved(func, *args, **kwargs):

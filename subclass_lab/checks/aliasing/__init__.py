@@ -105,7 +105,7 @@ def view_shares_outer_storage(subject: Subject, view: str) -> None:
 
     Why: ``torch.compile`` finds aliased inputs by that storage, and otherwise reorders writes.
     Fix: return the view that torch made, not a new tensor around its data.
-    Wrappers: end ``__torch_dispatch__`` with ``return_and_correct_aliasing``.
+    Wrappers: if ``__torch_dispatch__`` serves the call, ``return_and_correct_aliasing`` does that.
     """
     require_views(subject)
     x = subject.make()

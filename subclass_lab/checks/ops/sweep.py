@@ -135,13 +135,20 @@ def _attempt(subject: Subject, op: Any, trial: Trial, is_traced: bool) -> Signal
     except Skip as reason:
         return reason
     except Exception as error:
-        return refusal(error)
+        may_be_a_slip = isinstance(error, IndexError | AttributeError | ArithmeticError)
+        return refusal(error, _call_text(op, trial, arguments, before) if may_be_a_slip else None)
     if flaw:
-        what = _describe(op, trial, replaced(arguments, before), [before[i] for i in positions])
+        what = _call_text(op, trial, arguments, before)
         what += "" if flaw.operand is None else f": tensor {flaw.operand} afterwards"
         cause = cause_of(subject, flaw.problem) or _blamed_operator(op, perform, before)
         expect_none(flaw.problem, what, cause)
     return None
+
+
+@InScripts.LEFT_OUT
+def _call_text(op: Any, trial: Trial, arguments: Any, values: list[Tensor]) -> str:
+    instances = [values[position] for position in trial.positions_in(arguments)]
+    return _describe(op, trial, replaced(arguments, values), instances)
 
 
 @InScripts.LEFT_OUT
