@@ -18,6 +18,8 @@ CLASSES = [(check, cls) for check, cls in CAUGHT_BY if isinstance(cls, type)]
 PATCHES_OF_TORCH = [pair for pair in CAUGHT_BY if pair not in CLASSES]
 OF_WRAPPERS = r"__torch_dispatch__|aten\.|_to_copy|return_and_correct|_make_wrapper|decompose"
 OF_WRAPPERS += "|__tensor_(un)?flatten__"
+# These start processes or run long loops, again for each script.
+SLOW = re.compile("-scenario|another-process|share-memory|memory-stays-flat|loops-hold-one-step")
 
 
 def named(value):
@@ -37,7 +39,10 @@ def test_check_catches_a_broken_torch(check, patch, monkeypatch):
 
 @pytest.mark.parametrize(
     ("check", "cls"),
-    [pytest.param(*pair, marks=[pytest.mark.slow] * ("-scenario" in pair[0])) for pair in CLASSES],
+    [
+        pytest.param(check, cls, marks=[pytest.mark.slow] if SLOW.search(check) else [])
+        for check, cls in CLASSES
+    ],
     ids=named,
 )
 def test_check_catches(check, cls, tmp_path, monkeypatch):
