@@ -14,7 +14,7 @@ from subclass_lab.cell.signals import Violation
 from subclass_lab.info import weight_after
 from subclass_lab.repro.endings import parts_of
 from subclass_lab.repro.recording import Recording, Unspellable
-from subclass_lab.repro.sources import Value, home_of, is_copied_class, without_annotations
+from subclass_lab.repro.sources import Value, home_of, is_copied_class, is_ours, without_annotations
 from subclass_lab.subject import inference, options
 from subclass_lab.subject.instances import Recipe, Subject
 from subclass_lab.subject.invariants import VALIDATE, is_met
@@ -50,6 +50,11 @@ class Origin(NamedTuple):
     statement: str
     expression: str
     given: dict[str, Any]
+
+
+def _is_reached_by_no_name(function: Any) -> bool:
+    """A local function of the lab's own, such as a control's factory, is copied instead."""
+    return "<" in getattr(function, "__name__" if is_ours(function) else "__qualname__", "<")
 
 
 class SubjectCode:
@@ -216,9 +221,7 @@ class SubjectCode:
         if self._subject.info.convert and obj is self._subject.info.from_dense:
             return self.field("from_dense")
         for field in ("use", "from_dense", "convert", "save", "load", "quantization_config"):
-            if obj is getattr(self._subject.info, field) and "<" in getattr(
-                obj, "__qualname__", "<"
-            ):
+            if obj is getattr(self._subject.info, field) and _is_reached_by_no_name(obj):
                 return self._through_the_info(field)
         if callable(obj) and home_of(obj).startswith("torch.testing._internal"):
             return self._from_op_db(obj)

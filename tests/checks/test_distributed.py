@@ -162,7 +162,7 @@ def test_a_setup_may_start_a_group_of_its_own_on_a_fixed_port(monkeypatch):
 def test_a_setup_that_cannot_run_twice_costs_only_these_cells(monkeypatch, tmp_path):
     monkeypatch.setenv("LOCK", str(tmp_path / "lock"))
     report = check_subclass(ONLY_ONCE, only="copy.clone-equal,distributed.ddp-*", jobs=1)
-    assert [result.status for result in report.results] == ["pass"] * 4 + ["skip"] * 3
+    assert [result.status for result in report.results] == ["pass"] * 4 + ["skip"] * 6
     assert "cannot be started on several ranks" in report.results[-1].message
 
 
