@@ -11,7 +11,7 @@ from torch import nn
 import converting
 from converting import CODED, info_with
 from formats import Coded, Dithered, Nibbles
-from lab import TESTS, invoke, judged, statuses
+from lab import TESTS, cell_behind, executor_of, invoke, judged, statuses
 from sound import Grouped, Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab.results import LabError
@@ -239,3 +239,13 @@ def test_init_writes_an_info_with_convert(tmp_path):
     text = (tmp_path / "test_it.py").read_text()
     assert (done.exit_code, "convert=quantize," in text) == (0, True)
     assert "role=['frozen weight']" in text
+
+
+@pytest.mark.parametrize("way", ["rows", "columns", "fused"])
+def test_the_script_of_shard_loading_fails_as_the_lossy_class_does(way):
+    [result] = judged(CODED, f"module.shard-loading-scenario[way={way}]")
+    cell = cell_behind(CODED, result)
+    host = executor_of(CODED).for_cell(cell)
+    script = host.call("whole_script", cell, timeout=200)
+    seen = host.call("outcome_of", script, timeout=200)
+    assert (seen.ending, seen.message) == ("raised", host.run(cell).symptom.exception)

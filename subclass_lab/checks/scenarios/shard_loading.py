@@ -43,7 +43,7 @@ def _shard_shape(subject: Subject, way: str) -> Shape | None:
     return shape if can_be_made(subject, shape) else None
 
 
-def _stored(subject: Subject, way: str, number: int) -> Any:
+def _weight_in_the_file(subject: Subject, way: str, number: int) -> Any:
     """They differ in size, as a model's weights do, so that one cannot have another's scale."""
     if subject.info.from_dense and subject.is_lossy and not subject.is_live:
         dense = subject.plain(_stored_shape(subject, way), number) * number
@@ -52,12 +52,12 @@ def _stored(subject: Subject, way: str, number: int) -> Any:
 
 
 def _load_a_shard(subject: Subject, way: str) -> tuple[Any, Any]:
-    dim, stored = int(way == "columns"), _stored(subject, way, 2)
+    dim, stored = int(way == "columns"), _weight_in_the_file(subject, way, 2)
     half = subject.read(stored).shape[dim] // 2
     if _shard_shape(subject, way):
         empty = subject.make_variant(_shard_shape(subject, way), 0)  # type: ignore[arg-type]
     else:
-        empty = _stored(subject, way, 1).narrow(dim, 0, half)
+        empty = _weight_in_the_file(subject, way, 1).narrow(dim, 0, half)
     parameter = toy_model.as_parameter(empty)
     size = parameter.data.shape[dim]
     parameter.data.copy_(stored.narrow(dim, size, size))
@@ -68,7 +68,7 @@ def _load_three_into_one(subject: Subject, way: str) -> tuple[Any, Any]:
     parameter = toy_model.as_parameter(subject.make_variant(_stored_shape(subject, way), 0))
     rows, start, due = parameter.shape[0], 0, []
     for number, size in enumerate([rows - rows // 4 * 2, rows // 4, rows // 4], 1):
-        stored = _stored(subject, way, number)
+        stored = _weight_in_the_file(subject, way, number)
         parameter.data.narrow(0, start, size).copy_(stored.narrow(0, rows - size, size))
         value = subject.read(stored)
         due.append(value[(rows - size) * len(value) // rows :])
@@ -80,7 +80,7 @@ def _load_experts(subject: Subject, way: str) -> tuple[Any, Any]:
     parameter = toy_model.as_parameter(subject.make_variant((2, *_stored_shape(subject, way)), 0))
     due = []
     for expert in range(2):
-        stored = _stored(subject, way, 1 + 2 * expert)
+        stored = _weight_in_the_file(subject, way, 1 + 2 * expert)
         parameter.data[expert].copy_(stored)
         due.append(subject.read(stored))
     return parameter, torch.stack(due)
