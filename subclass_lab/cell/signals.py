@@ -109,8 +109,9 @@ class Refused(Raised):
     """The subject raised in an operation that it need not support."""
 
     @classmethod
-    def because(cls, reason: str) -> Self:
-        return cls(Thrown(reason, reason))
+    def because(cls, reason: str, error: Exception | None = None) -> Self:
+        """``error`` is what the reason explains. A script must raise one of its type."""
+        return cls(Thrown(reason, f"{type(error).__name__}: {reason}" if error else reason))
 
 
 @dataclass

@@ -89,7 +89,13 @@ class _Filler(ast.NodeTransformer):
             return self.generic_visit(node)
         value = self._recording.shared(value)
         self._recording.hint(value, getattr(node, "id", "_"), 0)
-        return _expression(self._recording.spell(value))
+        return self._from_outside(self._recording.spell(value))
+
+    def _from_outside(self, code: str) -> ast.expr:
+        """A helper loses its underscore in the script, where a local variable may hide it."""
+        if code in self._local and code in self._recording.script.definitions:
+            code = self._recording.define(f"{code}_", f"{code}_ = {code}")
+        return _expression(code)
 
     visit_Name = visit_Attribute = _filled
 
@@ -179,7 +185,7 @@ class _Filler(ast.NodeTransformer):
         helper = self._quoter.specialized(function, bound)
         keywords = [self.visit(keyword) for keyword in node.keywords]
         inlined = None if keywords else _inlined(helper, passed)
-        return inlined or ast.Call(_expression(self._quoter.named(helper)), passed, keywords)
+        return inlined or ast.Call(self._from_outside(self._quoter.named(helper)), passed, keywords)
 
 
 def _is_settled(helper: Any) -> bool:

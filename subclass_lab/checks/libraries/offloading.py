@@ -87,7 +87,7 @@ def accelerate_offloads(subject: Subject, call: str) -> None:
         ]
     except TypeError as error:
         if is_about_the_constructor(subject, error):
-            raise Refused.because(NO_SUCH_CONSTRUCTOR) from error
+            raise Refused.because(NO_SUCH_CONSTRUCTOR, error) from error
         raise
     models.expect_class_kept(subject, weight, "in the forward pass")
     for name in labels_of(subject, weight):

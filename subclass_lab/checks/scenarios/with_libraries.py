@@ -75,7 +75,7 @@ def offload_scenario(subject: Subject) -> None:
         outputs = [output_of(subject, model, batch) for _ in range(2)]
     except TypeError as error:
         if offloading.is_about_the_constructor(subject, error):
-            raise Refused.because(offloading.NO_SUCH_CONSTRUCTOR) from error
+            raise Refused.because(offloading.NO_SUCH_CONSTRUCTOR, error) from error
         raise
     for number, got in enumerate(outputs, 1):
         expect_near(got, due, allowed(subject, USUAL), f"the output of call {number}")
