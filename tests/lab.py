@@ -114,3 +114,9 @@ def error_of(script):
 
 def read_results(path):
     return json.loads(Path(path).read_text())["results"]
+
+
+def altered_torch(*edits):
+    """The environment of a process, and of all that it starts, whose torch has these edits."""
+    paths = os.pathsep.join(map(str, [TESTS / "altered_torch", TESTS, TESTS / "devices"]))
+    return {"PYTHONPATH": paths, "ALTERED_TORCH": json.dumps(edits)}

@@ -32,6 +32,7 @@ PUBLIC = {
     ".snapshot": "Difference Snapshot TooLarge attributes diff is_under shared_containers "
     "shared_memory take tensors_with_memory walk",
     ".zoo": "DiagTensorBelow LoggingTensor NonWrapperTensor QuantizedTensor SparseTensor "
+    "StockParameter StockStorageTensor StockWrapper "
     "SubclassWithTensorFactory WrapperTensor WrapperTensorWithCustomSizes "
     "WrapperTensorWithCustomStrides register subclass_db",
 }

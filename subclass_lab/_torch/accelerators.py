@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,15 @@ def opened(name: str) -> torch.device:
     return device
 
 
+def as_the_current(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Seeding, synchronizing and ``.cuda()`` go to the current GPU, which is the first."""
+    kind, _, index = name.partition(":")
+    is_one_of_several = index and kind in ("cuda", "xpu")
+    return (
+        getattr(torch, kind).device(int(index)) if is_one_of_several else contextlib.nullcontext()
+    )
+
+
 def available() -> list[str]:
     """Asking makes every later fork of this process a bad one."""
     real = [name for name in _REAL if getattr(torch, name).is_available()]
@@ -44,19 +54,22 @@ def synchronize() -> None:
         module.synchronize()
 
 
-def is_poisoned() -> bool:
+def is_poisoned(name: str) -> bool:
     """After a device-side assert, every call on that device fails, for good."""
     try:
-        synchronize()
+        with as_the_current(name):
+            synchronize()
     except RuntimeError:
         return True
     return False
 
 
 def may_be_present() -> bool:
-    """Whether this machine has a GPU, asked in a way that spoils no fork."""
-    if torch.version.hip or torch.backends.mps.is_built() or torch.xpu._is_compiled():
+    """Whether this process sees a GPU, asked in a way that spoils no fork."""
+    if torch.backends.mps.is_built() or torch.xpu._is_compiled():  # which cannot be hidden
         return True
+    if torch.version.hip:
+        return os.environ.get("HIP_VISIBLE_DEVICES") != "-1"
     return torch.backends.cuda.is_built() and torch.cuda._device_count_nvml() > 0
 
 
@@ -65,9 +78,22 @@ def is_a_bad_fork() -> bool:
     return any(getattr(torch, name)._is_in_bad_fork() for name in _REAL)
 
 
+def is_a_useless_fork() -> bool:
+    """Whether even work on the CPU fails here, for what a parent did beside an accelerator."""
+    modules = [getattr(torch, name) for name in _REAL]
+    if any(module._is_in_bad_fork() and module.is_available() for module in modules):
+        return True  # an optimizer's step asks the GPU
+    try:
+        with torch.inference_mode(False):
+            torch.ones((), device="cpu", requires_grad=True).backward()
+    except RuntimeError:  # the parent's backward pass started a thread for each device
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def known_to_be_absent() -> Iterator[None]:
-    """On a machine with no GPU, answer for CUDA. Its own "no" would spoil every later fork too."""
+    """With no GPU in sight, answer for CUDA. Its own "no" would spoil every later fork too."""
     from unittest import mock  # slow to import
 
     with contextlib.ExitStack() as undo:
@@ -88,15 +114,25 @@ def _is_no_complaint(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """With it, cuDNN keeps ten bits of a float32, and two right kernels no longer agree."""
-    flags: Any = torch.backends.cudnn, torch.backends.cuda.matmul
-    allowed = [one for one in flags if torch.cuda.is_initialized() and one.allow_tf32]
-    for one in allowed:
-        one.allow_tf32 = False
-    try:
+    with contextlib.ExitStack() as undo:
+        for owner, name, off in _tf32_switches() if torch.cuda.is_initialized() else ():
+            if (was := getattr(owner, name)) in (True, "tf32"):
+                undo.callback(setattr, owner, name, was)
+                setattr(owner, name, off)
         yield
-    finally:
-        for one in allowed:
-            one.allow_tf32 = True
+
+
+def _tf32_switches() -> Iterator[tuple[Any, str, object]]:
+    """Once the newer kind is used, reading the older raises. So use the one that is in use."""
+    cudnn: Any = torch.backends.cudnn
+    for owner in (cudnn, torch.backends.cuda.matmul):
+        try:
+            owner.allow_tf32  # noqa: B018
+        except RuntimeError:
+            kernels = (cudnn.conv, cudnn.rnn) if owner is cudnn else (owner,)
+            yield from ((one, "fp32_precision", "ieee") for one in kernels)
+        else:
+            yield owner, "allow_tf32", False
 
 
 def is_about_mixed_devices(error_text: str) -> bool:

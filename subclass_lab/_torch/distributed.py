@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACK, SIMULATED
+from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACKS, SIMULATED
 
 _SLOW_IMPORTS = ("fsdp", "tensor", "tensor.parallel", "checkpoint", "_functional_collectives")
 
@@ -55,7 +55,8 @@ def join(rank: int, size: int, store: str, device: torch.device) -> torch.device
     """In place of any group that the subject has started. Returns this rank's own device."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    if loopback := LOOPBACKS.get(sys.platform):
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
     meeting = dist.FileStore(store, size)  # type: ignore[attr-defined]

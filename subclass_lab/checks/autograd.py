@@ -14,6 +14,7 @@ from subclass_lab.cell.signals import (
     Inconclusive,
     Skip,
     Violation,
+    expect,
     expect_none,
     refusable,
     undoubted,
@@ -363,6 +364,10 @@ _HOOKS = {
         "seen = []; x.register_post_accumulate_grad_hook(lambda t: seen.append(t is x)); "
         "(x * p).sum().backward(); seen"
     ),
+    "module": (
+        "layer = nn.Identity(); layer.register_full_backward_hook(lambda _, g, h: (g[0] * 3,)); "
+        "layer(x) * p"
+    ),
 }
 
 
@@ -375,3 +380,19 @@ def tensor_hooks(subject: Subject, hook: str) -> None:
     """
     subject.require_leaf()
     Twins(subject, backward=True).expect([hook, hook.replace("x * p", "x * y")])
+
+
+@check(level="advisory")
+def grad_is_one_object(subject: Subject) -> None:
+    """``x.grad`` is the same tensor each time that it is read.
+
+    Why: ``zero_grad`` detaches it in place, and what a library notes on it must be there later.
+    Fix: do not wrap the results of ``torch.overrides.get_default_nowrap_functions()``.
+    """
+    subject.require_leaf()
+    x, w = workload(subject).inputs()
+    with refusable():
+        workload(subject).forward(x, w).sum().backward()
+    if x.grad is None:
+        raise Skip("it gets no gradient")
+    expect(x.grad is x.grad, "`x.grad is x.grad` is False: each read wraps it anew")

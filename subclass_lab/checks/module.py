@@ -27,7 +27,7 @@ from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param, check
 
 VIA = Param.of("via", "data", *FUTURE.values)
-MODE = Param.of("mode", "copy", "assign", "swap")
+MODE = Param.of("mode", "copy", "assign", "swap", "assign_by_swap")
 SOURCE = Param.of("source", "instance", "plain", "file")
 DTYPE = Param("dtype", {"float64": torch.float64, "bfloat16": torch.bfloat16})
 
@@ -51,6 +51,20 @@ def state_dict(subject: Subject, as_param: bool) -> None:
     expect(not entry.requires_grad, "the entry requires grad")
 
 
+@check(level="optional")
+def marked_as_a_buffer(subject: Subject) -> None:
+    """``module.w = nn.Buffer(x)`` registers a buffer with the value of ``x``.
+
+    Why: an attribute that is no buffer is left out of checkpoints and moves.
+    Fix: let ``detach()`` keep the value, and let its result take attributes.
+    """
+    x, module = subject.make(), nn.Module()
+    module.w, module.unsaved = nn.Buffer(x), nn.Buffer(x, persistent=False)
+    names = list(dict(module.named_buffers())), list(module.state_dict())
+    expect(names == (["w", "unsaved"], ["w"]), f"its buffers and saved entries are {names}")
+    expect_agreement(subject, _weight(module), subject.read(x), "the buffer")
+
+
 @check(params=(AS_PARAM, MODE, SOURCE), level="optional")
 def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) -> None:
     """``load_state_dict`` gives the module the checkpoint's values, and leaves the checkpoint be.
@@ -69,9 +83,10 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
         entry = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)["w"]
     module = holder(w=x)
     kept = unchanged(subject, entry, "the checkpoint")
-    set_future(mode)
-    with contextlib.nullcontext() if mode == "assign" else kept:
-        module.load_state_dict({"w": entry}, assign=mode == "assign")
+    set_future(mode.removeprefix("assign_by_"))
+    assigns = mode.startswith("assign")
+    with contextlib.nullcontext() if assigns else kept:
+        module.load_state_dict({"w": entry}, assign=assigns)
     loaded = _weight(module)
     landed = not identical(subject.read(loaded), before)
     expect(landed, "the module kept its old values", lost_write_cause(subject))
@@ -79,6 +94,7 @@ def load_state_dict(subject: Subject, as_param: bool, mode: str, source: str) ->
     expect(not as_param or isinstance(loaded, nn.Parameter), "the loaded weight is not a Parameter")
     if mode != "assign":
         expect(loaded is x, "the module holds another tensor, which its optimizer does not know")
+    if not assigns:
         value = subject.read(loaded)
         with contextlib.suppress(*NOT_WRITABLE):
             overwrite(subject, entry)

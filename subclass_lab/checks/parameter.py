@@ -326,6 +326,12 @@ def _handles_in(tensor: Tensor, ignore: Any) -> list[str]:
     return [name for name, value in vars(tensor).items() if "RemovableHandle" in repr(value)]
 
 
+@InScripts.LEFT_OUT
+def _parts_of_a_wrapper(subject: Subject) -> list[str]:
+    held = snapshot.attributes(subject.make()) if shell.has_dispatch(subject.cls) else {}
+    return [name for name in held if isinstance(held[name], torch.Tensor)] or list(held)
+
+
 @check(params=(REDUCER,), level="advisory")
 def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     """A Parameter whose optimizer runs in backward still pickles, and carries no hook handle.
@@ -345,8 +351,8 @@ def optimizer_in_backward(subject: Subject, reducer: Reducer) -> None:
     handles = _hook_handles(parameter, subject.info.ignore)
     expect(not handles, f"x{', x'.join(handles)} holds a hook handle")
     loaded = reducer.loads(reducer.dumps(parameter))
-    if shell.has_dispatch(subject.cls) and not snapshot.attributes(loaded):
-        raise Violation("the loaded Parameter has none of its attributes")
+    if (parts := _parts_of_a_wrapper(subject)) and not any(hasattr(loaded, n) for n in parts):
+        raise Violation("the loaded Parameter has none of its parts")
     expect_close(subject.read(loaded), subject.read(parameter), "the loaded value", VALUE_LOST)
 
 

@@ -206,7 +206,7 @@ def another_process(
     before = subject.snapshot(original)
     packed = transport.pack(reducer, original)
     arguments = subject.importer, transport, reducer.name, packed
-    reply = call_in_fresh_process(_receive, *arguments)
+    reply = call_in_fresh_process(_receive, subject.device.type == "cuda", *arguments)
     if isinstance(reply, Raised):
         raise reply
     if state.expect_same_state(subject, before, reply[0], "in the other process"):

@@ -260,6 +260,7 @@ ADVICE = {
     ),
     Fault.GATHERED_DTYPE: Advice("its all-gather hooks ignore mixed precision"),
     Fault.GATHERED_IS_KEPT: Advice("the gathered weight is never freed"),
+    Fault.RELEASED_TOO_EARLY: Advice("it lets FSDP2 free memory that its weight needs"),
     Fault.ENCODES_AGAIN: Advice(
         "its value moves when it is written back",
         "Between instances, copy the stored tensors as they are. If encoding a decoded value moves "

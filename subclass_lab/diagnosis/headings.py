@@ -14,6 +14,7 @@ _OPERANDS = re.compile(r", with \w+ = .*?[>)](?=: |, must |\)$)")
 _UNUSUAL_OPERAND = re.compile(r", with (x = (?:[\w.]+\(|<instance \[\d+\]))")
 _NOISE = re.compile(r"^on rank \d+ of \d+: |; underneath, .*|; it overrides `\w+`$")
 _IN_A_PROGRAM = re.compile(r"(?s)(.*) \(in (.*)\)$")
+_SAYS_SO = re.compile(r"[^:]* raises: ")
 _EXPECTED = re.compile(r"(?:^|: )expected (.+?), got (.+?)(?: at \[[\d, ]*\])?(?:; (.* differ))?$")
 
 
@@ -33,7 +34,7 @@ def heading_of(seen: Outcome, mistake: str | None, called: str | None, rule: str
     """
     message = _NOISE.sub("", seen.message)
     said, ran = _OPERANDS.sub("", message), None
-    if seen.ending == "raised" and not said.startswith("`"):
+    if seen.ending == "raised" and not said.startswith("`") and not _SAYS_SO.match(said):
         ran = _IN_A_PROGRAM.match(said)
         call = (ran and ran[2]) or called
         call = f"`{call}`" if call and "`" not in call else call

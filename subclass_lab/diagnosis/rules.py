@@ -9,7 +9,12 @@ from subclass_lab.diagnosis.problem import Rules
 from subclass_lab.vocabulary.causes import TYPE_LOST, Aspect, Cause, Fault
 from subclass_lab.vocabulary.profiles import BREAKS_GRAPHS
 
-_OF_THE_HOOKS = (Fault.SHORT_PARTS, Fault.GATHERED_DTYPE, Fault.GATHERED_IS_KEPT)
+_OF_THE_HOOKS = (
+    Fault.SHORT_PARTS,
+    Fault.GATHERED_DTYPE,
+    Fault.GATHERED_IS_KEPT,
+    Fault.RELEASED_TOO_EARLY,
+)
 
 RULES = Rules(
     # What does it look like? What raises, crashes or hangs in one function is one mistake.

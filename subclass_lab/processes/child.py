@@ -1,5 +1,6 @@
 """A worker, from the inside."""
 
+import contextlib
 import faulthandler
 import gc
 import multiprocessing
@@ -27,13 +28,20 @@ def is_ctrl_c(error: BaseException) -> bool:
 
 
 def serve(
-    connection: Any, stacks: Path, environ: dict[str, str], factory: Callable[..., Any], args: Any
+    connection: Any,
+    questions: Any,
+    stacks: Path,
+    environ: dict[str, str],
+    factory: Callable[..., Any],
+    args: Any,
 ) -> None:
     global parent
     parent = connection
     os.environ.update(environ)  # the fork server's is as old as the server
     gc.enable()  # in case the fork server's preload broke off
     _isolate(stacks)
+    asked = questions, threading.get_ident()
+    threading.Thread(target=_tell_the_position, args=asked, daemon=True).start()
     host = None
     while True:
         try:
@@ -49,6 +57,18 @@ def serve(
         except BaseException:
             reply = pickle.dumps(("raised", RemoteError(traceback.format_exc())))
         connection.send_bytes(reply)
+
+
+def _tell_the_position(questions: Any, thread: int) -> None:
+    """Answer each question with the instructions that ``thread`` is at."""
+    with contextlib.suppress(EOFError, OSError):
+        while questions.recv():
+            questions.send(_position_of(thread))
+
+
+def _position_of(thread: int) -> int:
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame, _ in frames))
 
 
 def _isolate(stacks: Path) -> None:

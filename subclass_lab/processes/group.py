@@ -10,7 +10,7 @@ from subclass_lab.processes.worker import Worker
 
 _WAITING_IN = ("distributed_c10d.py", "_ops.py")  # where a rank sits in a collective
 _SAMPLE_SECONDS = 0.02
-_SAMPLES_ASLEEP = 8  # after which a rank is taken to be waiting for one that has given up
+_SAMPLES_STILL = 15  # after which a rank is taken to be waiting for one that has given up
 _STACK_SECONDS = 1.0  # for the ranks of a call that is out of time to say where they are
 
 
@@ -58,8 +58,9 @@ class Group:
     def _settled(
         self, calls: list[Future[Any]], gives_up: Callable[[Any], bool]
     ) -> dict[int, Future[Any]]:
-        pending, has_given_up, asleep = set(calls), False, 0
-        while pending and asleep < _SAMPLES_ASLEEP:
+        """A waiting rank may sleep or spin, as NCCL's do. Either way it stays where it is."""
+        pending, has_given_up, still, places = set(calls), False, 0, list[int | None]()
+        while pending and still < _SAMPLES_STILL:
             done, pending = wait(
                 pending, _SAMPLE_SECONDS if has_given_up else None, FIRST_COMPLETED
             )
@@ -68,7 +69,9 @@ class Group:
                 pending = wait(pending, _STACK_SECONDS).not_done
                 break
             waiting = (w for w, call in zip(self.workers, calls, strict=True) if call in pending)
-            asleep = asleep + 1 if not done and all(w.is_asleep() for w in waiting) else 0
+            if has_given_up:
+                before, places = places, [worker.position() for worker in waiting]
+                still = still + 1 if places == before else 0
         return {rank: call for rank, call in enumerate(calls) if call not in pending}
 
     def _telling(self, errors: dict[int, BaseException]) -> BaseException:

@@ -27,6 +27,7 @@ from subclass_lab.vocabulary.outcomes import Frame, Stack
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_TO_AGREE = 3
+_ANSWER_SECONDS = 0.25
 _CHILD_SECONDS = 600.0
 # How much one call may grow its process, well before the system would start to kill at random.
 MOST_GROWTH = min(4 * 2**30, psutil.virtual_memory().total // 4)
@@ -37,21 +38,31 @@ Pulse = Callable[[], object]
 
 
 class Worker:
-    """Hosts ``factory(*args)``. In a FORK, neither needs to be picklable."""
+    """Hosts ``factory(*args)``. In a FORK, neither needs to be picklable.
+
+    Much of torch opens a GPU just because it is there, so only ``sees_gpus`` shows it one.
+    """
 
     def __init__(
-        self, factory: Callable[..., Any], *args: Any, origin: str = starting.USUAL
+        self,
+        factory: Callable[..., Any],
+        *args: Any,
+        origin: str = starting.USUAL,
+        sees_gpus: bool = False,
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)  # removed with it
         self._stacks = self.folder / "stacks"
         self._stacks.touch()
         self._helper: Worker | None = None
-        self._closed = False
+        self._closed, self._sees_gpus = False, sees_gpus
         self._connection, theirs = multiprocessing.Pipe()
-        given = theirs, self._stacks, dict(os.environ), factory, args
-        self._process = starting.started(child.serve, given, origin)
+        self._questions, asked = multiprocessing.Pipe()
+        environ = dict(os.environ) | ({} if sees_gpus else starting.NO_GPUS)
+        given = theirs, asked, self._stacks, environ, factory, args
+        self._process = starting.started(child.serve, given, origin, sees_gpus)
         theirs.close()
+        asked.close()
 
     def call(
         self,
@@ -87,7 +98,7 @@ class Worker:
             raise self._death() from None
 
     def _run_helper(self, job: bytes, timeout: float | None) -> tuple[bytes | None, Any]:
-        self._helper = Worker(_PickledCall, job)
+        self._helper = Worker(_PickledCall, job, sees_gpus=self._sees_gpus)
         try:
             return self._helper.call("run", timeout=timeout), None
         except (Died, TimedOut, LabError, RemoteError) as error:
@@ -126,11 +137,13 @@ class Worker:
                 if len(same) == _SAMPLES_TO_AGREE:
                     raise TimedOut(timeout or 0, stack)
 
-    def is_asleep(self) -> bool:
-        try:
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_SLEEPING
-        except psutil.Error:
-            return False
+    def position(self) -> int | None:
+        """Equal for as long as it stays in one call of C++ code. None if it does not say."""
+        with contextlib.suppress(EOFError, OSError):
+            self._questions.send(True)
+            if self._questions.poll(_ANSWER_SECONDS):
+                return self._questions.recv()
+        return None
 
     def _size(self) -> int:
         try:
@@ -165,9 +178,8 @@ class Worker:
         if self._helper:
             self._helper.kill()
         if not self._closed:
-            if hasattr(os, "killpg"):
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(OSError, psutil.Error):
+                _kill_what_it_started(self._process.pid)
             self._process.kill()
 
     def close(self) -> None:
@@ -175,7 +187,16 @@ class Worker:
         self._closed = True
         self._process.join()
         self._connection.close()
+        self._questions.close()
         self._scratch.cleanup()
+
+
+def _kill_what_it_started(pid: int) -> None:
+    if hasattr(os, "killpg"):
+        os.killpg(pid, signal.SIGKILL)
+    else:  # Windows has no process groups
+        for started in psutil.Process(pid).children(recursive=True):
+            started.kill()
 
 
 def stack_in(dump: str) -> Stack:
@@ -185,11 +206,11 @@ def stack_in(dump: str) -> Stack:
     return tuple(Frame(file, int(line), function) for file, line, function in frames)
 
 
-def call_in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+def call_in_fresh_process(function: Callable[..., Any], on_a_gpu: bool, *args: Any) -> Any:
     """Call ``function`` in a process that has not imported the subject."""
     job = pickle.dumps((function, args))
     if child.parent is None:
-        with contextlib.closing(Worker(_PickledCall, job)) as worker:
+        with contextlib.closing(Worker(_PickledCall, job, sees_gpus=on_a_gpu)) as worker:
             return pickle.loads(worker.call("run", timeout=_CHILD_SECONDS))
     # A worker would need a fork server of its own, and a second import of torch.
     child.parent.send_bytes(pickle.dumps(("helper", job)))

@@ -207,7 +207,7 @@ class StandIns:
     def _in_other_process(self, function: Value, *args: Value) -> Value:
         """The script asks the other process for one thing: the part that differs."""
         recording = self._recording
-        _, transport, reducer, packed = args
+        *_, transport, reducer, packed = args
         reply = self._natively(call_in_fresh_process, function, *args).held
         node = ast.parse("lambda packed: unpack(reducer, packed)", mode="eval").body
         given = {"unpack": transport.held.unpack, "reducer": REDUCER.values[reducer.held]}

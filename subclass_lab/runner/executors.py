@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ _HANGS_PER_AREA = 3
 _LEAST_SECONDS_LOST = 180.0  # to crashes, hangs and restarts in one area, before it is given up
 
 _BESIDE_A_SUBJECT = 3  # processes that may wait for its later cells, such as a group of ranks
+_SEES_GPUS = "it cannot be built without a GPU, so the GPUs were not hidden from its workers"
 starting.PRELOAD.append(f"{in_child.__name__}.preload")
 
 
@@ -50,6 +52,11 @@ def preload_for(only: Sequence[str], skip: Sequence[str]) -> None:
         is_chosen = is_named and area not in skip
         if is_chosen and conduct.is_preloaded and area not in starting.USUAL_PARTS:
             starting.USUAL_PARTS.append(area)
+
+
+def misses_a_gpu(error: LabError) -> bool:
+    """Whether it is worth a second try with the GPUs in sight. Each library words that anew."""
+    return bool(re.search(r"(?i)cuda|gpu", str(error)))
 
 
 def setup_call(
@@ -195,6 +202,7 @@ class WorkerExecutor(Executor):
         self._startup_seconds = 0.0
         self._stalls = _Stalls()
         self._cancelled = self._has_run = False
+        self._sees_gpus = settings.is_real
 
     def spare(self) -> Executor:
         return self._on(self._ranks, self._origin)
@@ -203,6 +211,7 @@ class WorkerExecutor(Executor):
         origin = starting.FORK if self._origin == starting.FORK else origin
         other = WorkerExecutor(self._source, self.settings, ranks, self._address, origin)
         other._stalls, other._cancelled = self._stalls, self._cancelled
+        other._sees_gpus = self._sees_gpus
         return other
 
     def start(self) -> Worker | Group:
@@ -212,10 +221,14 @@ class WorkerExecutor(Executor):
         group = Group(workers, lambda: self._class_files)
         self._worker = group  # so that those that have started are closed
         for _ in range(self._ranks or 1):
-            workers.append(Worker(in_child.start, *host, origin=self._origin))
+            workers.append(
+                Worker(in_child.start, *host, origin=self._origin, sees_gpus=self._sees_gpus)
+            )
         worker = self._worker = group if self._ranks else workers[0]
         if self._cancelled:
             raise Cancelled
+        if self._origin == starting.FORK:
+            setup_call(worker, "starting", "require_a_useful_fork", timeout=IMPORT_SECONDS)
         try:
             self.name = setup_call(worker, f"importing {self.name}", "load", timeout=IMPORT_SECONDS)
         except LabError as error:
@@ -241,16 +254,23 @@ class WorkerExecutor(Executor):
         limit = self.settings.timeout + 10
         try:
             profile = setup_call(self.start(), f"building {self.name}", "build", timeout=limit)
-        except LabError:
+        except LabError as error:
             self._end()
             if self._cancelled:
                 raise Cancelled from None
-            raise
+            if self._sees_gpus or self._origin == starting.FORK or not misses_a_gpu(error):
+                raise
+            self._sees_gpus = True
+            return self.open()
         self._startup_seconds = time.monotonic() - start
+        if self._sees_gpus and not self.settings.is_real:
+            profile = profile._replace(notes=(*profile.notes, _SEES_GPUS))
         self.profile, self._class_files = profile, profile.class_files
         return profile
 
     def _run(self, cell: Cell, with_mixin: bool) -> Outcome:
+        if cell.is_local and self._origin != starting.FORK:
+            return not_run("its check has no import address, and this process cannot be forked")
         stalls, limit = self._stalls, cell.time_limit(self.settings, self.profile)
         if stalls.hangs[cell.area] >= _HANGS_PER_AREA:
             return not_run(f"not run: {_HANGS_PER_AREA} cells of this area timed out")

@@ -1,6 +1,6 @@
 """The lines with which a script starts its own ranks."""
 
-from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACK, SIMULATED
+from subclass_lab.vocabulary.areas import BACKENDS, LOOPBACKS, SIMULATED
 
 _HEAD = """\
 import os
@@ -12,7 +12,8 @@ import time
 if "RANK" not in os.environ:  # run this file once for each rank, until all end or one fails
     with tempfile.TemporaryDirectory() as folder:
         os.environ["STORE"] = os.path.join(folder, "store")
-        os.environ["GLOO_SOCKET_IFNAME"] = {loopback!r}
+        if loopback := {loopbacks!r}.get(sys.platform):
+            os.environ["GLOO_SOCKET_IFNAME"] = loopback
         places = [os.environ | {{"RANK": str(rank)}} for rank in range({count})]
         ranks = [subprocess.Popen([sys.executable, __file__], env=env) for env in places]
         while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
@@ -39,6 +40,6 @@ def on_ranks(script: str, count: int, device: str) -> str:
     if "\nimport torch\n" not in f"\n{definitions}\n":
         definitions = f"import torch\n{definitions}"
     kind = device.partition(":")[0]
-    head = _HEAD.format(count=count, loopback=LOOPBACK)
+    head = _HEAD.format(count=count, loopbacks=LOOPBACKS)
     joining = _OPENING.get(kind, "") + _JOINING.format(count=count, backend=BACKENDS[kind])
     return f"{head}{definitions}\n\n\n{joining}{steps.replace(_OPENING[SIMULATED], '')}{_LEAVING}"

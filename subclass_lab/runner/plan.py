@@ -19,7 +19,13 @@ from subclass_lab.processes.stops import NO_ANSWER
 from subclass_lab.processes.worker import Worker
 from subclass_lab.results import LabError, Result
 from subclass_lab.runner import worker as in_child
-from subclass_lab.runner.executors import IMPORT_SECONDS, Executor, preload_for, setup_call
+from subclass_lab.runner.executors import (
+    IMPORT_SECONDS,
+    Executor,
+    misses_a_gpu,
+    preload_for,
+    setup_call,
+)
 from subclass_lab.runner.selection import Selection, select
 from subclass_lab.vocabulary.address import Address
 from subclass_lab.vocabulary.cells import Cell, Settings
@@ -100,7 +106,18 @@ class Plan(NamedTuple):
 
 def plan_for_names(names: Sequence[str], selection: Selection | None, settings: Settings) -> Plan:
     """The user's code is imported in a child. With no selection, there are no cells."""
-    with _planner(selection) as ask:
+    try:
+        return _plan_for_names(names, selection, settings, settings.is_real)
+    except LabError as error:
+        if settings.is_real or not misses_a_gpu(error):
+            raise
+    return _plan_for_names(names, selection, settings, sees_gpus=True)
+
+
+def _plan_for_names(
+    names: Sequence[str], selection: Selection | None, settings: Settings, sees_gpus: bool
+) -> Plan:
+    with _planner(selection, sees_gpus) as ask:
         cells, every_id = ask("loading the checks", "cells", selection) if selection else ([], [])
         environment = ask(f"trying the device {settings.device}", "environment", settings.device)
         scratch = Scratch()
@@ -111,13 +128,15 @@ def plan_for_names(names: Sequence[str], selection: Selection | None, settings: 
 
 def plan_for_objects(found: list[Target], selection: Selection | None, settings: Settings) -> Plan:
     """Listing the operators or trying a device here would spoil the caller's own forks."""
+    from subclass_lab._torch import accelerators
     from subclass_lab.runner.worker import catalogue
 
-    if settings.device == "cpu" and not any(target.address for target in found):
+    runs_here = settings.device == "cpu" and not any(target.address for target in found)
+    if runs_here and not accelerators.may_be_present():
         cells = catalogue.all_cells(selection) if selection else []  # they will run here too
         environment = environment_of(settings.device)
     else:
-        with _planner(selection) as ask:
+        with _planner(selection, settings.is_real) as ask:
             built_in = selection and selection._replace(checks=())
             cells = ask("loading the checks", "all_cells", built_in) if built_in else []
             environment = ask(
@@ -133,21 +152,22 @@ def environment_of(device: str) -> dict[str, str]:
 
     if device == "cpu":
         return Planner().environment(device)
-    with _planner(None) as ask:
+    with _planner(None, Settings(device).is_real) as ask:
         return ask(f"trying the device {device}", "environment", device)
 
 
 @contextlib.contextmanager
-def _planner(selection: Selection | None) -> Iterator[Callable[..., Any]]:
+def _planner(selection: Selection | None, sees_gpus: bool) -> Iterator[Callable[..., Any]]:
     if selection:
         preload_for(selection.only, selection.skip)
-    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
+    start = functools.partial(Worker, in_child.start, "planner:Planner", sees_gpus=sees_gpus)
+    with contextlib.closing(start()) as worker:
         ask = functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
         if not ask("starting", "is_a_bad_fork"):
             yield ask
             return
     starting.stop_forking()
-    with contextlib.closing(Worker(in_child.start, "planner:Planner")) as worker:
+    with contextlib.closing(start()) as worker:
         yield functools.partial(setup_call, worker, timeout=IMPORT_SECONDS)
 
 

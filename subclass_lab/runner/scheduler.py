@@ -125,8 +125,10 @@ class Scheduler:
         return executor
 
     def _control(self, family: Family, is_local: bool) -> Executor:
-        kind = WorkerExecutor if self._isolate and not is_local else LocalExecutor
-        return self._kept(kind(family, self._settings, idle=self._idle_controls))
+        given, idle = (family, self._settings), self._idle_controls
+        if self._isolate and not is_local:
+            return self._kept(WorkerExecutor(*given, idle=idle))
+        return self._kept(LocalExecutor(*given, idle=idle, may_leave=self._isolate))
 
     def _open(self, target: Target, isolated: bool) -> Executor | None:
         """None, with the address dropped, if a worker does not find the caller's object there."""
@@ -138,7 +140,9 @@ class Scheduler:
             executor = self._kept(WorkerExecutor(target.address, self._settings))
         else:
             source = target.address if target.obj is None else target.obj
-            executor = self._kept(LocalExecutor(source, self._settings, target.address))
+            executor = self._kept(
+                LocalExecutor(source, self._settings, target.address, may_leave=self._isolate)
+            )
         profile, problem = None, None
         try:
             profile = executor.open()

@@ -1,6 +1,5 @@
 """The areas of checks and their limits."""
 
-import sys
 from typing import NamedTuple
 
 
@@ -93,6 +92,11 @@ AFTER_THE_FIRST_RELEASE = (
     "aliasing.declared-rows-are-independent",
     "metadata.rows-keep-their-entries",
     "metadata.*-stay-instances",
+    "metadata.named-results-keep-the-class",
+    "autograd.grad-is-one-object",
+    "autograd.tensor-hooks[hook=module]",
+    "module.marked-as-a-buffer",
+    "module.load-state-dict[mode=assign_by_swap]",
     "metadata.later-instances-leave-it-alone",
     "metadata.pickling-adds-no-attribute",
     "metadata.results-work-as-new-ones",
@@ -113,7 +117,8 @@ AFTER_THE_FIRST_RELEASE = (
 SIMULATED = "sim"  # the name of the second device that the lab simulates on the CPU
 MOST_RANKS = 16
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", SIMULATED: f"cpu:gloo,{SIMULATED}:gloo"}
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# The interface that keeps ranks off the network, by system. Windows has none that gloo can name.
+LOOPBACKS = {"linux": "lo", "darwin": "lo0"}
 
 
 def conduct_of(area: str) -> Conduct:

@@ -113,6 +113,7 @@ class Fault(enum.Enum):
     SHORT_PARTS = "its all-gather parts are short"
     GATHERED_DTYPE = "its all-gather hooks ignore the dtype"
     GATHERED_IS_KEPT = "its gathered weight is not freed"
+    RELEASED_TOO_EARLY = "its gathered parts are released too early"
     ROWS_DEPEND = "its rows are not independent"
     ENCODES_AGAIN = "its own value is encoded again"
     ROUNDS_APART = "each rank rounds in its own way"

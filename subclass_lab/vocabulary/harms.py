@@ -19,6 +19,7 @@ _CONTRACTS = (
     "aliasing.own-value-changes-nothing",
     "copy.deepcopy-cycle",
     "distributed.ddp-leaves-frozen-weights",
+    "autograd.grad-is-one-object",
     "autograd.version-counter",
     "compile.no-needless-recompile",
     "compile.one-graph-for-many-sizes",

@@ -12,6 +12,9 @@ from subclass_lab.zoo.logging_tensor import LoggingTensor
 from subclass_lab.zoo.non_wrapper import NonWrapperTensor
 from subclass_lab.zoo.quantized import QuantizedTensor
 from subclass_lab.zoo.sparse import SparseTensor
+from subclass_lab.zoo.stock_parameter import StockParameter
+from subclass_lab.zoo.stock_storage import StockStorageTensor
+from subclass_lab.zoo.stock_wrapper import StockWrapper
 
 __all__ = [
     "DiagTensorBelow",
@@ -19,6 +22,9 @@ __all__ = [
     "NonWrapperTensor",
     "QuantizedTensor",
     "SparseTensor",
+    "StockParameter",
+    "StockStorageTensor",
+    "StockWrapper",
     "SubclassWithTensorFactory",
     "WrapperTensor",
     "WrapperTensorWithCustomSizes",

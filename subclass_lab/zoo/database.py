@@ -12,6 +12,9 @@ from subclass_lab.zoo.logging_tensor import LoggingTensor
 from subclass_lab.zoo.non_wrapper import NonWrapperTensor
 from subclass_lab.zoo.quantized import QuantizedTensor
 from subclass_lab.zoo.sparse import SparseTensor
+from subclass_lab.zoo.stock_parameter import StockParameter
+from subclass_lab.zoo.stock_storage import StockStorageTensor
+from subclass_lab.zoo.stock_wrapper import StockWrapper
 
 subclass_db: dict[type[torch.Tensor], SubclassInfo] = {}
 
@@ -64,4 +67,10 @@ register(
         use=lambda w: torch.nn.functional.linear(w.new_ones(2, w.shape[-1]), w),
         autograd="frozen",
     ),
+)
+register(StockWrapper, SubclassInfo("stock_wrapper", from_dense=StockWrapper))
+register(StockStorageTensor, SubclassInfo("stock_storage", from_dense=StockStorageTensor))
+register(
+    StockParameter,
+    SubclassInfo("stock_parameter", closed_under_ops=False, from_dense=StockParameter),
 )

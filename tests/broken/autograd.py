@@ -84,6 +84,14 @@ class ReadsTheVersionCounter(Measured):
         return super().sum(*args, **kwargs)
 
 
+@caught_by("grad-is-one-object")
+class WrapsItsGrad(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        result = super().call(func, types, args, kwargs)
+        return result.as_subclass(cls) if type(result) is torch.Tensor else result
+
+
 @caught_by("tensor-hooks")
 class HooksGoToAnAlias(Labelled):
     def register_hook(self, hook):

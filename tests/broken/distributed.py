@@ -97,6 +97,19 @@ class KeepsItsFirstGather(Hooked):
         return (type(self)(parts[0].clone()), ()) if out is None else None
 
 
+class KeepsTheParts(Hooked):
+    """Sound."""
+
+    def fsdp_should_release_all_gather_outputs_after_post_all_gather(self):
+        return False
+
+
+@caught_by("fsdp-hooks-release-only-what-is-spare")
+class ReleasesItsOwnMemory(KeepsTheParts):
+    def fsdp_should_release_all_gather_outputs_after_post_all_gather(self):
+        return True
+
+
 @caught_by(
     "dtensor-redistributes[route=copies_to_rows]",
     "parallel-linear[style=column]",

@@ -210,6 +210,15 @@ class SplitsAndTransposesArePlain(Measured):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+@caught_by("named-results-keep-the-class")
+class PassesOverNamedTuples(Labelled):
+    @classmethod
+    def call(cls, func, types, args, kwargs):
+        result = super().call(func, types, args, kwargs)
+        is_named = hasattr(type(result), "n_fields")
+        return type(result)([x.as_subclass(torch.Tensor) for x in result]) if is_named else result
+
+
 class Quantized(RowScaled):
     """Sound."""
 

@@ -15,6 +15,13 @@ class LoadAdoptsTheSource(Measured):
         return self
 
 
+@caught_by("marked-as-a-buffer")
+class DropsUnknownAttributes(Labelled):
+    def __setattr__(self, name, value):
+        if name != "_is_buffer":
+            super().__setattr__(name, value)
+
+
 @caught_by("loads-its-own-checkpoint")
 class ComparesTagsByIdentity(Measured):
     def copy_(self, source):

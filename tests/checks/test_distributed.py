@@ -18,7 +18,7 @@ from sound import Grouped, Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._torch.distributed import fsdp_can_gather
 from subclass_lab.results import findings
-from subclass_lab.vocabulary.areas import LOOPBACK
+from subclass_lab.vocabulary.areas import LOOPBACKS
 from subclass_lab.zoo import QuantizedTensor
 
 pytestmark = pytest.mark.slow
@@ -144,7 +144,8 @@ def test_a_torch_that_cannot_gather_is_not_the_fault_of_the_class(monkeypatch):
 
 
 def in_a_group_of_one():
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    if loopback := LOOPBACKS.get(sys.platform):
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     dist.init_process_group("gloo", os.environ["MEETING_PLACE"], rank=0, world_size=1)
 
 

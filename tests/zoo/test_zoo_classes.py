@@ -35,6 +35,9 @@ def test_the_database_lists_the_zoo():
         "logging_tensor",
         "tensor_factory",
         "quantized_tensor",
+        "stock_wrapper",
+        "stock_storage",
+        "stock_parameter",
     ]
     assert not any(info.expected_failures for info in zoo.subclass_db.values())
 
@@ -199,7 +202,9 @@ def test_a_specimen_says_what_it_shows_and_imports_nothing_private(name):
             imported = re.findall(
                 r"from (\S+) import (.*)", inspect.getsource(inspect.getmodule(base))
             )
-            assert [one for one in imported if re.search(r"\b_[a-z]", " ".join(one))] == []
+            ours = [" ".join(one) for one in imported if one[0].startswith("subclass_lab")]
+            assert [one for one in ours if re.search(r"\b_[a-z]", one)] == []
+            assert not (ours and name.startswith("stock_"))
     assert inspect.getmodule(type(build(name))).__doc__.startswith("Shows: ")
 
 

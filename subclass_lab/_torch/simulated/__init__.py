@@ -4,6 +4,7 @@ Its tensors are plain, hold values, alias and train, and refuse to mix with CPU 
 
 ``memory``      storages, and the host tensor behind a device tensor
 ``kernels``     every operator
+``as_cuda``     what CUDA's kernels refuse, and the CPU's take
 ``generators``  a random stream of its own
 ``autocast``    the CPU's casting rules
 ``pinning``     host memory that calls itself pinned

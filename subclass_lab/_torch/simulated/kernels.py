@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
 
-from subclass_lab._torch.simulated import generators, memory
+from subclass_lab._torch.simulated import as_cuda, generators, memory
 from subclass_lab._torch.simulated.holes import NotSimulated, lacking
 from subclass_lab.vocabulary.areas import SIMULATED
 
@@ -27,8 +27,6 @@ _VIEWS = ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "vie
 # Their generic kernels call into the backend's C++ side.
 _NEEDING_A_BACKEND = ["copy_", "_to_copy", "convolution", "convolution_backward"]
 _NEEDING_A_BACKEND += ["_conj_physical", "conj_physical_"]
-# A GPU takes CPU tensors in these too.
-_CROSSING = ("copy_", "_to_copy", "_ctc_loss", "_ctc_loss_backward", "is_set_to")
 _OTHER_LAYOUTS = {
     "SparsePrivateUse1": "sparse tensors",
     "SparseCsrPrivateUse1": "sparse tensors",
@@ -108,6 +106,7 @@ def _on_the_host(op: Any, *args: Any, **kwargs: Any) -> Any:
         specs = _arguments_of(op)
         host_args = [call.lowered(value, spec) for value, spec in zip(args, specs, strict=False)]
         host_kwargs = {s.name: call.lowered(kwargs[s.name], s) for s in specs if s.name in kwargs}
+        as_cuda.require_its_layout(op, host_args)
         is_random = torch.Tag.nondeterministic_seeded in op.tags and not call.has_generator
         with generators.drawing_from_the_default() if is_random else contextlib.nullcontext():
             result = op(*host_args, **host_kwargs)
@@ -156,9 +155,10 @@ class _HostCall:
             host = memory.on_host(tensor)
             self._written += [(tensor, host)] * spec.is_written
         else:
-            is_scalar = not tensor.dim() and not spec.is_written
             is_index = spec.name == "indices" and spec.kind == "ListType"
-            if not (tensor.is_cpu and (is_scalar or is_index)) and self._name not in _CROSSING:
+            is_scalar = not (tensor.dim() or spec.is_written) and as_cuda.takes_scalars(self._op)
+            is_taken = tensor.is_cpu and (is_scalar or is_index)
+            if not is_taken and self._name not in as_cuda.CROSSING:
                 self._require_the_device(tensor)
             host = tensor
         self._given[id(host)] = tensor, host

@@ -26,6 +26,7 @@ SHARDING = (
 )
 _OPTIONS: Any = {"params": (SHARDS,), "level": "optional", "patience": PATIENCE, "ranks": RANKS}
 _HOOKS = tuple(GATHER_HOOKS)
+_RELEASES = "fsdp_should_release_all_gather_outputs_after_post_all_gather"
 
 
 def _sharded(subject: Subject, shape: tuple[int, ...], trains: bool, dtype: Any = None) -> Any:
@@ -76,7 +77,9 @@ def require_equal_parts(weight: Any, layer: Any) -> None:
         arguments = weight.device_mesh, weight.shape, weight.stride(), layer, MixedPrecisionPolicy()
         parts, _ = hook(*arguments[: len(inspect.signature(hook).parameters)])
         sent: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(sent, [tuple(part.shape) for part in parts])
+        # From torch 2.16, a part may be an AllGatherInput, which holds its tensor.
+        tensors = [part if isinstance(part, Tensor) else part.tensor for part in parts]
+        dist.all_gather_object(sent, [tuple(tensor.shape) for tensor in tensors])
         if sent != sent[:1] * len(sent):
             raise Violation(
                 f"by rank, fsdp_pre_all_gather sends parts of the shapes {sent}", Fault.SHORT_PARTS
@@ -177,6 +180,52 @@ def fsdp_hooks_free_the_weight(subject: Subject) -> None:
     large = [part for part in parts if 2 * part.numel() >= weight.numel()]
     held = sum(part.untyped_storage().nbytes() for part in large)
     expect(not held, f"after resharding, it still holds {held} bytes", Fault.GATHERED_IS_KEPT)
+
+
+@InScripts.SETTLED
+def _require_an_early_release(subject: Subject) -> None:
+    _require_hooks(subject)
+    if not hasattr(subject.cls, _RELEASES):
+        raise Skip("it does not ask FSDP2 to release the gathered parts early")
+
+
+def _storages_of(weight: Any) -> list[Any]:
+    is_a_wrapper = type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    names = weight.__tensor_flatten__()[0] if hasattr(weight, "__tensor_flatten__") else ()
+    held = [*vars(weight).values(), *(getattr(weight, name) for name in names)]
+    inner = [one for part in held if isinstance(part, Tensor) for one in _storages_of(part)]
+    return inner if is_a_wrapper else [weight.untyped_storage(), *inner]
+
+
+@check(level="optional", patience=PATIENCE, ranks=2, methods=(_RELEASES,))
+def fsdp_hooks_release_only_what_is_spare(subject: Subject) -> None:
+    """A class that lets FSDP2 release the gathered parts early builds its weight apart from them.
+
+    Why: torch 2.16 frees them as soon as the hook returns, and the layer then reads freed memory.
+    Fix: return ``True`` from ``fsdp_should_release_all_gather_outputs_after_post_all_gather`` only
+    if ``fsdp_post_all_gather`` copies every part, also into ``out``. Otherwise return ``False``.
+    """
+    from unittest import mock
+
+    _require_an_early_release(subject)
+    shape, cause = steps.weight_shape(subject, "even"), Fault.RELEASED_TOO_EARLY
+    answer = getattr(subject.make_variant(shape, 0), _RELEASES)()
+    if type(answer) is not bool:
+        raise Violation(f"asked whether to release the parts, it answers {answer!r}", cause)
+    layer, hook = _sharded(subject, shape, False), getattr(subject.cls, _HOOKS[1])
+    gathered: list[Any] = []
+
+    def noting(shard: Any, parts: Any, *args: Any, **kwargs: Any) -> Any:
+        gathered.extend(part.untyped_storage() for part in parts)
+        return hook(shard, parts, *args, **kwargs)
+
+    for number in (1, 2):
+        with mock.patch.object(subject.cls, _HOOKS[1], noting), refusable():
+            layer.unshard()
+        is_shared = any(own is one for own in _storages_of(layer.weight) for one in gathered)
+        message = f"after gather {number}, the weight lies in a part that it lets FSDP2 free"
+        expect(not (answer and is_shared), message, cause)
+        layer.reshard()
 
 
 @check(relies_on=SHARDING + steps.TRAINING, methods=_HOOKS, **_OPTIONS)

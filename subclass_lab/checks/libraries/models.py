@@ -2,8 +2,10 @@
 
 import importlib
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
+from packaging.version import Version
 from torch import Tensor, nn
 
 from subclass_lab._script_forms import InScripts
@@ -42,6 +44,12 @@ def import_library(name: str) -> Any:
         if error.name == package:
             raise NotRun(f"it needs {package}; install the extra subclass-lab[libraries]") from None
         raise NotRun(f"{package} cannot be imported: {summarize(error)[:120]}") from None
+
+
+@InScripts.SETTLED
+def dtype_keyword() -> str:
+    """What ``from_pretrained`` calls it."""
+    return "dtype" if Version(version("transformers")) >= Version("4.56") else "torch_dtype"
 
 
 def as_weight(subject: Subject, x: Tensor) -> Any:

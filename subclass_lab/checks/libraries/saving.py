@@ -106,7 +106,8 @@ def transformers_saves(subject: Subject) -> None:
     def workflow(x: Any, y: Any) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             _language_model(subject, transformers, x, y).save_pretrained(folder)
-            loaded = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=subject.dtype)
+            options = {models.dtype_keyword(): subject.dtype}
+            loaded = transformers.LlamaForCausalLM.from_pretrained(folder, **options)
         mlp = loaded.model.layers[0].mlp
         return {"the first weight": mlp.gate_proj.weight, "the second": mlp.up_proj.weight}
 

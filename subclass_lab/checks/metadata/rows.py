@@ -84,6 +84,31 @@ def parts_stay_instances(subject: Subject) -> None:
         expect(isinstance(result, subject.cls), message, TYPE_LOST)
 
 
+_NAMED = lines("""
+    x.max(0).values
+    x.min(-1).values
+    x.sort().values
+    x.topk(1).values
+    x.aminmax(dim=0).max
+    torch.var_mean(x, 0)[1]
+""")
+
+
+@check(level="advisory")
+def named_results_keep_the_class(subject: Subject) -> None:
+    """If ``amax`` gives an instance, so do the values of ``max``, ``sort`` and their kin.
+
+    Why: they come in a named tuple, which code that wraps one tensor passes over.
+    Fix: wrap each member, and rebuild the tuple as its own type, as ``tree_map`` does.
+    """
+    for _, _, _, result in supported_results(subject, ("x.amax(0)",)):
+        if not isinstance(result, subject.cls):
+            raise Skip(f"its amax is a {type(result).__name__}")
+    for program, _, _, result in supported_results(subject, _NAMED):
+        message = f"`x.amax(0)` keeps the type, but `{program}` is a {type(result).__name__}"
+        expect(isinstance(result, subject.cls), message, TYPE_LOST)
+
+
 @check(params=(KIN.only("join", "view", "cast"),), level="advisory")
 def results_stay_instances(subject: Subject, family: tuple[str, ...]) -> None:
     """A class whose arithmetic keeps its type keeps it in views, joins and casts too.

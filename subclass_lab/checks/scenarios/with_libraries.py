@@ -145,7 +145,8 @@ def _from_folder(subject: Subject, folder: str, **options: Any) -> Any:
 
     if subject.info.quantization_config:
         options["device_map"] = str(subject.device)
-    model: Any = LlamaForCausalLM.from_pretrained(folder, dtype=subject.dtype, **options)
+    options[models.dtype_keyword()] = subject.dtype
+    model: Any = LlamaForCausalLM.from_pretrained(folder, **options)
     return model if "device_map" in options else model.to(subject.device)
 
 

@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Callable
 
-from subclass_lab.processes.starting import PARTS_TO_PRELOAD
+from subclass_lab.processes.starting import HIDE_THE_GPUS, NO_GPUS, PARTS_TO_PRELOAD
 from subclass_lab.runner.worker import start
 
 gc.disable()  # torch's import would spend much of its time collecting
@@ -17,6 +17,9 @@ atexit.register(os._exit, 0)
 
 
 def _preload(parts: list[str]) -> None:
+    if HIDE_THE_GPUS in parts:
+        parts.remove(HIDE_THE_GPUS)
+        os.environ.update(NO_GPUS)
     start("planner:Planner")
     import torch
 
@@ -29,7 +32,7 @@ def _preload(parts: list[str]) -> None:
 
     steps: dict[str, Callable[[], object]] = {"compile": compile_once, "ops": opinfo.operators}
     steps["distributed"] = distributed.preload
-    # Not beside a GPU: most of torch's larger modules touch it, and no fork could then use it.
+    # Not with a GPU in sight: torch's larger modules touch it, and no fork could then use it.
     for part in [] if accelerators.may_be_present() else [*parts, "torch._dynamo"]:
         with (
             contextlib.suppress(Exception),  # an import may fail in any way; its cells say why

@@ -49,6 +49,10 @@ from subclass_lab.zoo import controls, references
 Source = Address | Family | Given
 
 _BLANK = "its factory gives only zeros, so a lost value would not show"
+_USELESS_FORK = (
+    "it has no import address, and torch forbids a fork of a process that has run backward or used "
+    "a GPU beside an accelerator; move it into a .py file"
+)
 
 
 class SubjectHost:
@@ -70,10 +74,16 @@ class SubjectHost:
     def set_up(self, is_beside: bool = False) -> None:
         """With ``is_beside``, it has run in another worker, whose group may have taken a port."""
         accelerators.opened(self._settings.device)
-        with distributed.meeting_nobody() if is_beside else contextlib.nullcontext():
+        alone = distributed.meeting_nobody() if is_beside else contextlib.nullcontext()
+        with accelerators.as_the_current(self._settings.device), alone:
             run_setup(self._given)
 
-    is_poisoned = staticmethod(accelerators.is_poisoned)
+    def is_poisoned(self) -> bool:
+        return accelerators.is_poisoned(self._settings.device)
+
+    def require_a_useful_fork(self) -> None:
+        if accelerators.is_a_useless_fork():
+            raise LabError(_USELESS_FORK)
 
     def ranks(self) -> int | None:
         """Those that the subject itself needs."""
@@ -298,6 +308,7 @@ class SubjectHost:
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
         with (
+            accelerators.as_the_current(self._settings.device),
             modes.restoring_global_state(),
             modes.filling_empty_tensors(),
             modes.without_blinding_switches(),
@@ -323,6 +334,7 @@ def _reimport(source: Source, settings: Settings, configuration: int) -> Callabl
     torch.set_num_threads(1)
     given = _import(source)
     accelerators.opened(settings.device)
+    accelerators.as_the_current(settings.device).__enter__()  # this process ends with the call
     run_setup(given)
     return lambda: build_subject(given, settings.device, settings.seed).configured(configuration)
 
