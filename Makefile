@@ -4,9 +4,10 @@ PYTHON ?= python3
 VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
 HISTORY_VENV ?= .venv-history
+OLDEST_VENV ?= .venv-oldest
 
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 # A bare version or a whole requirement, such as "torch>=2.14".
 TORCH_REQUIREMENT := $(if $(filter torch%,$(TORCH)),$(TORCH),torch==$(TORCH))
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' | cksum))
@@ -14,16 +15,24 @@ INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH_REQUIREMENT)' 
 # The tests start hundreds of interpreters, which should not each compile the lab again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all baseline lint bench ecosystem history
+.PHONY: run test test-all test-oldest baseline lint bench ecosystem history
 
 run: $(INSTALLED)
 	$(BIN)/subclass-lab check
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-all: test
-	$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) -m slow
+
+# With the oldest release of each dependency that pyproject.toml admits.
+test-oldest:
+	test -x $(OLDEST_VENV)/bin/python || $(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet uv
+	$(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV)/bin/python --resolution lowest-direct --editable '.[dev]'
+	$(OLDEST_VENV)/bin/$(PYTEST) -m "not slow"
+	$(OLDEST_VENV)/bin/$(PYTEST) -m slow -k "libraries or scenario or reports or fuzz"
 
 baseline: $(INSTALLED)
 	$(BIN)/subclass-lab check --baseline tests/zoo/baseline.toml --update-baseline

@@ -35,6 +35,15 @@ def as_the_current(name: str) -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def has_float64(device: torch.device) -> bool:
+    """MPS has none."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 def available() -> list[str]:
     """Asking makes every later fork of this process a bad one."""
     real = [name for name in _REAL if getattr(torch, name).is_available()]

@@ -9,6 +9,7 @@ __all__ = ["AREAS", "CHECKS", "Check"]
 
 for _area in AREAS:
     importlib.import_module(f"{__name__}.{_area}")
+importlib.import_module(f"{__name__}.of_torch")
 importlib.import_module(f"{__name__}.scenarios")
 for _check in sorted(CHECKS.values(), key=lambda check: AREAS.index(check.area)):
     CHECKS[_check.id] = CHECKS.pop(_check.id)  # each scenario goes to the end of its area

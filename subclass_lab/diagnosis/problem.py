@@ -252,6 +252,14 @@ class Problem:
         return bool(may_be and self.shown_by(Family("plain", (), ()), cell))
 
     @property
+    def needs_float64(self) -> bool:
+        """The device has none, and plain tensors meet the same error in this cell."""
+        if self.profile.has_float64 or self.seen.symptom.exception != "TypeError":
+            return False
+        plain = self.reruns.control(Family("plain", (), ()), self.cell)
+        return any(one.message == self.seen.message for one in (plain, *plain.others))
+
+    @property
     def is_the_layers(self) -> bool:
         may_be = self.cell.has_control and self.cell.reducer == "lab" and not self.methods
         return may_be and self.shown_by(self.profile.family, self.cell) is not None

@@ -38,6 +38,7 @@ RULES = Rules(
     ),
     # Whose is it, and how bad? An answer that is no status says how the lab itself broke.
     status=(
+        (lambda p: p.needs_float64, "skip"),
         (lambda p: p.seen.ending == "refused", "unsupported"),  # while the scene was being set
         # Under the compiler, torch declines too, so there the control is asked first.
         (lambda p: p.is_declined and not p.cell.conduct.compiles, "unsupported"),

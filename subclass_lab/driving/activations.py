@@ -22,7 +22,8 @@ def only_rounds_its_inputs(subject: Subject, tried: Tried) -> bool:
     is_of_values = flaw and flaw.problem.aspect in (Aspect.ELEMENTS, Aspect.PRECISION)
     if not (flaw and is_of_values and flaw.operand is None and type(got) is type(due) is Tensor):
         return False
-    errors, due = (got.double() - due.double()).flatten(), due.double().flatten()
+    due = due.cpu().double().flatten()
+    errors = got.cpu().double().flatten() - due
     if not tried.judge.rounding_error(tried.judge.dtype) or errors.norm() > MOST * due.norm():
         return False
     for position, operand in enumerate(tried.operands.values()):  # an instance may be the input
@@ -41,7 +42,7 @@ def _curvature(subject: Subject, tried: Tried, position: int) -> Tensor:
     def product_of(plain: Tensor) -> Tensor:
         operands = operands_of(subject, tried.call)
         operands[position] = plain
-        return perform(tried.call, operands).double()
+        return perform(tried.call, operands).cpu().double()
 
     first = [*tried.operands.values()][position].before
     others = [values(*first.shape, seed=seed, dtype=first.dtype) for seed in (5, 7)]

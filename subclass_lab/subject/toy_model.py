@@ -133,7 +133,7 @@ def weights_train(subject: Subject, use: str) -> bool:
 @trait
 def _size_of_its_values(subject: Subject) -> float:
     value = subject.read(subject.make_variant(factory_shape(subject), 0))
-    return float(f"{float(value.double().square().mean().sqrt()):.2g}") or 1.0
+    return float(f"{float(value.cpu().double().square().mean().sqrt()):.2g}") or 1.0
 
 
 @InScripts.SETTLED

@@ -67,6 +67,7 @@ class Profile(NamedTuple):
     may_redefine: bool = False
     package: str = ""
     inherited: tuple[tuple[str, str], ...] = ()
+    has_float64: bool = True  # on its device
 
 
 class OwnFunction(NamedTuple):

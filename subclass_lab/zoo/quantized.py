@@ -37,7 +37,8 @@ class QuantizedTensor(EncodedSpecimen):
     @staticmethod
     def encode(dense: Tensor) -> dict[str, Tensor]:
         scales = dense.abs().amax(-1, keepdim=True) / _LARGEST_CODE
-        codes = (dense.double() / scales.masked_fill(scales == 0, 1)).round()
+        wide = dense.to(torch.promote_types(dense.dtype, torch.float32))  # MPS has no float64
+        codes = (wide / scales.masked_fill(scales == 0, 1)).round()
         return {
             "codes": codes.clamp(-_LARGEST_CODE, _LARGEST_CODE).to(torch.int8),
             "scales": scales,

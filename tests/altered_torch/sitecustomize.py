@@ -1,4 +1,4 @@
-"""Edits torch's source as it is imported, in each process that has this folder on its path.
+"""Edits the source of modules as they are imported, in each process that has this folder on its path.
 
 ALTERED_TORCH is a JSON list of ``[module, old, new]``. An empty ``old`` appends ``new``.
 """

@@ -6,7 +6,7 @@ from broken.registry import CAUGHT_BY
 from sound import SOUND
 from subclass_lab.checks import AREAS
 
-for area in (*AREAS, "lineage"):
+for area in (*AREAS, "lineage", "of_torch"):
     importlib.import_module(f"broken.{area}")
 
 

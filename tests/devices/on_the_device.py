@@ -1,5 +1,6 @@
 """Tests that register the simulated device. test_simulated.py runs them in a process apart."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -40,6 +41,10 @@ def test_its_tensors_are_plain_and_alias(x):
         "torch.tensor(1.0).add_(x.sum())",
         "VALUES[torch.tensor([1], device=x.device)]",
         "x.index_select(0, torch.tensor([1]))",
+        "torch.cat([x[0], torch.tensor(1.0)[None]])",
+        "x[0, 0].index_select(0, torch.tensor(0))",
+        "x.scatter_add(0, x[:1].long() * 0, torch.tensor(1.0))",
+        "torch.addmm(torch.tensor(1.0), x, x.t())",
         "x.normal_(generator=torch.Generator())",
         "x.to('sim:1')",
         "x.numpy()",
@@ -54,6 +59,30 @@ def test_it_refuses_what_a_gpu_refuses(x, mistake):
 def test_it_takes_what_a_gpu_takes(x):
     assert (x * torch.tensor(2))[torch.tensor([1])].tolist() == [[6, 8, 10]]
     assert x.copy_(-VALUES).to("cpu", non_blocking=True).equal(-VALUES)
+    one = torch.tensor(1.0)
+    assert x.clone().mul_(one).masked_fill(x < 0, one).sum() == x.fill_(one).sum() - 1
+    assert torch.where(x > 0, one, x).equal(torch._foreach_mul([x], one)[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ("pass", None),
+        ("scale = scale.cpu()", "same device"),
+        ("left = left.t().contiguous().t()", "row-major"),
+        ("right = right.contiguous()", "column-major"),
+        ("right = right[:, :8]", "multiples of 16"),
+        ("left, right = left[:, :8], right[:8]", "multiples of 16"),
+        ("left, right = left.to(torch.float8_e5m2), right.to(torch.float8_e5m2)", "e5m2"),
+    ],
+)
+def test_a_float8_product_follows_cudas_rules(sim_device, change, complaint):
+    left, right = (torch.ones(n, 32, device=sim_device).to(torch.float8_e4m3fn) for n in (3, 16))
+    given = {"left": left, "right": right.t(), "scale": torch.tensor(0.5, device=sim_device)}
+    exec(change, {"torch": torch}, given)
+    with pytest.raises(RuntimeError, match=complaint) if complaint else contextlib.nullcontext():
+        product = torch._scaled_mm(*given.values(), given["scale"], out_dtype=torch.float32)
+        assert product.cpu().equal(torch.full((3, 16), 8.0))
 
 
 def saved(x, **options):

@@ -190,11 +190,15 @@ def _require_an_early_release(subject: Subject) -> None:
 
 
 def _storages_of(weight: Any) -> list[Any]:
-    is_a_wrapper = type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    names = weight.__tensor_flatten__()[0] if hasattr(weight, "__tensor_flatten__") else ()
-    held = [*vars(weight).values(), *(getattr(weight, name) for name in names)]
-    inner = [one for part in held if isinstance(part, Tensor) for one in _storages_of(part)]
-    return inner if is_a_wrapper else [weight.untyped_storage(), *inner]
+    """Its own, and those of the tensors inside it at any depth."""
+    storages, pending, seen = [], [weight], set()
+    while pending:
+        if isinstance(part := pending.pop(), Tensor) and id(part) not in seen:
+            seen.add(id(part))
+            storages.append(part.untyped_storage())
+            names = part.__tensor_flatten__()[0] if hasattr(part, "__tensor_flatten__") else ()
+            pending += [*vars(part).values(), *(getattr(part, name) for name in names)]
+    return storages
 
 
 @check(level="optional", patience=PATIENCE, ranks=2, methods=(_RELEASES,))
@@ -208,10 +212,11 @@ def fsdp_hooks_release_only_what_is_spare(subject: Subject) -> None:
     from unittest import mock
 
     _require_an_early_release(subject)
-    shape, cause = steps.weight_shape(subject, "even"), Fault.RELEASED_TOO_EARLY
+    shape = steps.weight_shape(subject, "even")
     answer = getattr(subject.make_variant(shape, 0), _RELEASES)()
     if type(answer) is not bool:
-        raise Violation(f"asked whether to release the parts, it answers {answer!r}", cause)
+        message = f"asked whether to release the parts, it answers {answer!r}, which is no bool"
+        raise Violation(message, Fault.GATHER_HOOKS)
     layer, hook = _sharded(subject, shape, False), getattr(subject.cls, _HOOKS[1])
     gathered: list[Any] = []
 
@@ -224,7 +229,7 @@ def fsdp_hooks_release_only_what_is_spare(subject: Subject) -> None:
             layer.unshard()
         is_shared = any(own is one for own in _storages_of(layer.weight) for one in gathered)
         message = f"after gather {number}, the weight lies in a part that it lets FSDP2 free"
-        expect(not (answer and is_shared), message, cause)
+        expect(not (answer and is_shared), message, Fault.RELEASED_TOO_EARLY)
         layer.reshard()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from subclass_lab._script_forms import InScripts
+from subclass_lab._torch import accelerators
 from subclass_lab.cell.signals import Skip, expect, expect_none, refusable
 from subclass_lab.oracle.programs import error_in, lines, run, supported_results
 from subclass_lab.oracle.state import unchanged
@@ -149,6 +150,11 @@ def results_work_as_new_ones(subject: Subject) -> None:
         raise Skip("it is lossy, or has no result of another shape that is an instance")
 
 
+@InScripts.LEFT_OUT
+def _has_float64(subject: Subject) -> bool:
+    return accelerators.has_float64(subject.device)
+
+
 @check(level="optional")
 def later_instances_leave_it_alone(subject: Subject) -> None:
     """Building and using other instances does not change an earlier one.
@@ -163,7 +169,8 @@ def later_instances_leave_it_alone(subject: Subject) -> None:
         with contextlib.suppress(Skip):
             subject.read(subject.make_shaped(tuple(2 * n for n in subject.recipe.shape)))
         with contextlib.suppress(Skip):
-            subject.read(subject.wrap(subject.recipe.dense().double() * 3))
+            other = torch.float64 if _has_float64(subject) else torch.float16
+            subject.read(subject.wrap(subject.recipe.dense().to(other) * 3))
     expect_close(subject.read(x), value, "its value, after others were built", Fault.STALE)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from subclass_lab import snapshot
-from subclass_lab._torch import dispatch, distributed, files, shell
+from subclass_lab._torch import accelerators, dispatch, distributed, files, shell
 from subclass_lab._torch.shell import ShellKind
 from subclass_lab.bases import AnnotatedTensor, EncodedTensor, ForwardingTensor
 from subclass_lab.cell.signals import may_refuse
@@ -49,6 +49,7 @@ def profile_of(subject: Subject, address: Address | None) -> Profile:
         bool(info.redefines or overrides.arithmetic(cls)),
         cls.__module__.partition(".")[0],
         overrides.other_packages(cls),
+        accelerators.has_float64(subject.device),
     )
     return Profile(info.name, _family(subject), subject.notes, expected, *code)
 
