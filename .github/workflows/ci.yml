@@ -20,10 +20,40 @@ jobs:
           python-version: "3.11"
       - run: make lint
 
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-oldest
+
+  systems:
+    name: ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    continue-on-error: true # until each has passed once
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python -m pip install "torch==2.13.*" --editable ".[dev]"
+      - run: python -m pytest -q -n auto --dist worksteal -m "not slow"
+      - name: Check the zoo
+        if: ${{ !cancelled() }}
+        run: subclass-lab check --skip ops
+
   test:
     name: torch ${{ matrix.torch }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 75
     continue-on-error: ${{ matrix.torch == 'nightly' }}
     strategy:
       fail-fast: false

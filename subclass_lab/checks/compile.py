@@ -53,7 +53,7 @@ def require_compilable(subject: Subject) -> None:
 _FORMS = {"usual": Subject.make, **FORM.only("transposed", "sliced", "resized", "float64").values}
 
 
-@check(params=(Param("form", _FORMS),))
+@check(params=(Param("form", _FORMS),), only_prepares=True)
 def flatten_round_trip(subject: Subject, form: Form) -> None:
     """``__tensor_unflatten__`` rebuilds what ``__tensor_flatten__`` took apart.
 

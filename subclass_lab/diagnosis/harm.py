@@ -27,7 +27,8 @@ def _has_odd_arguments(p: Problem) -> bool:
 
 
 def _only_decodes_a_frozen_weight(p: Problem) -> bool:
-    return p.cause == TYPE_LOST and p.seen.ending == "wrong" and p.reruns.roles() == (FROZEN,)
+    decodes = p.cause == TYPE_LOST or harms.asks_for_a_cast(p.cell.id)
+    return decodes and p.seen.ending == "wrong" and p.reruns.roles() == (FROZEN,)
 
 
 def _is_met(p: Problem) -> bool:

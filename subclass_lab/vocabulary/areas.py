@@ -21,6 +21,7 @@ class Conduct(NamedTuple):
             Some are of the class's own methods, so they never run in the caller's process.
         easier: the parameter and label of a cell that gets a control as far as any input would.
         is_scenario: they run a workflow on a model, and their script is a copy of the check.
+        only_prepares: they call what the compiler would, without it, so their lines count as run.
     """
 
     compiles: bool = False
@@ -35,6 +36,7 @@ class Conduct(NamedTuple):
     makes_up_calls: bool = False
     easier: tuple[str, str] | None = None
     is_scenario: bool = False
+    only_prepares: bool = False
 
 
 _LIBRARIES = ("transformers.models.llama.modeling_llama", "peft", "accelerate")

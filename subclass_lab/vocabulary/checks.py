@@ -119,13 +119,16 @@ def check(
     easier: tuple[str, str] | None = None,
     area: str = "",
     is_scenario: bool = False,
+    only_prepares: bool = False,
     **attributes: Any,
 ) -> Callable[[F], F]:
     """Register a built-in check, by default in the area that its module is named after."""
 
     def register(function: F) -> F:
         made = check_of(function, area or function.__module__.split(".")[2], params, level)
-        conduct = made._conduct._replace(easier=easier, is_scenario=is_scenario)
+        conduct = made._conduct._replace(
+            easier=easier, is_scenario=is_scenario, only_prepares=only_prepares
+        )
         made = replace(made, _conduct=conduct, **attributes)
         if made.of_torch:
             made = replace(made, has_control=False, fix="this is a bug in torch; report it there.")

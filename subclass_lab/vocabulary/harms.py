@@ -54,7 +54,6 @@ _NEVER_MET = {
         "*.dataloader-*",
         "training.batching-*",
         "aliasing.in-place-view",
-        "*view=to,*",
     ),
     TRAINED: ("*.dataloader-*", "training.batching-*"),
     DATA: _OF_WEIGHTS,
@@ -70,6 +69,10 @@ def _is_among(globs: Iterable[str], cell_id: str) -> bool:
 
 def is_of_a_contract(cell_id: str) -> bool:
     return _is_among(_CONTRACTS, cell_id)
+
+
+def asks_for_a_cast(cell_id: str) -> bool:
+    return matches("*view=to,*", cell_id)
 
 
 def is_unusual(cell_id: str) -> bool:

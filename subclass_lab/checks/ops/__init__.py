@@ -278,7 +278,8 @@ def indexing(subject: Subject, dtype: torch.dtype) -> None:
     """
     Twins(subject, maker_of(subject, dtype)).expect("""
         x[0], x[-1]
-        x[1:], x[:-1], x[-2:], x[1:99], x[2:1]
+        x[1:], x[:-1], x[-2:], x[1:99]
+        x[2:1]
         x[::2], x[1::2]
         x[..., 1], x[..., -2:], x[..., ::2]
         x[None, ..., None]

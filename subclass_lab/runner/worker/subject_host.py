@@ -144,7 +144,8 @@ class SubjectHost:
 
     def run(self, cell: Cell, with_mixin: bool = False) -> Outcome:
         """The compiler reads the class's code rather than runs it, and a control's is no matter."""
-        if cell.conduct.compiles or isinstance(self._source, Family):
+        is_only_read = cell.conduct.compiles and not cell.conduct.only_prepares
+        if is_only_read or isinstance(self._source, Family):
             return self._run(cell, with_mixin)
         with measuring(self._files_of_its_classes, arcs := set[Arc](), cell.is_traced):
             outcome = self._run(cell, with_mixin)
