@@ -144,7 +144,8 @@ def _in_every_mode(subject: Subject, usual: str, seeing: str) -> Iterator[Law]:
         inside = ["x, *rest = operands()"] * ("inference" in mode) + [f"got = {seeing}"]
         block = f"with {mode}:\n" + textwrap.indent("\n".join(inside), "    ")
         body = f"{usual}x, *rest = operands()\n{block}\nassert_alike(got, expected{allowed})"
-        yield _law(f"must give the same under {mode}", body, may_refuse=True)
+        law = _law(f"must give the same under {mode}", body, may_refuse=True)
+        yield law._replace(is_rare="default_dtype" in mode)
 
 
 @trait
