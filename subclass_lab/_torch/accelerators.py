@@ -84,13 +84,18 @@ def may_be_present() -> bool:
 
 def is_a_bad_fork() -> bool:
     """Whether a parent of this process has touched an accelerator, which it then cannot use."""
-    return any(getattr(torch, name)._is_in_bad_fork() for name in _REAL)
+    return bool(_touched_by_a_parent())
+
+
+def _touched_by_a_parent() -> list[Any]:
+    # Torch 2.6 says so of MPS after any question about it, even where it has no MPS.
+    names = (name for name in _REAL if name != "mps" or torch.backends.mps.is_built())
+    return [getattr(torch, name) for name in names if getattr(torch, name)._is_in_bad_fork()]
 
 
 def is_a_useless_fork() -> bool:
     """Whether even work on the CPU fails here, for what a parent did beside an accelerator."""
-    modules = [getattr(torch, name) for name in _REAL]
-    if any(module._is_in_bad_fork() and module.is_available() for module in modules):
+    if any(module.is_available() for module in _touched_by_a_parent()):
         return True  # an optimizer's step asks the GPU
     try:
         with torch.inference_mode(False):

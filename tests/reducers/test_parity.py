@@ -46,9 +46,9 @@ def cast_by_hand(model, optimizer):
 
 
 def flatten(model, optimizer):
-    nn.utils.vector_to_parameters(
-        nn.utils.parameters_to_vector(model.parameters()), model.parameters()
-    )
+    """Torch crashes on a plain tensor whose ``.data`` was given a wrapper."""
+    plain = [parameter for parameter in model.parameters() if not isinstance(parameter, Shell)]
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(plain), plain)
 
 
 def tie(model, optimizer):
