@@ -11,6 +11,7 @@ from typing import Any
 from subclass_lab.baseline import comparing, document, expected
 from subclass_lab.baseline.globs import Catalogue
 from subclass_lab.fuzz.program import Tally
+from subclass_lab.processes.starting import NO_GPUS
 from subclass_lab.reports import bug_reports
 from subclass_lab.results import BUILD_ID, LabError, Report, Result
 from subclass_lab.runner import scripts
@@ -28,6 +29,7 @@ from subclass_lab.vocabulary.words import printable
 from subclass_lab.vocabulary.workflows import workflows_named
 
 _IN_PROCESS = "it has no import address, so it ran in this process, with no time limit or isolation"
+_SEES_GPUS = "it cannot be built without a GPU, so the GPUs were not hidden from its workers"
 _NO_SOURCE = "its class has no source file; move it into a .py file, or drop --min-coverage"
 
 
@@ -103,7 +105,9 @@ class Run:
         if self.repro_dir and report.complete:
             packages = {t.name: t.profile.package for t in plan.targets if t.profile}
             workers = self.workers or default_workers()
-            report = bug_reports.written(report, packages, self.settings.timeout, workers)
+            sees_gpus = any(t.profile.sees_gpus for t in plan.targets if t.profile)
+            environ = None if sees_gpus or self.settings.is_real else os.environ | NO_GPUS
+            report = bug_reports.written(report, packages, self.settings.timeout, workers, environ)
         if self._baseline is None:
             return report
         compared = comparing.compared(report, self._baseline, catalogue)
@@ -160,6 +164,7 @@ class Run:
             target.name, notes[name] = name, []
             if target.profile:
                 notes[name] += [*target.profile.notes, *target.notes]
+                notes[name] += [_SEES_GPUS] if target.profile.sees_gpus else []
                 notes[name] += [_IN_PROCESS] * (target.address is None)
             is_optional = (
                 target.address and target.address.optional and not self._is_baselined(name)

@@ -79,7 +79,7 @@ def statuses(subject, *selectors, **options):
 
 def require_a_sound_torch(sound_class, check):
     results = list(judged(sound_class, check))
-    is_too_old = re.compile("this torch's|torch .* cannot simulate a device").match
+    is_too_old = re.compile("this torch's|this peft|torch .* cannot simulate a device").match
     if all(is_too_old(result.message) for result in results):
         pytest.skip(results[0].message)
     if all(result.status == "upstream" for result in results):

@@ -28,7 +28,7 @@ def test_the_installed_command_checks_the_zoo_by_default(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["schema"] == 1
     assert report["environment"].keys() == {"torch", "python", "device"}
-    assert len({result["subject"] for result in report["results"]}) == 9
+    assert len({result["subject"] for result in report["results"]}) == 12
     assert report["results"][0].keys() >= {"subject", "id", "area", "status", "kind", "message"}
 
 

@@ -64,6 +64,14 @@ def join(rank: int, size: int, store: str, device: torch.device) -> torch.device
     return device
 
 
+def collectives_begun() -> int:
+    """On this rank, in the default group. Another thread may ask."""
+    try:
+        return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):  # the group is gone, or its backend does not count
+        return 0
+
+
 def all_get_to(place: str, seconds: float = 5) -> bool:
     """Whether every rank calls this soon. It is no collective, so it can wait beside one."""
     store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + seconds

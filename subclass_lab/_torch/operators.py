@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from subclass_lab._torch import dispatch
 from subclass_lab._torch.lookup import private
@@ -83,7 +84,8 @@ def has_values(tensor: Tensor) -> bool:
     """False on ``meta``, and while it is being traced."""
     if type(tensor) is Tensor and not any(wraps(tensor) for wraps in _WRAPS_IN_CPP):
         return not tensor.is_meta  # is_fake would import all of DTensor
-    return not (tensor.is_meta or is_fake(tensor))
+    # Torch 2.6 does not see the fake tensor inside a functional one.
+    return not (tensor.is_meta or isinstance(tensor, FunctionalTensor) or is_fake(tensor))
 
 
 def is_being_written_back(tensor: Tensor) -> bool:

@@ -14,12 +14,20 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from subclass_lab.processes.stops import RemoteError
 from subclass_lab.results import LabError
 
 parent: Any = None  # in a worker, the connection to the process that started it
+count_collectives: Callable[[], int] | None = None  # in a rank, those that it has begun
+
+
+class Position(NamedTuple):
+    """``place`` stays the same for as long as a worker is in one call of C++ code."""
+
+    place: int
+    collectives: int
 
 
 def is_ctrl_c(error: BaseException) -> bool:
@@ -60,15 +68,15 @@ def serve(
 
 
 def _tell_the_position(questions: Any, thread: int) -> None:
-    """Answer each question with the instructions that ``thread`` is at."""
     with contextlib.suppress(EOFError, OSError):
         while questions.recv():
             questions.send(_position_of(thread))
 
 
-def _position_of(thread: int) -> int:
+def _position_of(thread: int) -> Position:
     frames = traceback.walk_stack(sys._current_frames()[thread])
-    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame, _ in frames))
+    place = hash(tuple((id(frame.f_code), frame.f_lasti) for frame, _ in frames))
+    return Position(place, count_collectives() if count_collectives else 0)
 
 
 def _isolate(stacks: Path) -> None:

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from subclass_lab.processes.child import Position
 from subclass_lab.processes.stops import Died, TimedOut
 from subclass_lab.processes.worker import Worker
 
 _WAITING_IN = ("distributed_c10d.py", "_ops.py")  # where a rank sits in a collective
 _SAMPLE_SECONDS = 0.02
-_SAMPLES_STILL = 15  # after which a rank is taken to be waiting for one that has given up
+# After these, a rank is taken to be waiting for one that has given up: in a collective that
+# the other never began, or in any one call, such as a wait on the store.
+_SAMPLES_AHEAD, _SAMPLES_STILL = 10, 150
 _STACK_SECONDS = 1.0  # for the ranks of a call that is out of time to say where they are
 
 
@@ -58,20 +61,20 @@ class Group:
     def _settled(
         self, calls: list[Future[Any]], gives_up: Callable[[Any], bool]
     ) -> dict[int, Future[Any]]:
-        """A waiting rank may sleep or spin, as NCCL's do. Either way it stays where it is."""
-        pending, has_given_up, still, places = set(calls), False, 0, list[int | None]()
-        while pending and still < _SAMPLES_STILL:
-            done, pending = wait(
-                pending, _SAMPLE_SECONDS if has_given_up else None, FIRST_COMPLETED
-            )
-            has_given_up |= any(call.exception() or gives_up(call.result()) for call in done)
+        """A waiting rank may sleep or spin, as NCCL's do, so its use of the CPU says nothing."""
+        pending, workers = set(calls), dict(zip(calls, self.workers, strict=True))
+        quitter: Worker | None = None
+        places, still, ahead = list[Position | None](), 0, 0
+        while pending and still < _SAMPLES_STILL and ahead < _SAMPLES_AHEAD:
+            done, pending = wait(pending, _SAMPLE_SECONDS if quitter else None, FIRST_COMPLETED)
             if any(isinstance(call.exception(), TimedOut) for call in done):
                 pending = wait(pending, _STACK_SECONDS).not_done
                 break
-            waiting = (w for w, call in zip(self.workers, calls, strict=True) if call in pending)
-            if has_given_up:
-                before, places = places, [worker.position() for worker in waiting]
+            quitters = (workers[c] for c in done if c.exception() or gives_up(c.result()))
+            if pending and (quitter := quitter or next(quitters, None)):
+                before, places = places, [workers[c].position() for c in calls if c in pending]
                 still = still + 1 if places == before else 0
+                ahead = ahead + 1 if _are_ahead(places, quitter.position()) else 0
         return {rank: call for rank, call in enumerate(calls) if call not in pending}
 
     def _telling(self, errors: dict[int, BaseException]) -> BaseException:
@@ -102,3 +105,7 @@ class Group:
         self.kill()
         for worker in self.workers:
             worker.close()
+
+
+def _are_ahead(places: list[Position | None], quitter: Position | None) -> bool:
+    return bool(quitter and all(one and one.collectives > quitter.collectives for one in places))

@@ -137,8 +137,8 @@ class Worker:
                 if len(same) == _SAMPLES_TO_AGREE:
                     raise TimedOut(timeout or 0, stack)
 
-    def position(self) -> int | None:
-        """Equal for as long as it stays in one call of C++ code. None if it does not say."""
+    def position(self) -> child.Position | None:
+        """None if it does not say."""
         with contextlib.suppress(EOFError, OSError):
             self._questions.send(True)
             if self._questions.poll(_ANSWER_SECONDS):

@@ -21,13 +21,19 @@ _OUTPUT_LINES = 25
 _TO_IMPORT = 60.0  # seconds
 
 
-def written(report: Report, packages: Mapping[str, str], timeout: float, workers: int) -> Report:
+def written(
+    report: Report,
+    packages: Mapping[str, str],
+    timeout: float,
+    workers: int,
+    environ: Mapping[str, str] | None = None,
+) -> Report:
     """The report, with each cell of such a finding naming its page. ``packages`` is by subject."""
     failing = findings(result for result in report.results if result.status == "fail")
     chosen = [group for group in failing if group[0].harm == "high" and group[0].repro]
     scripts = [Path(group[0].repro or "") for group in chosen]
     with ThreadPoolExecutor(workers) as pool:
-        outputs = list(pool.map(lambda script: _output_of(script, timeout), scripts))
+        outputs = list(pool.map(lambda script: _output_of(script, timeout, environ), scripts))
     paths: dict[Result, str] = {}
     for finding, script, output in zip(chosen, scripts, outputs, strict=True):
         first, path = finding[0], script.with_suffix(".md")
@@ -54,13 +60,19 @@ def _with_its_code(heading: str) -> str:
     return "".join(part if n % 2 else as_text(part) for n, part in enumerate(parts))
 
 
-def _output_of(script: Path, timeout: float) -> str:
+def _output_of(script: Path, timeout: float, environ: Mapping[str, str] | None) -> str:
     """In an empty folder, since it may call a method that writes files."""
     command, limit = [sys.executable, str(script.resolve())], timeout + _TO_IMPORT
     try:
         with tempfile.TemporaryDirectory(prefix="lab-") as folder:
             done = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=limit
+                command,
+                cwd=folder,
+                env=environ,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=limit,
             )
     except subprocess.TimeoutExpired:
         return f"(it had not ended after {limit:g} s)"

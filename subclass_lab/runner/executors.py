@@ -30,7 +30,6 @@ _HANGS_PER_AREA = 3
 _LEAST_SECONDS_LOST = 180.0  # to crashes, hangs and restarts in one area, before it is given up
 
 _BESIDE_A_SUBJECT = 3  # processes that may wait for its later cells, such as a group of ranks
-_SEES_GPUS = "it cannot be built without a GPU, so the GPUs were not hidden from its workers"
 starting.PRELOAD.append(f"{in_child.__name__}.preload")
 
 
@@ -263,8 +262,7 @@ class WorkerExecutor(Executor):
             self._sees_gpus = True
             return self.open()
         self._startup_seconds = time.monotonic() - start
-        if self._sees_gpus and not self.settings.is_real:
-            profile = profile._replace(notes=(*profile.notes, _SEES_GPUS))
+        profile = profile._replace(sees_gpus=self._sees_gpus and not self.settings.is_real)
         self.profile, self._class_files = profile, profile.class_files
         return profile
 

@@ -68,6 +68,7 @@ class Profile(NamedTuple):
     package: str = ""
     inherited: tuple[tuple[str, str], ...] = ()
     has_float64: bool = True  # on its device
+    sees_gpus: bool = False  # though the run's device is none
 
 
 class OwnFunction(NamedTuple):

@@ -29,7 +29,7 @@ def test_cell_ids_are_unique():
 
 def test_round_trip_areas_run_under_both_reducers():
     for cell in cells("serialization", "copy", "cache"):
-        assert cell.reducer in ("torch", "lab"), cell.id
+        assert cell.reducer in ("torch", "lab") or cell.of_torch, cell.id
 
 
 def test_a_leaked_mode_does_not_reach_the_next_cell():

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from broken.distributed import Hooked
 from lab import statuses
+from sound import Measured
 from subclass_lab._torch import distributed
 from subclass_lab.cell.signals import Violation
 from subclass_lab.checks.distributed import fsdp
@@ -65,6 +66,11 @@ class AnswersWithANumber(CopiesAndReleases):
         return 1
 
 
+class HasNoOtherHook(Measured):
+    def fsdp_should_release_all_gather_outputs_after_post_all_gather(self):
+        return False
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="it has no AllGatherInput")
 def test_a_hook_may_return_records():
@@ -74,7 +80,12 @@ def test_a_hook_may_return_records():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "status"),
-    [(CopiesAndReleases, "pass"), (AdoptsTheSecondGather, "fail"), (AnswersWithANumber, "fail")],
+    [
+        (CopiesAndReleases, "pass"),
+        (AdoptsTheSecondGather, "fail"),
+        (AnswersWithANumber, "fail"),
+        (HasNoOtherHook, "fail"),
+    ],
 )
 def test_an_early_release(cls, status):
     assert statuses(cls, "fsdp-hooks-release-only-what-is-spare") == {status}

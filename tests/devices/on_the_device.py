@@ -5,13 +5,17 @@ import copy
 import io
 import itertools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+import torchgen
+import yaml
 from torch import nn
 from torch.nn import functional as F
 
 from subclass_lab._torch import dispatch, opinfo
+from subclass_lab._torch.simulated import as_cuda
 from subclass_lab._torch.simulated.holes import NotSimulated
 from subclass_lab.oracle.operators import traits_of
 from subclass_lab.oracle.values import mismatch
@@ -45,6 +49,9 @@ def test_its_tensors_are_plain_and_alias(x):
         "x[0, 0].index_select(0, torch.tensor(0))",
         "x.scatter_add(0, x[:1].long() * 0, torch.tensor(1.0))",
         "torch.addmm(torch.tensor(1.0), x, x.t())",
+        "x.clamp(min=torch.tensor(1.0))",
+        "x.masked_fill(torch.tensor(True), 1)",
+        "x.lerp(torch.tensor(1.0), 0.5)",
         "x.normal_(generator=torch.Generator())",
         "x.to('sim:1')",
         "x.numpy()",
@@ -71,6 +78,8 @@ def test_it_takes_what_a_gpu_takes(x):
         ("scale = scale.cpu()", "same device"),
         ("left = left.t().contiguous().t()", "row-major"),
         ("right = right.contiguous()", "column-major"),
+        ("right = right[:, :1].expand(32, 16)", "column-major"),
+        ("scale = scale.to(torch.float8_e8m0fnu)", "no float8 product with a scale for each block"),
         ("right = right[:, :8]", "multiples of 16"),
         ("left, right = left[:, :8], right[:8]", "multiples of 16"),
         ("left, right = left.to(torch.float8_e5m2), right.to(torch.float8_e5m2)", "e5m2"),
@@ -83,6 +92,22 @@ def test_a_float8_product_follows_cudas_rules(sim_device, change, complaint):
     with pytest.raises(RuntimeError, match=complaint) if complaint else contextlib.nullcontext():
         product = torch._scaled_mm(*given.values(), given["scale"], out_dtype=torch.float32)
         assert product.cpu().equal(torch.full((3, 16), 8.0))
+
+
+def test_it_takes_no_scalar_where_torchs_own_table_wants_one_device():
+    table = Path(torchgen.__file__).with_name("packaged") / "ATen/native/native_functions.yaml"
+    taken, strict = [], 0
+    for entry in yaml.load(table.read_text(), yaml.CSafeLoader):
+        has_a_kernel = "structured_delegate" in entry or "CUDA" in str([*entry.get("dispatch", ())])
+        name, _, overload = entry["func"].partition("(")[0].partition(".")
+        op = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
+        if op and has_a_kernel and entry.get("device_check") != "NoCheck":
+            given = [
+                a.name for a in op._schema.arguments if "Tensor" in str(a.type) and not a.is_out
+            ]
+            strict += len(given) > 1
+            taken += [str(op) for a in given if given[1:] and as_cuda.takes_a_scalar(op, a)]
+    assert (taken, strict > 100) == ([], True)
 
 
 def saved(x, **options):

@@ -86,6 +86,17 @@ def computes_and_slips():
     return {}["late"]
 
 
+def polls():
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    while not work.is_completed():
+        torch.ones(9).sum().item()
+
+
+def waits_and_slips():
+    time.sleep(1)
+    return {}["late"]
+
+
 class RefusesOnRank0(Measured):
     def meet(self, meanwhile):
         if not dist.get_rank():
@@ -93,7 +104,8 @@ class RefusesOnRank0(Measured):
         meanwhile()
 
 
-MEANWHILE = {"waits": dist.barrier, "spins": spins, "slips": computes_and_slips}
+MEANWHILE = {"waits": dist.barrier, "spins": spins, "polls": polls}
+MEANWHILE |= {"slips": computes_and_slips, "slips_later": waits_and_slips}
 
 
 @check(area="ranks", ranks=2, level="optional", params={"other": MEANWHILE})
@@ -107,11 +119,8 @@ def one_refuses(subject, other):
 def test_a_refusal_is_no_hang_where_no_process_sleeps_and_hides_no_slower_fault(monkeypatch):
     monkeypatch.setattr(psutil.Process, "status", lambda self: psutil.STATUS_RUNNING)
     report = check_subclass(RefusesOnRank0, only="one-refuses", checks=one_refuses, timeout=20)
-    assert [(r.status, r.kind) for r in report.results] == [
-        ("unsupported", "raised"),
-        ("unsupported", "raised"),
-        ("fail", "raised"),
-    ]
+    assert [r.status for r in report.results] == ["unsupported"] * 3 + ["fail"] * 2
+    assert {r.kind for r in report.results} == {"raised"}
 
 
 def test_windows_is_given_no_interface(monkeypatch, tmp_path):

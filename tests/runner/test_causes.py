@@ -179,7 +179,11 @@ BYTES = SubclassInfo(
     ("subject", "home", "repeating"),
     [
         (BYTES, "metadata.reports-its-value", ["ops.indexing", "module.load-state-dict[*=plain]"]),
-        (Fleeting, "parameter.wraps-an-instance", ["*round-trip[as_param=True*", "*buffer"]),
+        (
+            Fleeting,
+            "parameter.wraps-an-instance",
+            ["*round-trip[as_param=True*", "parameter.*buffer"],
+        ),
         (ReadOnly, "aliasing.in-place-lands", ["parameter.optimizer-moves-the-value[*=sgd]"]),
     ],
 )

@@ -25,7 +25,9 @@ from subclass_lab import watch, zoo
 from subclass_lab.results import findings
 from watched import compared, flagged, scripts_stay_here, watched  # noqa: F401
 
-ZOO = [info for cls, info in zoo.subclass_db.items() if cls.__module__.startswith(zoo.__name__)]
+ZOO = [
+    info for cls, info in zoo.subclass_db.items() if cls not in (torch.Tensor, zoo.StockParameter)
+]  # those two have no handler to watch
 TRAINING = [
     *(Measured, Sized, Labelled, on_bases.RowScaled, on_bases.Stochastic),
     *(on_bases.Tagged, on_bases.WrappedTagged, zoo.LoggingTensor, zoo.NonWrapperTensor),

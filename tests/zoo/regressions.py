@@ -23,7 +23,9 @@ REGRESSIONS = {
     "a wrapper is rebuilt as float32": (UTILS, "strides=stride,\n        dtype=dtype,", "strides=stride,\n        dtype=None,", WRAPPER, "serialization.*reducer=torch*"),
     "capsules are pickled": (TENSOR, "self.__dict__.pop(key, None)", "pass", "WrapperTensorWithCustomSizes", "cache"),
     "a queue unwraps a Parameter": ("torch.multiprocessing.reductions", "if cls == torch.nn.parameter.Parameter:", "if False:", PLAIN, "serialization"),
+    "an attribute that is None is dropped": (UTILS, "dict_state.items():\n            setattr(obj, k, v)", "dict_state.items():\n            v is None or setattr(obj, k, v)", PLAIN, "copy"),
     # Parameters
+    "a Parameter is of every kind": (PARAMETERS, "if self is Parameter:", "if True:", PLAIN, "parameter"),
     "a wrapper is no Parameter": (PARAMETERS, "t._is_param = True", "pass", WRAPPER, "parameter"),
     "a Parameter's copy loses the class": (PARAMETERS, "result = type(self)(\n                self.data.clone", "result = Parameter(\n                self.data.clone", PARAMETER, "copy"),
     "a Parameter's copy shares the data": (PARAMETERS, "self.data.clone(memory_format=torch.preserve_format)", "self.data", PARAMETER, "copy"),
@@ -37,6 +39,9 @@ REGRESSIONS = {
     "module_load assigns nothing": (TENSOR, "return other.detach()", "return self.detach()", STORAGE, "module"),
     "a swap leaves the dicts": ("torch.utils", 'swap_attr("__dict__")', "pass", WRAPPER, "module"),
     "a swap leaves the slots": ("torch.utils", "swap_attr(slot)", "pass", PLAIN, "module"),
+    "module_load copies where it should assign": (TENSOR, "return other.detach()", "return self.copy_(other).detach()", PLAIN, "module"),
+    "a state dict copies buffers": (MODULES, "else buf.detach()", "else buf.detach().clone()", PLAIN, "module"),
+    "assigning thaws a weight": (MODULES, "  input_param.requires_grad_(param.requires_grad)", "  pass", PLAIN, "module"),
     # Hooks
     "a gradient hook is not kept": (TENSOR, "self._backward_hooks[handle.id] = hook", "pass", PLAIN, "autograd"),
     "a hook is not removed": ("torch.utils.hooks", "del hooks_dict[self.id]", "pass", PLAIN, "autograd"),
@@ -46,7 +51,9 @@ REGRESSIONS = {
     "no alias is corrected": (DISPATCH, "alias_non_inplace_storage(args[arg_idx], outs[return_idx])", "pass", WRAPPER, "aliasing"),
     "no part is an alias": (DISPATCH, "torch._functionalize_unsafe_set(r, arg)", "pass", WRAPPER, "aliasing"),
     "an in-place view is not followed": (DISPATCH, "if schema_info.is_inplace_view_op:", "if False:", WRAPPER, "aliasing"),
+    "outputs change places": (DISPATCH, "in schema_info_outs_write_aliases", "in schema_info_outs_write_aliases[::-1]", PLAIN, "aliasing"),
     # Dispatch
+    "a child is rewrapped as its parent": (TENSOR, "and not isinstance(ret, cls):", "and type(ret) is not cls:", PLAIN, "interop"),
     "no result is rewrapped": (TENSOR, "return _convert(ret, cls)", "return ret", STORAGE, "metadata"),
     "no tuple is rewrapped": (TENSOR, "if isinstance(ret, (tuple, list)):", "if False:", STORAGE, "metadata"),
     "no named tuple is rewrapped": (TENSOR, "if isinstance(ret, (tuple, list)):", "if type(ret) in (tuple, list):", STORAGE, "metadata"),

@@ -156,7 +156,8 @@ class _HostCall:
             self._written += [(tensor, host)] * spec.is_written
         else:
             is_index = spec.name == "indices" and spec.kind == "ListType"
-            is_scalar = not (tensor.dim() or spec.is_written) and as_cuda.takes_scalars(self._op)
+            is_scalar = not (tensor.dim() or spec.is_written)
+            is_scalar = is_scalar and as_cuda.takes_a_scalar(self._op, spec.name)
             is_taken = tensor.is_cpu and (is_scalar or is_index)
             if not is_taken and self._name not in as_cuda.CROSSING:
                 self._require_the_device(tensor)

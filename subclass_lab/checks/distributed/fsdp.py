@@ -184,7 +184,7 @@ def fsdp_hooks_free_the_weight(subject: Subject) -> None:
 
 @InScripts.SETTLED
 def _require_an_early_release(subject: Subject) -> None:
-    _require_hooks(subject)
+    require_gathering(subject)
     if not hasattr(subject.cls, _RELEASES):
         raise Skip("it does not ask FSDP2 to release the gathered parts early")
 
@@ -212,6 +212,9 @@ def fsdp_hooks_release_only_what_is_spare(subject: Subject) -> None:
     from unittest import mock
 
     _require_an_early_release(subject)
+    if not hasattr(subject.cls, _HOOKS[1]):
+        message = "it asks for an early release but has no all-gather hooks, which FSDP2 refuses"
+        raise Violation(message, Fault.GATHER_HOOKS)
     shape = steps.weight_shape(subject, "even")
     answer = getattr(subject.make_variant(shape, 0), _RELEASES)()
     if type(answer) is not bool:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from subclass_lab._script_forms import InScripts
+from subclass_lab.cell.signals import NotRun
 from subclass_lab.checks.libraries import models
 from subclass_lab.checks.libraries.models import PATIENCE, expect_like_plain, imported
 from subclass_lab.subject.instances import Subject
@@ -60,6 +62,12 @@ def lora_merges(subject: Subject, safe: bool) -> None:
     models.expect_class_kept(subject, got["the merged weight"], "after merging")
 
 
+@InScripts.LEFT_OUT
+def _require_a_copy(keeps_its_shape: bool) -> None:
+    if not keeps_its_shape:
+        raise NotRun("this peft replaces the adapter's weight, and never writes into it")
+
+
 @check(params=(Param.of("instance", "base", "adapter"),), level="optional", patience=PATIENCE)
 def lora_hot_swaps(subject: Subject, instance: str) -> None:
     """Another adapter can be swapped in, also into an adapter weight that is an instance.
@@ -83,6 +91,8 @@ def lora_hot_swaps(subject: Subject, instance: str) -> None:
             "base_model.model.0.lora_B.default.weight": subject.plain((rows, columns // 2), 2),
         }
         swapping.hotswap_adapter_from_state_dict(model, new, "default", config)
+        if type(y) is torch.Tensor and instance == "adapter":
+            _require_a_copy(layer.lora_B.default.weight.shape == y.shape)
         with torch.no_grad():
             output = model(models.batch(subject))
         return {"the swapped weight": layer.lora_B.default.weight, "the output": output}

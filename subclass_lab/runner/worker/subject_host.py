@@ -21,6 +21,7 @@ from subclass_lab.diagnosis.imprecision import without_amplified_rounding
 from subclass_lab.diagnosis.tracing import Tracer
 from subclass_lab.driving.diverging import divergence_of
 from subclass_lab.info import SubclassInfo
+from subclass_lab.processes import child
 from subclass_lab.processes.child import is_ctrl_c
 from subclass_lab.reducers._mixin import ReducibleMixin
 from subclass_lab.repro import drafting, whole_scripts
@@ -98,6 +99,7 @@ class SubjectHost:
         if not self.ranks():
             self.set_up(is_beside=True)
         device = distributed.join(rank, size, store, accelerators.opened(self._settings.device))
+        child.count_collectives = distributed.collectives_begun
         self._settings = dataclasses.replace(self._settings, device=str(device))
         if self.ranks():
             self.set_up()
