@@ -41,7 +41,7 @@ def test_findings_as_an_author_sees_them(monkeypatch):
     lines = done.output.splitlines()[1:]
     first, second = (line for line in lines if line.startswith("FAIL"))
     assert first.startswith("FAIL ForgetsTags, silently wrong: ")
-    assert second.startswith("FAIL RemembersHooks, raises: it raises AttributeError")
+    assert second.startswith("FAIL RemembersHooks, raises: `torch.save(x, file)` raises ")
     assert_expected_inline(
         "\n".join(lines[:19]),
         """\

@@ -22,7 +22,14 @@ from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject
 from subclass_lab.subject.traits import detach_fault, lost_write_cause, require_dense_twin
 from subclass_lab.subject.transports import AS_PARAM
-from subclass_lab.subject.writes import FUTURE, NOT_WRITABLE, holder, overwrite, set_future
+from subclass_lab.subject.writes import (
+    FUTURE,
+    NOT_WRITABLE,
+    conversion_fault,
+    holder,
+    overwrite,
+    set_future,
+)
 from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param, check
 
@@ -229,7 +236,7 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     set_future(future)
     module.to(dtype)
     x = _weight(module)
-    cause = Fault.DTYPE_NOT_CONVERTED
+    cause = conversion_fault(subject, dtype)
     expect_agreement(subject, x, value.to(dtype), f"after module.to({dtype})", cause)
     with contextlib.suppress(*NOT_WRITABLE), refusable():
         computed = (x * 1).dtype

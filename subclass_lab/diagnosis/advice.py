@@ -202,7 +202,7 @@ ADVICE = {
     Fault.DATA_SETTER: Advice(
         "`x.data = y` keeps the old contents",
         "Write a `data` setter that takes over every tensor and attribute of the other, or raises. "
-        "`Module.to` converts and moves a weight by assigning to `.data`.",
+        "Offloading hooks assign to `.data`, and so may `Module.to`.",
     ),
     Fault.LEFT_BEHIND: Advice(
         "a move to another device leaves part of it behind",
@@ -263,8 +263,8 @@ ADVICE = {
     Fault.RELEASED_TOO_EARLY: Advice("it lets FSDP2 free memory that its weight needs"),
     Fault.ENCODES_AGAIN: Advice(
         "its value moves when it is written back",
-        "Between instances, copy the stored tensors as they are. If encoding a decoded value moves "
-        "it by design, accept this finding in a baseline.",
+        "Let a decoded value encode to the same parts again, and do not decode where an instance "
+        "is copied. If the format cannot do the first, accept this finding in a baseline.",
     ),
     Fault.ROUNDS_APART: Advice(
         "each rank rounds in its own way, so the replicas drift apart",

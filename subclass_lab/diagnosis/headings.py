@@ -6,9 +6,18 @@ It is cut from the message, so nothing but its own words may depend on how it co
 import re
 import textwrap
 
+from subclass_lab.vocabulary.cells import Cell
 from subclass_lab.vocabulary.outcomes import Outcome
 
 _LENGTH = 150
+_TRANSPORTS = {
+    "deepcopy": "copy.deepcopy(x)",
+    "copy": "copy.copy(x)",
+    "pickle": "pickle.dumps(x)",
+    "save": "torch.save(x, file)",
+    "forking": "ForkingPickler.dumps(x)",
+}
+_LONG_ARGUMENTS = re.compile(r"(?<=\w)\(<[^`:]{70,}\)(?=`|:)")
 _OPERANDS = re.compile(r", with \w+ = .*?[>)](?=: |, must |\)$)")
 # An instance that is no plain matrix from the factory, such as a batch or a vector.
 _UNUSUAL_OPERAND = re.compile(r", with (x = (?:[\w.]+\(|<instance \[\d+\]))")
@@ -25,6 +34,13 @@ def call_of(seen: Outcome) -> str:
     quoted = re.search(r"`([^`]*[(\[ ][^`]*)`", seen.message)
     ran = _IN_A_PROGRAM.match(_NOISE.sub("", seen.message)) if seen.ending == "raised" else None
     return ran[2].strip("`") if ran else quoted[1] if quoted else ""
+
+
+def transport_of(cell: Cell) -> str | None:
+    """The stock call by which a cell copies an instance."""
+    words = [dict(cell.labels).get("transport"), *cell.check.partition(".")[2].split("-")]
+    calls = (_TRANSPORTS[word] for word in words if word in _TRANSPORTS)
+    return next(calls, None) if cell.reducer == "torch" else None
 
 
 def heading_of(seen: Outcome, mistake: str | None, called: str | None, rule: str = "") -> str:
@@ -49,6 +65,7 @@ def heading_of(seen: Outcome, mistake: str | None, called: str | None, rule: str
             if called and not re.search(rf"`|{re.escape(called)}", said)
             else said
         )
+    said = _LONG_ARGUMENTS.sub("(...)", said)
     if operand := _UNUSUAL_OPERAND.search(message):
         closing = "...)" if operand[1].endswith("(") else ">"
         said = said.replace("` ", f"`, for {operand[1]}{closing}, ", 1)

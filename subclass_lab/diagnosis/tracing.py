@@ -190,6 +190,9 @@ class Tracer:
         if line := self._handler_that_serves(call):
             return line, None
         methods = [name for name in names if _is_a_protocol(name, self.cell)]
+        # Where all else has a handler, a Parameter needs one for this too.
+        if "detach" in names[:1] and any(one.function for one in handlers.values()):
+            methods.append("detach")
         dispatchers = [*overrides.definitions(cls, DISPATCHERS)]
         if dispatchers and not methods:
             return definition_of(dispatchers[0]), None

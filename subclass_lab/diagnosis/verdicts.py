@@ -69,6 +69,7 @@ def _heading(p: Problem) -> str:
     mistake = advice.mistake_of(p.cause, p.method_names) if p.is_the_classes else None
     labels = dict(p.cell.labels)
     called = next((labels[name] for name in ("op", "method", "write") if name in labels), None)
+    called = called or headings.transport_of(p.cell)
     # The rule of a search is the same for every call.
     is_a_search = not labels.keys().isdisjoint(("op", "method", "handler"))
     return headings.heading_of(p.seen, mistake, called, "" if is_a_search else p.cell.rule)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subclass_lab._script_forms import script_form_of
+from subclass_lab._script_forms import InScripts, script_form_of
 from subclass_lab._torch import modules, shell
 from subclass_lab.cell.ledger import current_ledger
-from subclass_lab.cell.signals import Inconclusive, Raised, Refused, Skip, refusal
+from subclass_lab.cell.signals import Inconclusive, Raised, Refused, Skip, may_refuse, refusal
 from subclass_lab.subject.inference import LARGEST_INTEGER, identical, is_inexact
-from subclass_lab.subject.instances import Subject
+from subclass_lab.subject.instances import Subject, probing
+from subclass_lab.vocabulary.causes import Fault
 from subclass_lab.vocabulary.checks import Param
 
 # Writes to its first argument. The second is another tensor of the same type and shape.
@@ -122,3 +123,13 @@ def _scribbled(tensor: Tensor) -> Iterator[None]:
         yield
     finally:
         shell.byte_tensor(tensor.untyped_storage()).copy_(saved)
+
+
+@InScripts.LEFT_OUT
+def conversion_fault(subject: Subject, dtype: torch.dtype) -> Fault:
+    """If ``to`` gives the right plain tensor, what goes wrong is ``Module.to`` assigning it."""
+    with may_refuse(), probing():
+        cast = subject.make().to(dtype)
+        if shell.has_dispatch(subject.cls) and type(cast) is Tensor and cast.dtype is dtype:
+            return Fault.DATA_SETTER
+    return Fault.DTYPE_NOT_CONVERTED

@@ -156,8 +156,8 @@ def fsdp_hooks_cast(subject: Subject) -> None:
     """
     _require_hooks(subject)
     dtype = torch.float32 if subject.dtype is torch.bfloat16 else torch.bfloat16
-    layer = _sharded(subject, steps.weight_shape(subject, "even"), False, dtype)
     with refusable():
+        layer = _sharded(subject, steps.weight_shape(subject, "even"), False, dtype)
         layer.unshard()
     got = layer.weight.dtype
     expect(got is dtype, f"with param_dtype={dtype}, the weight is {got}", Fault.GATHERED_DTYPE)
@@ -171,8 +171,8 @@ def fsdp_hooks_free_the_weight(subject: Subject) -> None:
     Fix: return each tensor that ``fsdp_post_all_gather`` makes as the second part of its result.
     """
     _require_hooks(subject)
-    layer = _sharded(subject, steps.weight_shape(subject, "even"), False)
     with refusable():
+        layer = _sharded(subject, steps.weight_shape(subject, "even"), False)
         layer.unshard()
         weight = layer.weight
         layer.reshard()

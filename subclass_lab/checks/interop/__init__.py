@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
+from subclass_lab._script_forms import InScripts
 from subclass_lab._torch import dispatch, shell
+from subclass_lab.cell.location import definition_of
 from subclass_lab.cell.signals import (
     Accepted,
     Attempt,
@@ -27,6 +29,7 @@ from subclass_lab.oracle.programs import Twins, error_in, lines, operands, run, 
 from subclass_lab.oracle.tolerance import SEVERAL_STEPS
 from subclass_lab.oracle.twins import expect_agreement
 from subclass_lab.oracle.values import expect_close
+from subclass_lab.subject import overrides
 from subclass_lab.subject.inference import identical
 from subclass_lab.subject.instances import Subject, default_dtype
 from subclass_lab.subject.traits import (
@@ -35,6 +38,7 @@ from subclass_lab.subject.traits import (
     require_dense_twin,
 )
 from subclass_lab.vocabulary.checks import Param, check
+from subclass_lab.vocabulary.outcomes import Stack
 from subclass_lab.zoo.controls import WrapperControl
 
 
@@ -64,6 +68,13 @@ STRANGER = Param(
 )
 
 
+@InScripts.LEFT_OUT
+def _dispatcher_of(subject: Subject) -> Stack:
+    """The one that is asked first. No handler sees ``types``."""
+    own = overrides.definitions(subject.cls, ["__torch_function__", "__torch_dispatch__"])
+    return tuple(map(definition_of, own))[:1]
+
+
 @check(params=(STRANGER,), level="optional")
 def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
     """In an operation with an unknown subclass, that subclass's handler gets its turn.
@@ -81,7 +92,7 @@ def unknown_subclass_is_reached(subject: Subject, stranger: Any) -> None:
             expect_none(error_in(program, variables), f"{what} raised without asking it")
         except _Reached:
             continue
-        raise Accepted(f"{what} returned without asking it")
+        raise Accepted(f"{what} returned without asking it", stack=_dispatcher_of(subject))
 
 
 class _Ordinary(Tensor):
