@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from lab import invoke, judged
-from sound import Measured
+from lab import invoke, judged, statuses
+from sound import Labelled, Measured
+from subclass_lab.checks.libraries import models
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +36,17 @@ def test_a_constructor_that_accelerate_cannot_call_blocks_offloading():
 
     [result] = judged(TakesOneArgument, "*offloads[call=cpu_offload]")
     assert (result.status, "requires_grad=" in result.message) == ("unsupported", True)
+
+
+@pytest.mark.slow
+def test_transformers_4_51_is_given_its_own_keyword_for_the_dtype(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    stock = transformers.LlamaForCausalLM.from_pretrained
+
+    def as_in_4_51(folder, *, torch_dtype):
+        return stock(folder).to(torch_dtype)
+
+    monkeypatch.setattr(models, "version", lambda name: "4.51.0")
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", as_in_4_51)
+    storable = type("Storable", (Labelled,), {})  # new, so that its fork has these patches
+    assert statuses(storable, "transformers-saves", "transformers-scenario") == {"pass"}

@@ -17,7 +17,7 @@ from lab import altered_torch, read_results, run_command
 from sound import Measured
 from subclass_lab import SubclassInfo, check_subclass
 from subclass_lab._torch import accelerators, distributed, simulated
-from subclass_lab.authoring import check
+from subclass_lab.authoring import check, expect
 from subclass_lab.processes.worker import Worker
 from subclass_lab.runner.launcher import on_ranks
 from subclass_lab.runner.worker.subject_host import SubjectHost
@@ -52,6 +52,26 @@ def test_a_run_on_the_cpu_leaves_the_gpu_alone(tmp_path):
     only = "ops.opinfo[op=sin],training-scenario,compile.traces,checkpoint-loads,another-process"
     results, was_opened = beside_a_busy_gpu("sound:Measured", "--only", only, cwd=tmp_path)
     assert ({r["status"] for r in results}, was_opened) == ({"pass"}, False)
+
+
+A_CUDA_BUILD = f"""{BUSY_GPU}
+_device_count_nvml = torch._C._cuda_getDeviceCount = device_count
+"""
+
+
+@check(area="workers")
+def start_preloaded(subject):
+    """The fork server has done the slow imports."""
+    expect("torch.distributed.checkpoint" in sys.modules, "nothing was preloaded")
+
+
+@pytest.mark.slow
+def test_workers_are_preloaded_beside_a_gpu(tmp_path):
+    edits = ["torch.cuda", "", A_CUDA_BUILD], ["torch.backends.cuda", "", "is_built = lambda: True"]
+    env = altered_torch(*edits) | {"OPENED": str(tmp_path / "opened")}
+    options = "--checks", "test_other_machines", "--only", "*start-preloaded", "--json", "r.json"
+    run_command("check", "sound:Measured", *options, cwd=tmp_path, **env)
+    assert [r["status"] for r in read_results(tmp_path / "r.json")] == ["pass"]
 
 
 def needing_a_gpu(dense):
