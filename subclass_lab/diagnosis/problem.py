@@ -23,6 +23,7 @@ _REFERENCES = {
 }
 _CARRY_STATE = ("__getstate__", "__setstate__")
 # The check has seen the mistake itself, so tracing it would add nothing.
+_OF_THE_SYSTEM = ("OSError", "PermissionError", "MemoryError")
 _SETTLED = {
     *(Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NAMES_LOST),
     *(Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE),
@@ -248,6 +249,7 @@ class Problem:
         """They get through these cells wherever torch works, so the machine is then the cause."""
         cell = self.cell
         needs_the_machine = cell.ranks or cell.conduct.compiles or is_in_a_workflow(cell.id)
+        needs_the_machine = needs_the_machine or self.seen.symptom.exception in _OF_THE_SYSTEM
         may_be = needs_the_machine and self.seen.ending != "wrong" and not cell.source
         return bool(may_be and self.shown_by(Family("plain", (), ()), cell))
 

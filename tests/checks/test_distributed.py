@@ -58,7 +58,7 @@ def test_one_mistake_is_one_finding(cls, checks, heading):
 
 @gathers
 def test_sound_hooks_pass_in_either_signature_where_that_can_work():
-    assert statuses(broken.Hooked, "distributed.fsdp-*") == {"pass"}
+    assert statuses(broken.KeepsTheParts, "distributed.fsdp-*") == {"pass"}
     assert statuses(broken.SendsItsShardAsItIs, "distributed.fsdp-*=even]") == {"pass"}
 
 

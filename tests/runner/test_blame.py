@@ -32,7 +32,7 @@ rule: A pickled instance comes back with its type, value, geometry, attributes a
 seen: in the copy: x.tags[0] is missing; it was 'raw'
 path: .tags[0]
 at: tests/broken/serialization.py:15: return {**vars(self), "tags": []}
-fix: Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance. Or inherit `subclass_lab.bases.ForwardingTensor`: a class on it passed this cell.
+fix: Carry the data as the very tensors, with no clone, cast or stored device, and `requires_grad` and every attribute unchanged. Leave out only what cannot be pickled, such as torch's `_*_capsule` entries, name only plain classes and functions, and edit a copy of `__dict__`, never the live instance.
 rerun: subclass-lab check tests/broken/serialization.py:ForgetsTags --only 'serialization.pickle-round-trip[as_param=False,protocol=0,reducer=torch]'""",
     )
 

@@ -82,18 +82,15 @@ def test_a_line_that_is_wrong_on_one_device_is_named_as_untried_on_the_other():
 
 
 def test_an_inconclusive_cell_is_no_workflow_that_works():
-    results = list(judged(Measured, "interop.autocast", "training.mixed-precision"))
-    ids = [result.id for result in results]
+    [result] = judged(Measured, "training.amp-scenario[variant=usual]")
 
     def amp(**changes):
-        changed = [results[0], dataclasses.replace(results[1], status="skip", **changes)]
-        return readiness_of(changed, ids)[results[0].subject]["amp"]
+        changed = dataclasses.replace(result, **changes)
+        return readiness_of([changed], [result.id])[result.subject]["amp"]
 
     assert amp()["status"] == "works"
-    assert (amp(cause="inconclusive")["status"], amp(cause="inconclusive")["inconclusive"]) == (
-        "untried",
-        True,
-    )
+    doubtful = amp(status="skip", cause="inconclusive")
+    assert (doubtful["status"], doubtful["inconclusive"]) == ("untried", True)
 
 
 class NoisyNibbles(Dithered):
