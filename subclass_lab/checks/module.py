@@ -237,7 +237,7 @@ def converts_dtype(subject: Subject, as_param: bool, dtype: torch.dtype, future:
     module.to(dtype)
     x = _weight(module)
     cause = conversion_fault(subject, dtype)
-    expect_agreement(subject, x, value.to(dtype), f"after module.to({dtype})", cause)
+    expect_agreement(subject, x, value.to(dtype), f"after `module.to({dtype})`", cause)
     with contextlib.suppress(*NOT_WRITABLE), refusable():
         computed = (x * 1).dtype
         expect(computed is dtype, f"it reports {dtype}, but x * 1 is {computed}", cause)

@@ -27,7 +27,8 @@ def differing_labels_are_not_merged(subject: Subject) -> None:
     """When two operands have different metadata, the result does not just take the first one's.
 
     Why: metres that are added to seconds, or stacked with them, then all pass for metres.
-    Fix: raise if the operands disagree, or combine their metadata, or drop it.
+    Fix: raise if the operands disagree, or combine their metadata, or drop it. If the first
+    operand is meant to win, accept this finding in a baseline.
     """
     expect_neither_is_taken_for_both(subject, _COMBINING, (str, dict, int, float))
 
