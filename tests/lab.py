@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from subclass_lab.cli import main
@@ -82,6 +83,8 @@ def require_a_sound_torch(sound_class, check):
     is_too_old = re.compile("this torch's|this peft|torch .* cannot simulate a device").match
     if all(is_too_old(result.message) for result in results):
         pytest.skip(results[0].message)
+    if torch.__version__ < "2.7" and all("Cannot call numel()" in r.message for r in results):
+        pytest.skip("this torch cannot take `linear` apart for a symbolic size")
     if all(result.status == "upstream" for result in results):
         pytest.skip("this torch fails the whole check, for the control too")
 

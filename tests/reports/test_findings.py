@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -161,8 +162,9 @@ def test_fail_on_in_pytest(tmp_path):
         f"@parametrize_with_checks([CopiesItsWholeDict], only={SPREADS!r})\n"
         "def test_it(case):\n    case.run()\n"
     )
-    command = [sys.executable, "-m", "pytest", "-o", f"pythonpath={TESTS}", "--lab-fail-on", "high"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "--lab-fail-on", "high"]
+    env = os.environ | {"PYTHONPATH": str(TESTS)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, "1 xfailed" in done.stdout) == (0, True)
 
 

@@ -14,6 +14,7 @@ from formats import Coded, Dithered, Nibbles
 from lab import TESTS, cell_behind, executor_of, invoke, judged, statuses
 from sound import Grouped, Labelled, Measured
 from subclass_lab import SubclassInfo, check_subclass
+from subclass_lab._torch.distributed import fsdp_can_gather
 from subclass_lab.results import LabError
 from subclass_lab.subject.building import build_subject
 from subclass_lab.subject.live import specimens_in
@@ -198,7 +199,8 @@ def test_a_quantizer_is_used_by_transformers_and_peft():
 @pytest.mark.slow
 def test_a_packed_weight_goes_through_every_workflow():
     [states] = check_subclass(converting.BYTES, only="*-scenario").readiness.values()
-    assert [name for name, state in states.items() if state["status"] == "untried"] == []
+    untried = [name for name, state in states.items() if state["status"] == "untried"]
+    assert untried == ([] if fsdp_can_gather("cpu") else ["fsdp2"])
     assert [states[name]["status"] for name in ("inference", "ddp", "lora")] == ["works"] * 3
     assert states["checkpoint"]["status"] == "wrong"  # the state dict lacks its scale
 
@@ -225,6 +227,7 @@ class BuiltWithNoise(Nibbles):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its DDP always syncs at the start")
 def test_seeds_that_its_user_must_set_are_a_caveat():
     cell = "distributed.ddp-scenario[variant=unsynced]"
     noisy = info_with(converting.CodedLinear, BuiltWithNoise)
