@@ -43,13 +43,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A missed target fails it, but only once all have run.
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/reducers.py
-	$(BIN)/python benchmarks/bases.py
-	$(BIN)/python benchmarks/watch.py
-	$(BIN)/python benchmarks/real_sizes.py
-	$(BIN)/python benchmarks/runs.py
-	$(BIN)/python benchmarks/handlers.py
+	status=0; for name in reducers bases watch real_sizes runs handlers; do \
+	  $(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 ecosystem:
 	test -x $(ECOSYSTEM_VENV)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM_VENV)
