@@ -22,8 +22,8 @@ _REFERENCES = {
     "Parameter": "Parameter",
 }
 _CARRY_STATE = ("__getstate__", "__setstate__")
-# The check has seen the mistake itself, so tracing it would add nothing.
 _OF_THE_SYSTEM = ("OSError", "PermissionError", "MemoryError")
+# The check has seen the mistake itself, so tracing it would add nothing.
 _SETTLED = {
     *(Fault.STALE, Fault.LEAK, Fault.IMPRECISE, Fault.MISREPORTS, Fault.NAMES_LOST),
     *(Fault.WRITES_ARE_LOST, Fault.HOOKS_BYPASSED, Fault.FLATTENING, Fault.SHARES_STATE),
